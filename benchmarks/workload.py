@@ -1,0 +1,143 @@
+"""One training step of a torchaudio Conformer with CTC, under each kind of check."""
+
+import collections
+import contextlib
+import itertools
+import tempfile
+from dataclasses import dataclass
+
+import torch
+import torchaudio
+from torch import nn
+
+import trainguard
+
+FEATURES, VOCABULARY = 80, 32
+_RUN_DIR = tempfile.TemporaryDirectory()
+
+
+@dataclass(frozen=True)
+class Size:
+    width: int
+    rows: int
+    frames: int
+    layers: int = 12
+
+
+class Recogniser(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.embed = nn.Linear(FEATURES, size.width)
+        self.encoder = torchaudio.models.Conformer(size.width, 4, 4 * size.width, size.layers, 15)
+        self.output = nn.Linear(size.width, VOCABULARY)
+
+    def forward(self, features, lengths):
+        # What Conformer.forward does, without its own blocking read of the longest length.
+        frames = torch.arange(features.shape[1], device=features.device)
+        padding = frames >= lengths[:, None]
+        hidden = self.embed(features).transpose(0, 1)
+        for layer in self.encoder.conformer_layers:
+            hidden = layer(hidden, padding)
+        return self.output(hidden).log_softmax(-1)
+
+
+def make_batch(size):
+    generator = torch.Generator().manual_seed(0)
+    lengths = torch.linspace(size.frames, size.frames * 0.7, size.rows).long()
+    tokens = lengths // 8
+    return (
+        torch.randn(size.rows, size.frames, FEATURES, generator=generator),
+        lengths,
+        torch.randint(1, VOCABULARY, (size.rows, int(tokens[0])), generator=generator),
+        tokens,
+    )
+
+
+def compute_loss(model, batch, device):
+    features, lengths, targets = (part.to(device, non_blocking=True) for part in batch[:3])
+    log_probs = model(features, lengths)
+    return nn.functional.ctc_loss(log_probs, targets, batch[1].tolist(), batch[3].tolist())
+
+
+def _check_output(module, args, output):
+    for tensor in output if isinstance(output, tuple) else (output,):
+        if isinstance(tensor, torch.Tensor):
+            bool(torch.isfinite(tensor.sum()))
+
+
+GUARDS = {
+    "trainguard": {},
+    "trainguard, run_dir": {"run_dir": _RUN_DIR.name},
+    "trainguard, sync=False": {"sync": False},
+}
+VARIANTS = [
+    "unguarded",
+    "unguarded again",
+    *GUARDS,
+    "isfinite(loss)",
+    "scan of each gradient",
+    "hook on each module",
+    "detect_anomaly",
+]
+
+
+class Workload:
+    """All variants share one model and one Adam state, so none gains from its place in memory."""
+
+    def __init__(self, size, device, fused=False):
+        torch.manual_seed(0)
+        self.device = torch.device(device)
+        self.model = Recogniser(size).to(device)
+        self.batch = make_batch(size)
+        self._options = {"lr": 1e-5, **({"fused": True} if fused else {})}
+        self._state = collections.defaultdict(dict)
+
+    def optimizer(self):
+        """A new object each time, so that a guard wraps the steps of its own variant alone."""
+        optimizer = torch.optim.Adam(self.model.parameters(), **self._options)
+        optimizer.state = self._state
+        return optimizer
+
+
+class Variant:
+    """Call `step` inside `switched_on`, which keeps set-up out of what is measured."""
+
+    def __init__(self, name, workload):
+        self.name, self._workload = name, workload
+        self._optimizer = workload.optimizer()
+        self._loss, self.guard = compute_loss, None
+        batches = itertools.repeat(workload.batch)
+        if name in GUARDS:
+            self.guard = guard = trainguard.Guard(**GUARDS[name])
+            self._loss = guard.loss(compute_loss)
+            guard.model(workload.model)
+            guard.optimizer(self._optimizer)
+            batches = iter(guard.loader(batches))
+            guard.configure(mode="off")
+        self._batches = batches
+
+    @contextlib.contextmanager
+    def switched_on(self):
+        with contextlib.ExitStack() as stack:
+            if self.guard is not None:
+                self.guard.configure(mode="repair")
+                stack.callback(self.guard.configure, mode="off")
+            elif self.name == "detect_anomaly":
+                stack.enter_context(torch.autograd.set_detect_anomaly(True))
+            elif self.name == "hook on each module":
+                for module in self._workload.model.modules():
+                    stack.enter_context(module.register_forward_hook(_check_output))
+            yield
+
+    def step(self):
+        model = self._workload.model
+        loss = self._loss(model, next(self._batches), self._workload.device)
+        if self.name == "isfinite(loss)":
+            bool(torch.isfinite(loss))
+        loss.backward()
+        if self.name == "scan of each gradient":
+            for parameter in model.parameters():
+                bool(parameter.grad.isnan().any())
+                bool(parameter.grad.isinf().any())
+        self._optimizer.step()
+        self._optimizer.zero_grad()

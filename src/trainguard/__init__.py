@@ -1,0 +1,22 @@
+"""Guards PyTorch speech training at run time."""
+
+from .batch.layout import Layout
+from .guard import Guard
+from .incidents.dumps import replay
+from .incidents.record import GuardError, Incident
+from .settings import Limits
+from .tools.export import check_export
+from .tools.quarantine import quarantined
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Guard",
+    "GuardError",
+    "Incident",
+    "Layout",
+    "Limits",
+    "check_export",
+    "quarantined",
+    "replay",
+]

@@ -1,0 +1,1 @@
+"""The first checkpoint: batches, on the host."""

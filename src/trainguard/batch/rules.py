@@ -1,0 +1,89 @@
+"""The rules for one utterance, on plain numbers. Training and `trainguard scan` share them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..incidents.record import Action
+from ..settings import Limits
+from .recognise import LHOTSE_AUDIO, LHOTSE_FEATURES
+
+# Two stride-2 convolutions leave nothing of fewer frames.
+_LHOTSE_MIN_FRAMES = 9
+# 10 ms at 16 kHz: lhotse lets a supervision end 2 ms after its cut.
+_SAMPLES_IN_A_FRAME = 160
+
+
+class Fault(NamedTuple):
+    code: str
+    remedy: Action
+    # Follows the utterance's name in a sentence.
+    found: str
+
+
+class Rules:
+    def __init__(self, limits: Limits, kind: str) -> None:
+        self.limits = limits
+        default = _LHOTSE_MIN_FRAMES if kind == LHOTSE_FEATURES else 1
+        self.min_frames = default if limits.min_frames is None else limits.min_frames
+        audio = kind == LHOTSE_AUDIO
+        self.overshoot = limits.max_overshoot * (_SAMPLES_IN_A_FRAME if audio else 1)
+        self.unit = "samples" if audio else "frames"
+
+    def span(self, start: int, length: int, width: int) -> Fault | None:
+        unit, most = self.unit, self.limits.max_frames
+        past = start + length - width
+        if length <= 0:
+            return Fault("bad-length", "dropped", f"has a length of {length}")
+        if not 0 <= start < width:
+            return Fault("bad-length", "dropped", f"starts at {start}, outside its {width} {unit}")
+        if past > self.overshoot:
+            return Fault("bad-length", "dropped", _overshoot(start + length, width, unit))
+        kept = length - max(past, 0)
+        if kept < self.min_frames:
+            return Fault("too-short", "dropped", f"has {kept} {unit}, under {self.min_frames}")
+        if most is not None and kept > most:
+            return Fault("too-long", "dropped", f"has {kept} {unit}, over {most}")
+        if past > 0:
+            return Fault("bad-length", "repaired", _overshoot(start + length, width, unit))
+        return None
+
+    def tokens(self, count: int, width: int | None = None, unit: str = "tokens") -> Fault | None:
+        most = self.limits.max_tokens
+        if count < 0 or (width is not None and count > width):
+            return Fault("bad-length", "dropped", f"has a target length of {count}, in {width}")
+        if count == 0:
+            return Fault("empty-text", "logged", "has an empty transcript")
+        if most is not None and count > most:
+            return Fault("too-long", "dropped", f"has {count} {unit}, over {most} tokens")
+        return None
+
+    def text(self, text: Any) -> Fault | None:
+        if text is None:
+            return Fault("empty-text", "dropped", "has None for a transcript")
+        if not isinstance(text, str):
+            return None
+        # With no tokenizer at hand, words are a lower bound on tokens.
+        words = len(text.split()) if self.limits.max_tokens is not None else len(text.strip())
+        return self.tokens(words, unit="words")
+
+    def values(self, frames: NDArray[Any]) -> Fault | None:
+        """`frames` is one utterance, time first."""
+        low, high = float(frames.min()), float(frames.max())
+        if not self.in_range(low, high):
+            worst = high if not high <= self.limits.max_abs else low
+            return Fault("non-finite-input", "dropped", f"holds {worst:.3g}")
+        if len(frames) > 1 and np.array_equal(frames.min(0), frames.max(0)):
+            return Fault("constant-input", "logged", f"is constant for {len(frames)} {self.unit}")
+        return None
+
+    def in_range(self, low: float, high: float) -> bool:
+        most = self.limits.max_abs
+        return -most <= low and high <= most and high - low < float("inf")
+
+
+def _overshoot(end: int, width: int, unit: str) -> str:
+    return f"ends at {end}, past the width of {width} {unit}"

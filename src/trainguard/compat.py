@@ -1,0 +1,311 @@
+"""Every use of a private torch API, and every difference between torch versions."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import os
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, get_worker_info
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
+TORCH_2 = VERSION >= (2, 0)
+ONNX_USES_DYNAMO = VERSION >= (2, 9)
+# torch's stubs leave out much of what is private.
+_torch: Any = torch
+
+
+# Process groups
+
+
+def in_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def world_size() -> int:
+    return dist.get_world_size() if in_process_group() else 1
+
+
+def rank(default: int) -> int:
+    if in_process_group():
+        return dist.get_rank()
+    announced = os.environ.get("RANK", "")
+    return int(announced) if announced.isdecimal() else default
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return type(tensor).__name__ == "DTensor"
+
+
+@contextlib.contextmanager
+def collectives_refused() -> Iterator[None]:
+    """Raise in place of any collective. Only on torch 2 do they all pass the dispatcher."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Refusal(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if "c10d" in op.namespace:
+                raise RuntimeError(f"{op} is a collective")
+            return op(*args, **(kwargs or {}))
+
+    def refuse_ddp(module: nn.Module, args: Any) -> None:
+        # DDP changes its own state before its first collective.
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            raise RuntimeError("a forward pass through DDP may issue a collective")
+
+    with nn.modules.module.register_module_forward_pre_hook(refuse_ddp), Refusal():  # type: ignore[no-untyped-call]
+        yield
+
+
+# Compilation and autograd
+
+
+def _never() -> bool:
+    return False
+
+
+is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", _never)
+
+
+def eager(function: Function) -> Function:
+    """Keep torch.compile out of `function`, without importing it for those who never use it."""
+    if not hasattr(torch, "_disable_dynamo"):
+        return function
+    # torch stores an attribute on what it is given, which a bound method does not allow.
+    disabled = _torch._disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" in sys.modules:
+            return disabled(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return run  # type: ignore[return-value]
+
+
+def compilation_paused() -> contextlib.AbstractContextManager[Any]:
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
+    return contextlib.nullcontext()
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a compiler or exporter, not training, is passing this tensor around."""
+    return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor") or _torch.jit.is_tracing()
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    while True:
+        if isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
+            model = model.module
+        elif isinstance(compiled := model._modules.get("_orig_mod"), nn.Module):
+            model = compiled
+        else:
+            return model
+
+
+def is_ddp(model: nn.Module) -> bool:
+    model = model._modules.get("_orig_mod") or model
+    return isinstance(model, nn.parallel.DistributedDataParallel)
+
+
+def script_as(function: Callable[..., Any], op: str) -> None:
+    _torch.jit._builtins._register_builtin(function, op)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: call `callback` when it ends, unless it raises."""
+    _torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def in_backward() -> bool:
+    task = getattr(torch._C, "_current_graph_task_id", None)
+    return task is None or bool(task() != -1)
+
+
+def write_count(tensor: Tensor) -> int:
+    """Grows with each in-place change. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def autocast_state() -> list[tuple[str, torch.dtype]]:
+    if VERSION >= (2, 4):
+        kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+        return [(kind, torch.get_autocast_dtype(kind)) for kind in kinds]
+    state = [("cpu", torch.get_autocast_cpu_dtype())] if torch.is_autocast_cpu_enabled() else []
+    return state + (
+        [("cuda", torch.get_autocast_gpu_dtype())] if torch.is_autocast_enabled() else []
+    )
+
+
+# Modules
+
+
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+class Hook:
+    """A forward hook that is cheap to attach again, and that copies of the module leave out.
+
+    `function` takes `(module, args, kwargs)`, and the output too if `after`. On torch 1.13
+    `kwargs` is always empty.
+    """
+
+    def __init__(self, module: nn.Module, function: Callable[..., None], after: bool = False):
+        name = "_forward_hooks" if after else "_forward_pre_hooks"
+        # One key for good: torch.compile recompiles when the keys change.
+        self._key = -id(self)
+        self._entries: list[tuple[Any, Any]]
+        if TORCH_2:
+            self._entries = [
+                (getattr(module, name), function),
+                (getattr(module, name + "_with_kwargs"), True),
+            ]
+        else:
+            self._entries = [(getattr(module, name), lambda m, a, *out: function(m, a, {}, *out))]
+
+    def attach(self) -> None:
+        for table, value in self._entries:
+            table[self._key] = value
+            table.__reduce_ex__ = functools.partial(_reduce_without_guard, table)
+
+    def detach(self) -> None:
+        for table, _ in self._entries:
+            table.pop(self._key, None)
+            if not table or not any(map(_is_guards, table)):
+                vars(table).pop("__reduce_ex__", None)
+
+
+def _is_guards(key: object) -> bool:
+    # torch numbers its hooks from zero upwards.
+    return isinstance(key, int) and key < 0
+
+
+def _reduce_without_guard(table: dict[Any, Any], protocol: int) -> Any:
+    return OrderedDict, (), None, None, (item for item in table.items() if not _is_guards(item[0]))
+
+
+# Many tensors at once
+
+
+def norms(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """The norm of each tensor, in at least float32. All have this `dtype`."""
+    if dtype not in (torch.float16, torch.bfloat16):
+        return _torch._foreach_norm(tensors)  # type: ignore[no-any-return]
+    if VERSION >= (2, 4):
+        return _torch._foreach_norm(tensors, 2, dtype=torch.float32)  # type: ignore[no-any-return]
+    return [torch.linalg.vector_norm(tensor, dtype=torch.float32) for tensor in tensors]
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    return tensor._values()
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if hasattr(torch, "_foreach_copy_"):
+        _torch._foreach_copy_(targets, sources)
+    else:
+        for target, source in zip(targets, sources):
+            target.copy_(source)
+
+
+def can_zero_at_once(tensor: Tensor) -> bool:
+    return (
+        VERSION >= (2, 4) and tensor.device.type in ("cpu", "cuda") and tensor.is_floating_point()
+    )
+
+
+def zero_at_once(tensors: list[Tensor], zeros: list[Tensor], unless: Tensor) -> None:
+    """Overwrite `tensors` with `zeros` of the same strides, unless the device says otherwise.
+
+    No foreach op can clear a NaN on a condition. Fused SGD can: its first step copies the
+    gradients into the momentum buffers, and `found_inf` makes it return at once.
+    """
+    _torch._fused_sgd_(
+        zeros, zeros, tensors,
+        weight_decay=0.0, momentum=0.5, lr=0.0, dampening=0.0, nesterov=False, maximize=False,
+        is_first_step=True, grad_scale=None, found_inf=unless.float(),
+    )  # fmt: skip
+
+
+# Optimizers
+
+
+def before_every_step(hook: Callable[..., Any]) -> Any:
+    """Register a hook for all optimizers, and return its handle; `None` on torch 1.13."""
+    if not TORCH_2:
+        return None
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    return register_optimizer_step_pre_hook(hook)
+
+
+def obeys_found_inf(optimizer: Any) -> bool:
+    return (
+        TORCH_2
+        and isinstance(optimizer, torch.optim.Optimizer)
+        and getattr(optimizer, "_step_supports_amp_scaling", False)
+        and all(group.get("fused") for group in optimizer.param_groups)
+    )
+
+
+def note_skipped_step(optimizer: Any) -> None:
+    """Keep LR schedulers from warning that `step` was never called."""
+    if hasattr(optimizer.step, "_wrapped_by_lr_sched"):
+        optimizer._opt_called = True
+    if hasattr(optimizer.step, "_with_counter"):
+        optimizer._step_count += 1
+
+
+# DataLoader
+
+
+def is_plain_loader(loader: object) -> bool:
+    """Whether a copy of it, with another dataset, would iterate the same way."""
+    return (
+        isinstance(loader, DataLoader)
+        and type(loader).__iter__ is DataLoader.__iter__
+        and type(loader)._get_iterator is DataLoader._get_iterator
+        and not isinstance(
+            loader.dataset, (torch.utils.data.IterDataPipe, torch.utils.data.MapDataPipe)
+        )
+    )
+
+
+def altered_loader(loader: DataLoader[Any], previous: Any, **changes: Any) -> DataLoader[Any]:
+    """A copy with other attributes, which keeps the persistent workers of the `previous` copy."""
+    altered = copy.copy(loader)
+    vars(altered).update(changes, _iterator=getattr(previous, "_iterator", None))
+    return altered
+
+
+def unwrap_worker_dataset() -> None:
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)
+
+
+def portable_error(error: Exception) -> Any:
+    """From an `except` block: the error in a form that can leave a worker."""
+    info = get_worker_info()
+    if info is None:
+        return error
+    return _torch._utils.ExceptionWrapper(where=f"in DataLoader worker process {info.id}")
+
+
+def reraise(error: Any) -> None:
+    if isinstance(error, BaseException):
+        raise error
+    error.reraise()

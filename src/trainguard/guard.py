@@ -1,0 +1,218 @@
+"""`Guard` wires the four checkpoints together."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from multiprocessing.util import Finalize
+from typing import Any, TypeVar, overload
+
+from torch import nn
+
+from .batch.checkpoint import NOTHING, BatchCheckpoint
+from .batch.layout import Layout
+from .batch.loader import GuardedLoader
+from .incidents.record import Incident, UsageError
+from .incidents.reporter import Reporter
+from .incidents.summary import Summary
+from .loss.checkpoint import LossCheckpoint
+from .loss.decorator import decorate
+from .model.registry import Models
+from .settings import Limits, Settings, resolve
+from .step.checkpoint import StepCheckpoint
+from .step.optimizers import Optimizers
+from .step.window import Window
+from .verdicts import Verdicts
+
+Model = TypeVar("Model", bound=nn.Module)
+Function = TypeVar("Function", bound=Callable[..., Any])
+Wrapped = TypeVar("Wrapped")
+
+
+class Guard:
+    """Guards one training run. It is cheap to make, and needs no process group yet.
+
+    Args:
+        mode: `repair`, `skip`, `log`, `strict` or `off`. The environment can override it.
+        run_dir: Where the journal, dumps and crash record go. With none, no file is written.
+        overrides: Maps an incident code to a mode, or to `"ignore"`.
+        limits: Every threshold.
+        layout: Describes a custom batch.
+        sync: With `False` the guard never waits for the device, and reports a few steps late.
+        locate: With `False` a batch is never run again to find where a NaN began.
+        on_incident: Called with each `Incident`.
+    """
+
+    def __init__(
+        self,
+        mode: str = "repair",
+        *,
+        run_dir: str | os.PathLike[str] | None = None,
+        overrides: Mapping[str, str] | None = None,
+        limits: Limits | None = None,
+        layout: Layout | None = None,
+        sync: bool = True,
+        locate: bool = True,
+        on_incident: Callable[[Incident], object] | None = None,
+    ) -> None:
+        self._arguments: dict[str, Any] = {
+            "mode": mode,
+            "run_dir": run_dir,
+            "overrides": overrides,
+            "limits": limits,
+            "layout": layout,
+            "sync": sync,
+            "locate": locate,
+            "on_incident": on_incident,
+        }
+        self._reporter = reporter = Reporter(_settings(self._arguments))
+        self._verdicts = Verdicts()
+        self._batches = BatchCheckpoint(reporter)
+        self._models = Models(reporter)
+        self._window = window = Window(self._models.parameters)
+        self._optimizers = Optimizers(
+            StepCheckpoint(reporter, self._models, window, self._verdicts)
+        )
+        self._losses = LossCheckpoint(self._batches, self._models, window, self._verdicts)
+        self._losses.on_backward = self._optimizers.warn_if_blind
+        self._models.on_forward = self._optimizers.note_forward
+        self._left_unguarded = False
+        self._closed = False
+        self._process: int | None = None
+
+    def model(self, model: Model, *, shapes: Mapping[str, str] | None = None) -> Model:
+        """Guard a model, before or after DDP or `torch.compile`. Returns the same object."""
+        if self._start():
+            self._models.add(model, shapes)
+            self._optimizers.watch()
+        return model
+
+    def loader(self, loader: Wrapped, *, training: bool | None = None) -> Wrapped:
+        """Stand in for a loader. With `training=None` it follows the guarded model's mode."""
+        if not self._start():
+            return loader
+        is_training = self._models.training if training is None else lambda: bool(training)
+        return GuardedLoader(loader, self._batches, is_training)  # type: ignore[return-value]
+
+    @overload
+    def loss(self, function: Function, *, batch: str | None = None) -> Function: ...
+
+    @overload
+    def loss(self, *, batch: str | None = None) -> Callable[[Function], Function]: ...
+
+    def loss(self, function: Any = None, *, batch: str | None = None) -> Any:
+        """Decorate the function that computes the loss. `batch` names its batch argument."""
+        if function is None:
+            return lambda function: self.loss(function, batch=batch)
+        if not self._is_on():
+            return function
+        self._flush_at_exit()
+        guarded = decorate(function, batch, self._losses)
+        self._models.hook_only_during_losses()
+        return guarded
+
+    def optimizer(self, optimizer: Wrapped) -> Wrapped:
+        """Guard an optimizer's steps. Returns the same object. Optional on torch 2."""
+        if self._start():
+            self._optimizers.add(optimizer)
+        return optimizer
+
+    @property
+    def incidents(self) -> list[Incident]:
+        """The most recent incidents, oldest first. It never waits for the device."""
+        self._reporter.folder()
+        self._verdicts.deliver()
+        return list(self._reporter.recent)
+
+    def summary(self) -> Summary:
+        """Counts by code and action, and utterances seen and lost. Prints as a table."""
+        self._reporter.folder()
+        self._verdicts.deliver(wait=True)
+        return self._reporter.summary()
+
+    def configure(self, **arguments: Any) -> None:
+        """Change any of `Guard`'s arguments, say once the command line is parsed."""
+        merged = {**self._arguments, **arguments}
+        settings = _settings(merged)
+        self._verdicts.deliver(wait=True)
+        self._arguments = merged
+        self._reporter.configure(replace(settings, mode="off") if self._closed else settings)
+        self._models.follow_mode()
+        if self._left_unguarded and self._reporter.active:
+            self._reporter.log.once(
+                "was off",
+                "What was wrapped while trainguard was off stays unguarded. "
+                "Create the Guard in another mode, and turn it off later.",
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        """The counters and the budget, for a checkpoint."""
+        self._verdicts.deliver(wait=True)
+        return self._reporter.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._verdicts.deliver(wait=True)
+        self._reporter.load_state_dict(state)
+
+    def close(self) -> None:
+        """Report what is pending, and remove every hook. Wrappers then pass everything on."""
+        try:
+            _flush(self._verdicts, self._reporter)
+        finally:
+            self._closed = True
+            self._reporter.close_folder()
+            self._reporter.configure(replace(self._reporter.settings, mode="off"))
+            self._losses.passes.unwind()
+            self._optimizers.close()
+            self._models.detach()
+            self._batches.spare, self._window.evidence = NOTHING, None
+
+    def __enter__(self) -> Guard:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the same settings, and guards nothing yet."""
+        return _with_arguments, (self._arguments,)
+
+    def _is_on(self) -> bool:
+        self._left_unguarded |= not self._reporter.active and not self._closed
+        return self._reporter.active
+
+    def _start(self) -> bool:
+        self._flush_at_exit()
+        self._reporter.folder()
+        return self._is_on()
+
+    def _flush_at_exit(self) -> None:
+        if self._process != os.getpid():
+            self._process = os.getpid()
+            parts = weakref.ref(self._verdicts), weakref.ref(self._reporter)
+            # Unlike atexit, this also runs when a multiprocessing child ends.
+            Finalize(None, _flush_if_alive, parts, exitpriority=1)
+
+
+def _settings(arguments: Mapping[str, Any]) -> Settings:
+    if not isinstance(arguments["layout"], (Layout, type(None))):
+        raise UsageError(f"layout must be a trainguard.Layout, not {arguments['layout']!r}.")
+    return resolve(arguments)
+
+
+def _with_arguments(arguments: dict[str, Any]) -> Guard:
+    return Guard(**arguments)
+
+
+def _flush(verdicts: Verdicts, reporter: Reporter) -> None:
+    with reporter.log.survives("read the last verdicts"):
+        verdicts.deliver(wait=True)
+    reporter.log.flush()
+
+
+def _flush_if_alive(verdicts: weakref.ref[Verdicts], reporter: weakref.ref[Reporter]) -> None:
+    pending, alive = verdicts(), reporter()
+    if alive is not None:
+        _flush(pending or Verdicts(), alive)

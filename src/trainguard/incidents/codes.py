@@ -1,0 +1,153 @@
+"""Every incident code. A test keeps docs/incidents.md in step with this table."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Code(NamedTuple):
+    meaning: str
+    action: str
+    fix: str
+
+
+CODES: dict[str, Code] = {
+    "supervision-mismatch": Code(
+        "Feature rows and supervisions do not pair up one to one.",
+        "repaired; a row with no supervision is dropped",
+        "Fix the data with cuts.trim_to_supervisions(keep_overlapping=False).",
+    ),
+    "span-mismatch": Code(
+        "Supervisions start inside their rows, or all end before the batch does.",
+        "logged once",
+        "This is fine if you pad on purpose. Recipes that ignore start_frame or need the longest "
+        'length to equal the width, such as zipformer, need overrides={"span-mismatch": "repair"}.',
+    ),
+    "bad-length": Code(
+        "A length is zero, negative, or past the width of its tensor.",
+        "dropped; an overshoot of rounding size is repaired",
+        "Compute lengths from the data as it is loaded, or correct the durations in the manifest.",
+    ),
+    "too-short": Code(
+        "An utterance has fewer frames than Limits.min_frames.",
+        "dropped",
+        "Filter out such clips, or lower Limits(min_frames=...).",
+    ),
+    "too-long": Code(
+        "An utterance is past Limits.max_frames or Limits.max_tokens.",
+        "dropped",
+        "Split or filter out such utterances, or raise the limit.",
+    ),
+    "non-finite-input": Code(
+        "An input holds NaN, inf or a value past Limits.max_abs.",
+        "dropped; repaired if only in the padding",
+        "Check the audio, and compute its features again.",
+    ),
+    "constant-input": Code(
+        "Every frame of an utterance is the same: digital silence.",
+        "logged",
+        "Check the audio and its channel, unless you train on silence on purpose.",
+    ),
+    "empty-text": Code(
+        "A transcript is empty or None.",
+        "logged; None is dropped; an all-empty batch is skipped once k2's RNN-T is in use",
+        "Add the transcript, unless you train on silence on purpose.",
+    ),
+    "bad-shape": Code(
+        "The rank or feature size differs from earlier batches, or fields differ in batch size.",
+        "skipped",
+        "Use one feature configuration for all data, and check the collate function.",
+    ),
+    "load-error": Code(
+        "The dataset or the collate function raised.",
+        "dropped; raised for a dead worker, a broken sampler or a generator",
+        "Restore the file, or correct its entry in the manifest.",
+    ),
+    "shape-mismatch": Code(
+        "A module's arguments disagree with each other, or with its declared shapes.",
+        "raised",
+        "Check the code that builds these tensors. If the call is valid, pass "
+        'overrides={"shape-mismatch": "ignore"}.',
+    ),
+    "bad-mask": Code(
+        "A mask hides every key from some query, and the output is non-finite.",
+        "logged, beside the non-finite-loss it caused",
+        "True must mean hidden, and every query must keep at least one key.",
+    ),
+    "exception": Code(
+        "The loss function raised.",
+        "raised; dropped on request",
+        "Reproduce it with trainguard.replay. To drop the utterances that cause it, pass "
+        'overrides={"exception": "repair"}.',
+    ),
+    "export-failure": Code(
+        "check_export could not export the model, or the export gives other results.",
+        "logged",
+        "Change that code, or leave training-only modules out of the model you export.",
+    ),
+    "unalignable": Code(
+        "The model's output has too few frames for the transcript.",
+        "dropped; logged for a lattice that you score yourself",
+        "Check the transcript against the audio, filter the utterance out, or subsample less.",
+    ),
+    "no-path": Code(
+        "A k2 graph is empty or cannot reach its final state.",
+        "dropped; logged for a lattice that you score yourself",
+        "Check that the lexicon has every word of the transcript.",
+    ),
+    "bad-token": Code(
+        "A token id is outside the vocabulary, or the blank is inside a target.",
+        "dropped; the blank is logged; raised for a lattice that you score yourself",
+        "Check that the tokenizer matches the model's output layer.",
+    ),
+    "bad-loss-input": Code(
+        "The arguments of a k2 or torchaudio loss would crash it.",
+        "raised",
+        "Check the code that builds the loss's arguments.",
+    ),
+    "non-finite-loss": Code(
+        "The loss is NaN or infinite.",
+        "skipped; logged in evaluation; dropped if only some rows are infinite",
+        "If it recurs, lower the learning rate or compute that part in float32.",
+    ),
+    "non-finite-grad": Code(
+        "The gradients are NaN or infinite, or their float32 norm is.",
+        "skipped",
+        "Look for sqrt, log or a division at zero, and for NaN in padding.",
+    ),
+    "non-finite-buffer": Code(
+        "BatchNorm statistics became non-finite.",
+        "repaired",
+        "Look for very large values going into that module.",
+    ),
+    "budget": Code(
+        "Too much of the data is being lost.",
+        "raised",
+        "Fix that cause and resume from a good checkpoint, or raise the budget in Limits.",
+    ),
+    "crash": Code(
+        "An earlier process on this run folder died without exiting.",
+        "logged",
+        "If nobody killed the job, run these utterances one at a time to find the cause.",
+    ),
+    "bad-manifest": Code(
+        "scan: a line of the manifest is not a cut.",
+        "logged",
+        "Correct or remove that line.",
+    ),
+    "duplicate-id": Code(
+        "scan: a cut has the id of an earlier one.",
+        "logged",
+        "Remove the copy, or rename it with cuts.modify_ids.",
+    ),
+    "mixed-sampling-rate": Code(
+        "scan: a cut's sampling rate differs from that of most cuts.",
+        "logged",
+        "Bring all cuts to one rate with cuts.resample.",
+    ),
+    "unknown-tokens": Code(
+        "scan: much of a transcript is unknown to the tokenizer.",
+        "logged",
+        "Normalise the text as it was for the tokenizer: letter case, punctuation and script.",
+    ),
+}

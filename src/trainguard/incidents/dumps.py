@@ -1,0 +1,103 @@
+"""Saves bad batches, and opens them again without running code."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from ..randomness import RandomState
+from ..settings import Limits
+from .encoding import decode, encode
+from .files import written_atomically
+from .journal import require_version
+from .record import Incident, UsageError
+from .text import describe_error
+
+VERSION = 1
+Result = TypeVar("Result")
+
+
+@dataclass
+class Dump:
+    batch: Any
+    random_state: RandomState
+    # For each utterance: id, row, start, length and text. Empty if the layout is unknown.
+    utterances: list[dict[str, Any]] = field(default_factory=list)
+    # Where the inputs are: path, batch_axis and time_axis.
+    inputs: dict[str, Any] | None = None
+    # Of each incident: code, step, ids, message and rows.
+    incidents: list[dict[str, Any]] = field(default_factory=list)
+
+    def codes_of(self, index: int) -> list[str]:
+        """The faults of one utterance."""
+        return [incident["code"] for incident in self.incidents if index in incident["rows"]]
+
+
+class DumpFolder:
+    """One rank's dumps. Those of earlier processes count toward the caps."""
+
+    def __init__(self, run_dir: Path, rank: int) -> None:
+        self._run_dir, self._rank = run_dir, rank
+        self._sizes = {p.name: p.stat().st_size for p in run_dir.glob(f"dumps/rank{rank}-*.pt")}
+        self._full = False
+
+    def has_room(self, code: str, limits: Limits) -> bool:
+        if self._full or len(self._sizes) >= limits.max_dumps:
+            return False
+        return sum(name.endswith(f"-{code}.pt") for name in self._sizes) < limits.max_dumps_per_code
+
+    def save(self, dump: Dump, incidents: Sequence[Incident], limits: Limits) -> str | None:
+        """Returns the file's path within the run folder, or `None` if it would not fit."""
+        dump.incidents = [
+            {"code": i.code, "step": i.step, "ids": list(i.ids), "message": i.message}
+            | {"rows": i.details.get("rows", [])}
+            for i in incidents
+        ]
+        store: list[torch.Tensor] = []
+        parts = {name: encode(part, store, name == "batch") for name, part in vars(dump).items()}
+        content = io.BytesIO()
+        # torch 1.13's safe loader refuses even floats, so all but the tensors is one string.
+        torch.save({"version": VERSION, "json": json.dumps(parts), "tensors": store}, content)
+        if sum(self._sizes.values()) + content.tell() > limits.max_dump_bytes:
+            self._full = True
+            return None
+        run_dir, rank = self._run_dir, self._rank
+        number, first = len(self._sizes) + 1, incidents[0]
+        while (name := f"rank{rank}-{number:03}-step{first.step}-{first.code}.pt") in self._sizes:
+            number += 1
+        with written_atomically(run_dir / "dumps" / name) as file:
+            file.write(content.getbuffer())
+        self._sizes[name] = content.tell()
+        return f"dumps/{name}"
+
+
+def load(path: str | os.PathLike[str], live: bool = False) -> Dump:
+    try:
+        stored = torch.load(path, map_location="cpu", weights_only=True)
+        require_version(stored["version"], VERSION, path)
+        parts = json.loads(stored["json"])
+        fields = {name: decode(part, stored["tensors"], live) for name, part in parts.items()}
+        return Dump(**{**fields, "random_state": RandomState(*fields["random_state"])})
+    except UsageError:
+        raise
+    except Exception as error:
+        # torch's own message advises turning the safe loader off.
+        cause = describe_error(error) if isinstance(error, OSError) else type(error).__name__
+        raise UsageError(
+            f"Cannot read {path} as a trainguard dump ({cause}). "
+            "Give a file from the dumps folder of a run."
+        ) from error
+
+
+def replay(path: str | os.PathLike[str], fn: Callable[[Any], Result]) -> Result:
+    """Call `fn(batch)` on a dumped batch, with the random state it met in training."""
+    dump = load(path, live=True)
+    with dump.random_state.borrowed():
+        return fn(dump.batch)

@@ -1,0 +1,72 @@
+"""`incidents-rank{N}.jsonl`: one incident a line, none held back."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from .record import Incident, UsageError
+
+VERSION = 1
+_FIELDS = {"code": str, "action": str, "step": int, "rank": int, "message": str, "details": dict}
+
+
+def to_line(incident: Incident) -> str:
+    entry = {"version": VERSION, "time": round(time.time(), 3), **vars(incident)}
+    return json.dumps(entry, default=str)
+
+
+def append(run_dir: Path, incident: Incident) -> None:
+    run_dir.mkdir(parents=True, exist_ok=True)
+    with open(run_dir / f"incidents-rank{incident.rank}.jsonl", "a+b") as file:
+        # A kill or a full disk may have cut the last line off; do not glue this one to it.
+        if file.tell():
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":
+                file.write(b"\n")
+        file.write(to_line(incident).encode() + b"\n")
+
+
+def read(run_dir: Path, unreadable: Callable[[str], object]) -> Iterator[Incident]:
+    """The incidents of all ranks. `unreadable` hears of each line that holds none."""
+    if not run_dir.is_dir():
+        raise UsageError(f"{run_dir} is not a folder. Give the run_dir that the Guard was given.")
+    for path in sorted(run_dir.glob("incidents-rank*.jsonl")):
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            for number, line in enumerate(file, 1):
+                if not line.strip():
+                    continue
+                incident = _parse(line, path)
+                if incident is None:
+                    unreadable(f"{path.name} line {number} is cut off or damaged, and left out.")
+                else:
+                    yield incident
+
+
+def require_version(version: object, newest: int, what: object) -> None:
+    if not isinstance(version, int) or not 1 <= version <= newest:
+        raise UsageError(
+            f"{what} has format version {version!r}, and this trainguard reads up to {newest}. "
+            "Upgrade trainguard."
+        )
+
+
+def _parse(line: str, path: Path) -> Incident | None:
+    try:
+        entry: Any = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(entry, dict) or "version" not in entry:
+        return None
+    require_version(entry["version"], VERSION, path)
+    if not all(isinstance(entry.get(k), kind) for k, kind in {**_FIELDS, "ids": list}.items()):
+        return None
+    return Incident(
+        ids=tuple(map(str, entry["ids"])),
+        module=entry.get("module"),
+        **{key: entry[key] for key in _FIELDS},
+    )

@@ -1,0 +1,62 @@
+"""The `trainguard` logger, rate-limited for each code."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..settings import Limits
+from .record import Incident
+from .text import describe_error, printable
+
+logger = logging.getLogger("trainguard")
+
+
+class Log:
+    def __init__(self) -> None:
+        self._shown: Counter[str] = Counter()
+        self._held: Counter[str] = Counter()
+        self._last: dict[str, float] = {}
+        self._warned: set[str] = set()
+
+    def incident(self, incident: Incident, limits: Limits) -> None:
+        code, now = incident.code, time.monotonic()
+        raised = incident.action == "raised"
+        recent = now - self._last.setdefault(code, now) < limits.log_seconds
+        if not raised and recent and self._shown[code] >= limits.log_burst:
+            self._held[code] += 1
+            return
+        self._shown[code] += 1
+        self._last[code] = now
+        held = self._held.pop(code, 0)
+        logger.log(
+            logging.ERROR if raised else logging.WARNING,
+            "%s%s%s",
+            f"rank {incident.rank}, " if incident.rank else "",
+            incident.message,
+            f" ({held} more held back)" if held else "",
+        )
+
+    def flush(self) -> None:
+        for code, held in self._held.items():
+            logger.warning("%d more %s incidents were held back from this log.", held, code)
+        self._held.clear()
+
+    def once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            logger.warning("%s", printable(message))
+
+    @contextmanager
+    def survives(self, task: str) -> Iterator[None]:
+        """The guard's own troubles cost a warning, never the run."""
+        try:
+            yield
+        except Exception as error:
+            self.trouble(task, error)
+
+    def trouble(self, task: str, error: Exception) -> None:
+        self.once(task, f"trainguard could not {task}: {describe_error(error)}. Training goes on.")

@@ -1,0 +1,1 @@
+"""One-line use from other people's trainers."""

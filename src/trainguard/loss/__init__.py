@@ -1,0 +1,1 @@
+"""The third checkpoint: the loss function."""

@@ -1,0 +1,40 @@
+"""Looks inside a k2 graph, once it has given no path."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def shortest_path(graphs: Any, index: int) -> int | None:
+    """The fewest frames that reach the final state of one graph; `None` if none do."""
+    arcs = graphs.arcs.index(0, index) if graphs.arcs.num_axes() == 3 else (graphs.arcs,)
+    ragged = arcs[0]
+    following: dict[int, list[tuple[int, int]]] = {}
+    for source, target, label in ragged.values()[:, :3].tolist():
+        following.setdefault(source, []).append((target, label))
+    frontier, seen, frames = {0}, {0}, 0
+    while frontier:
+        steps = [arc for state in frontier for arc in following.get(state, ())]
+        # The arc into the final state has label -1, and takes no frame.
+        if any(label == -1 for _, label in steps):
+            return frames
+        frontier = {target for target, _ in steps} - seen
+        seen |= frontier
+        frames += 1
+    return None
+
+
+def stray_labels(graphs: Any, vocabulary: int) -> dict[int, int]:
+    """For each graph with a label outside the vocabulary, one such label. This read blocks."""
+    labels = graphs.labels
+    stray = ((labels < -1) | (labels >= vocabulary)).nonzero().flatten()
+    if not len(stray):
+        return {}
+    if graphs.arcs.num_axes() == 2:
+        return {0: int(labels[stray[0]])}
+    owners = graphs.arcs.row_ids(1)[graphs.arcs.row_ids(2)[stray].long()]
+    return dict(zip(owners.tolist(), labels[stray].tolist()))
+
+
+def graph_count(graphs: Any) -> int:
+    return int(graphs.arcs.dim0()) if graphs.arcs.num_axes() == 3 else 1

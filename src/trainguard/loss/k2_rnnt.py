@@ -1,0 +1,165 @@
+"""Stands in for the two stages of every k2 RNN-T loss: its log-probs, then its recursion.
+
+Both are looked up inside k2's own module, so it does not matter how the user imported the loss,
+and k2 still does the reduction itself.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..verdicts import Values
+from .blame import utterances_of
+from .call import Call, Rows, Term, current
+from .patches import Patch
+from .rows import block_gradient, judge_rows, rows_with_bad_tokens, shielded
+
+_FIRST_STAGES = ("", "_smoothed", "_pruned", "_joint")
+_signature = functools.cache(inspect.signature)
+
+
+class _Screened(NamedTuple):
+    symbols: Tensor
+    safe: Tensor
+    vocabulary: int
+    blank: int
+    # The most tokens that one frame can emit, if there is a limit.
+    per_frame: int | None
+    # The targets were cut to this width, because this k2 takes no more tokens than frames.
+    cut_to: int | None
+
+
+def patches() -> list[Patch]:
+    module = sys.modules["k2.rnnt_loss"]
+    first = [Patch(module, f"get_rnnt_logprobs{kind}", _log_probs) for kind in _FIRST_STAGES]
+    return [*first, Patch(module, "mutual_information_recursion", _recursion)]
+
+
+def _log_probs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    given = dict(_signature(original).bind(*args, **kwargs).arguments)
+    scores: Any = given.get("am", given.get("logits"))
+    call = current(scores)
+    if call is None or given["symbols"].dim() != 2 or scores.dim() < 3:
+        return original(*args, **kwargs)
+    call.batches.empty_is_fatal = True
+    symbols, width, vocabulary = given["symbols"], scores.shape[1], scores.shape[-1]
+    safe = given["symbols"] = symbols.clamp(0, vocabulary - 1)
+    if given.get("boundary") is not None:
+        # It is used as an index here. The recursion, which gets it unchanged, checks it.
+        given["boundary"] = given["boundary"].clamp(0, width)
+    cut_to = None
+    try:
+        result = original(**given)
+    except AssertionError:
+        if symbols.shape[1] == 0:
+            found = "every transcript of the batch is empty, which k2's RNN-T loss rejects."
+            call.refuse("bad-loss-input", found, None)
+        if symbols.shape[1] <= width:
+            raise
+        cut_to = width
+        result = original(**_cut(given, width))
+    regular = given.get("rnnt_type", "regular") == "regular" and not given.get("modified")
+    per_frame = given["ranges"].shape[2] - 1 if "ranges" in given else None
+    call.scratch["k2 rnnt"] = _Screened(
+        symbols, safe, vocabulary, given["termination_symbol"], per_frame if regular else 1, cut_to
+    )
+    return result
+
+
+def _cut(given: dict[str, Any], width: int) -> dict[str, Any]:
+    """Only rows with more tokens than the batch has frames lose any, and they are left out."""
+    cut = {**given, "symbols": given["symbols"][:, :width]}
+    if "lm" in given:
+        cut["lm"] = given["lm"][:, : width + 1]
+    elif "ranges" in given:
+        ranges = given["ranges"]
+        cut["ranges"] = ranges - (ranges[:, :, -1:] - width).clamp(min=0)
+    else:
+        cut["logits"] = given["logits"][:, :, : width + 1]
+    return cut
+
+
+def _recursion(
+    original: Callable[..., Any],
+    px: Tensor,
+    py: Tensor,
+    boundary: Tensor | None = None,
+    return_grad: bool = False,
+) -> Any:
+    call = current(px)
+    screened: _Screened | None = call.scratch.pop("k2 rnnt", None) if call else None
+    if call is None or screened is None:
+        return original(px=px, py=py, boundary=boundary, return_grad=return_grad)
+    size, width, cut_to = len(px), py.shape[2], screened.cut_to
+    if boundary is None:
+        whole = [0, 0, screened.symbols.shape[1], width]
+        boundary = torch.tensor([whole] * size, device=px.device)
+    passed = boundary
+    if cut_to is not None:
+        passed = boundary.clone()
+        passed[:, 2].clamp_(max=cut_to)
+    px, py = shielded(px), shielded(py)
+    try:
+        result = original(px=px, py=py, boundary=passed, return_grad=return_grad)
+    except AssertionError:
+        _refuse_boundary(call, boundary, screened.symbols.shape[1], width)
+        raise
+    scores = result[0] if return_grad else result
+    lengths, frames = boundary[:, 2], boundary[:, 3]
+    # k2's recursion can turn NaN into -inf, which would pass for an unalignable row.
+    poisoned = scores.isneginf() & py.detach().amax((1, 2)).isnan()
+    raw = -scores.detach().masked_fill(poisoned, float("nan"))
+    if cut_to is not None:
+        raw = raw.masked_fill(lengths > cut_to, float("inf"))
+    left_out = call.rows_to_leave_out(
+        {
+            "bad-token": rows_with_bad_tokens(screened.symbols, screened.safe, lengths),
+            "unalignable": raw.isposinf(),
+        }
+    )
+    infinite_left_out = call.reporter.settings.intervenes("unalignable")
+    if cut_to is not None and not infinite_left_out:
+        scores = scores.masked_fill(lengths > cut_to, float("-inf"))
+    if left_out is not None:
+        scores = scores.masked_fill(left_out, 0)
+        block_gradient(px, left_out, axis=0)
+        block_gradient(py, left_out, axis=0)
+    vocabulary, blank, per_frame = screened.vocabulary, screened.blank, screened.per_frame
+
+    def needed(tokens: list[int]) -> int:
+        if cut_to is not None and len(tokens) > cut_to:
+            return len(tokens)
+        return max(int(np.ceil(len(tokens) / per_frame)) if per_frame else 1, 1)
+
+    def judge(values: Values) -> Rows:
+        return judge_rows(values, vocabulary, blank, needed, infinite_left_out)
+
+    call.terms.append(Term([raw, screened.symbols, frames, lengths], judge, scores.requires_grad))
+    return (scores, result[1]) if return_grad else scores
+
+
+def _refuse_boundary(call: Call, boundary: Tensor, tokens: int, width: int) -> None:
+    if boundary.dim() != 2 or boundary.shape[1] != 4:
+        return
+    ends = boundary.tolist()
+    bad = [
+        row
+        for row, (first, start, last, end) in enumerate(ends)
+        if not (0 <= first <= last <= tokens and 0 <= start <= end <= width)
+    ]
+    if bad:
+        known = utterances_of(Rows([e[3] for e in ends], [e[2] for e in ends]), call.ticket)
+        call.refuse(
+            "bad-loss-input",
+            f"row {bad[0]} of k2's boundary is {ends[bad[0]]}, outside the {tokens} tokens and "
+            f"{width} frames of the batch.",
+            known and [known[row] for row in bad],
+        )

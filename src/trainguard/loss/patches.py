@@ -1,0 +1,101 @@
+"""Puts the stand-ins in front of the loss libraries, only while a guarded loss runs."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from .. import compat
+from ..incidents.log import logger
+
+# The module that must already be imported, and the one here that lists its patches.
+_BACK_ENDS = (
+    ("torch", "torch_ctc"),
+    ("torchaudio.transforms", "torchaudio_rnnt"),
+    ("k2", "k2_ctc"),
+    ("k2", "k2_rnnt"),
+)
+_ABSENT = object()
+
+
+class Patch:
+    """`stand_in` is called with the original as its first argument."""
+
+    def __init__(self, owner: Any, name: str, stand_in: Callable[..., Any], op: str | None = None):
+        self._owner, self._name, self._stand_in, self._op = owner, name, stand_in, op
+        self._original: Any = None
+        self._replacement: Any = None
+        self._displaced: Any = _ABSENT
+
+    def install(self) -> None:
+        original = getattr(self._owner, self._name)
+        if original is self._replacement:
+            return
+        if original != self._original:
+            self._original, self._replacement = original, self._replace(original)
+        self._displaced = vars(self._owner).get(self._name, _ABSENT)
+        setattr(self._owner, self._name, self._replacement)
+
+    def remove(self) -> None:
+        if vars(self._owner).get(self._name) is not self._replacement:
+            return
+        if self._displaced is _ABSENT:
+            delattr(self._owner, self._name)
+        else:
+            setattr(self._owner, self._name, self._displaced)
+
+    def _replace(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        stand_in = self._stand_in
+
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            return stand_in(original, *args, **kwargs)
+
+        shielded = compat.eager(replacement)
+        if self._op is not None:
+            compat.script_as(shielded, self._op)
+        return shielded
+
+
+_lock = threading.Lock()
+_users = 0
+_installed: list[Patch] = []
+
+
+def acquire() -> None:
+    global _users
+    with _lock:
+        if _users == 0:
+            for library, back_end in _BACK_ENDS:
+                _installed.extend(_patches(back_end) if library in sys.modules else ())
+            for patch in _installed:
+                patch.install()
+        _users += 1
+
+
+def release() -> None:
+    global _users
+    with _lock:
+        _users -= 1
+        while _users == 0 and _installed:
+            _installed.pop().remove()
+
+
+@functools.cache
+def _patches(back_end: str) -> list[Patch]:
+    try:
+        patches: list[Patch] = importlib.import_module(f"{__package__}.{back_end}").patches()
+        for patch in patches:
+            patch.install()
+            patch.remove()
+    except (ImportError, AttributeError, KeyError) as error:
+        logger.warning(
+            "trainguard does not know this version of %s, and checks its loss only for NaN: %r",
+            back_end.split("_")[0],
+            error,
+        )
+        return []
+    return patches

@@ -1,0 +1,56 @@
+"""The state of one guarded loss call, from its arguments to its result."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..batch.checkpoint import NOTHING, BatchCheckpoint, dump_of
+from ..batch.history import History
+from ..batch.view import View
+from ..incidents.dumps import Dump
+from ..incidents.ticket import Ticket
+from ..model.state import ModelState
+from ..model.statistics import Snapshot
+from .call import Call
+from .invocation import Conditions, Invocation
+
+
+@dataclass
+class Run:
+    call: Call
+    # What is being run, and the same with the batch as it was before the function touched it.
+    invocation: Invocation
+    pristine: Invocation
+    history: History
+    statistics: Snapshot
+    # Kept only if a rerun, a dump or a retry could need them.
+    conditions: Conditions | None = None
+    model_state: ModelState | None = None
+    # The real batch was lost. This one runs only so that there is something to return.
+    void: bool = False
+    write_count: int = 0
+
+    @property
+    def ticket(self) -> Ticket:
+        return self.call.ticket
+
+    @property
+    def batches(self) -> BatchCheckpoint:
+        return self.call.batches
+
+    def view(self) -> View | None:
+        view = self.batches.read(self.pristine.batch, self.history)
+        if view is None or view.malformed or len(view.lengths) != len(self.ticket.origins):
+            return None
+        view.origins = self.ticket.origins
+        return view
+
+    def dump(self) -> Dump:
+        random_state = self.conditions.random_state if self.conditions else None
+        batch: Any = self.pristine.batch
+        if batch is NOTHING:
+            # With no batch argument, the tensors that the function was given are the batch.
+            arguments = (*self.pristine.args, *self.pristine.kwargs.values())
+            return dump_of([a for a in arguments if hasattr(a, "shape")], None, random_state)
+        return dump_of(batch, self.view(), random_state)

@@ -1,0 +1,95 @@
+"""Stands in for the operator behind torchaudio's `rnnt_loss` and `RNNTLoss`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..verdicts import Values, beside
+from .blame import utterances_of
+from .call import Call, Rows, Term, current
+from .patches import Patch
+from .rows import judge_rows, rows_with_bad_tokens
+
+_MOST_CUDA_LOGITS = 2**31
+
+
+def patches() -> list[Patch]:
+    # Below the public function, because users and RNNTLoss import that by name.
+    function = getattr(sys.modules["torchaudio.functional.functional"], "RnntLoss", None)
+    if function is not None:
+        return [Patch(function, "apply", _rnnt_loss)]
+    return [Patch(torch.ops.torchaudio, "rnnt_loss", _rnnt_loss, op="torchaudio::rnnt_loss")]
+
+
+def _rnnt_loss(
+    original: Callable[..., Any],
+    logits: Tensor,
+    targets: Tensor,
+    logit_lengths: Tensor,
+    target_lengths: Tensor,
+    blank: int,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    call = current(logits)
+    ranks = [tensor.dim() for tensor in (logits, targets, logit_lengths, target_lengths)]
+    if call is None or ranks != [4, 2, 1, 1]:
+        return original(logits, targets, logit_lengths, target_lengths, blank, *args, **kwargs)
+    if logits.is_cuda and logits.numel() >= _MOST_CUDA_LOGITS:
+        call.reporter.log.once(
+            "rnnt size",
+            f"The logits {tuple(logits.shape)} hold over 2^31 values, where torchaudio's "
+            "rnnt_loss is reported to fail on CUDA. Use smaller batches.",
+        )
+    vocabulary = logits.shape[3]
+    # The kernel checks neither ids nor the lower end of lengths.
+    safe = targets.clamp(0, vocabulary - 1)
+    frames, lengths = logit_lengths.clamp(min=1), target_lengths.clamp(min=0)
+    try:
+        result = original(logits, safe, frames, lengths, blank, *args, **kwargs)
+    except RuntimeError:
+        _refuse_untrimmed(call, logits, targets, logit_lengths, target_lengths)
+        raise
+    raw = result[0] if isinstance(result, tuple) else result
+    left_out = call.rows_to_leave_out(
+        {
+            "bad-token": rows_with_bad_tokens(targets, safe, beside(target_lengths, raw)),
+            "unalignable": raw.isposinf() | beside(logit_lengths <= 0, raw),
+        }
+    )
+    # No gradient mask: it would be a pass over the largest tensor of the step, and with clamped
+    # ids and lengths the gradient of these rows is finite.
+    costs = raw if left_out is None else raw.masked_fill(left_out, 0)
+    infinite_left_out = call.reporter.settings.intervenes("unalignable")
+
+    def judge(values: Values) -> Rows:
+        return judge_rows(values, vocabulary, blank, lambda tokens: 1, infinite_left_out)
+
+    call.terms.append(Term([raw, targets, logit_lengths, target_lengths], judge, raw.requires_grad))
+    return (costs, *result[1:]) if isinstance(result, tuple) else costs
+
+
+def _refuse_untrimmed(
+    call: Call, logits: Tensor, targets: Tensor, logit_lengths: Tensor, target_lengths: Tensor
+) -> None:
+    frames, lengths = logit_lengths.tolist(), target_lengths.tolist()
+    size, width, positions, _ = logits.shape
+    if not size == len(targets) == len(frames) == len(lengths) or not size:
+        return
+    longest = (max(frames), max(lengths) + 1, max(lengths))
+    if longest == (width, positions, targets.shape[1]):
+        return
+    past = [row for row in range(size) if frames[row] > width or lengths[row] >= positions]
+    known = utterances_of(Rows(frames, lengths), call.ticket)
+    call.refuse(
+        "bad-loss-input",
+        f"torchaudio's rnnt_loss needs exactly trimmed padding: the logits are "
+        f"{tuple(logits.shape)} and the targets {tuple(targets.shape)}, but the longest lengths "
+        f"are {longest[0]} frames and {longest[2]} tokens.",
+        [known[row] for row in past] if known and past else None,
+    )

@@ -1,0 +1,1 @@
+"""The second checkpoint: the model's shapes and statistics."""

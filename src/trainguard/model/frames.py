@@ -1,0 +1,45 @@
+"""Reads from a traceback which module was running, and what it was given."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from .. import compat
+
+
+class Place(NamedTuple):
+    name: str
+    kind: str
+    shapes: list[tuple[int, ...]]
+
+
+def innermost_module(error: BaseException, models: Iterable[nn.Module]) -> Place | None:
+    calls: list[tuple[nn.Module, list[object]]] = []
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        module = frame.f_locals.get("self")
+        # A module's first frame is torch's `__call__`, where the arguments are still as passed.
+        if isinstance(module, nn.Module) and not (calls and calls[-1][0] is module):
+            calls.append((module, list(frame.f_locals.values())))
+    names = {
+        id(module): name
+        for model in (*(compat.unwrap(module) for module, _ in calls[:1]), *models)
+        for name, module in model.named_modules()
+    }
+    for module, values in reversed(calls):
+        if id(module) in names:
+            return Place(names[id(module)], type(module).__name__, _shapes(values))
+    return None
+
+
+def _shapes(values: list[object]) -> list[tuple[int, ...]]:
+    found: list[object] = []
+    for value in values:
+        if isinstance(value, (tuple, dict)):
+            found += value.values() if isinstance(value, dict) else value
+        else:
+            found.append(value)
+    return [tuple(each.shape) for each in found if isinstance(each, Tensor) and not each.is_nested]

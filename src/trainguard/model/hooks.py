@@ -1,0 +1,124 @@
+"""Chooses which modules of a model get a shape check, and attaches the checks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import compat
+from ..incidents.record import Finding
+from ..incidents.reporter import Reporter
+from ..incidents.text import describe_module, some
+from . import attention
+from .shapes import Declaration
+
+Check = Callable[..., "str | None"]
+
+
+class ShapeHooks:
+    def __init__(
+        self, model: nn.Module, declared: Mapping[str, list[Declaration]], reporter: Reporter
+    ) -> None:
+        self._reporter = reporter
+        self._plain: list[compat.Hook] = []
+        # Any hook inside torch's encoder layer turns its fast path off, and that changes the
+        # numbers in evaluation. So those hooks are there only while the layer is in training.
+        self._in_layers: dict[str, tuple[dict[str, Any], list[compat.Hook]]] = {}
+        signatures: dict[object, list[str]] = {}
+        layer = None
+        for name, module in model.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                continue
+            if layer is not None and layer and not name.startswith(layer + "."):
+                layer = None
+            if layer is None and isinstance(module, nn.TransformerEncoderLayer):
+                layer = name
+                self._in_layers[name] = (vars(module), [compat.Hook(module, self._leave(name))])
+            kind = vars(module).get("forward", type(module))
+            if kind not in signatures:
+                signatures[kind] = attention.parameter_names(module)
+            hooks = self._plain if layer is None else self._in_layers[layer][1]
+            hooks += self._hooks_for(name, module, signatures[kind], declared.get(name, []))
+
+    def attach(self) -> None:
+        for hook in self._plain:
+            hook.attach()
+        self.attach_in_layers()
+
+    def attach_in_layers(self) -> None:
+        for attributes, hooks in self._in_layers.values():
+            for hook in hooks if attributes["training"] else ():
+                hook.attach()
+
+    def detach(self) -> None:
+        for hook in self._plain:
+            hook.detach()
+        for _, hooks in self._in_layers.values():
+            for hook in hooks:
+                hook.detach()
+
+    def _leave(self, layer: str) -> Callable[..., None]:
+        def leave_in_evaluation(module: nn.Module, args: Any, kwargs: Any = None) -> None:
+            if not compat.is_compiling() and not module.training:
+                for hook in self._in_layers[layer][1]:
+                    hook.detach()
+
+        return leave_in_evaluation
+
+    def _hooks_for(
+        self, name: str, module: nn.Module, names: list[str], declared: list[Declaration]
+    ) -> list[compat.Hook]:
+        masks = [each for each in names if attention.is_padding_mask(each)]
+
+        def torch_attention(module: nn.Module, args: Any, kwargs: Any) -> str | None:
+            return attention.check_attention(module, *args[:8], **kwargs)
+
+        def padding_masks(module: nn.Module, args: Any, kwargs: Any) -> str | None:
+            ticket = self._reporter.current
+            rows = len(ticket.origins) if ticket else 0
+            return attention.check_padding_masks(
+                attention.by_name(names, args, kwargs), masks, rows
+            )
+
+        def declarations(module: nn.Module, args: Any, kwargs: Any, *output: Any) -> str | None:
+            arguments = attention.by_name(names, args, kwargs)
+            return next(filter(None, (each.check(arguments, *output) for each in declared)), None)
+
+        checks: list[tuple[Check, bool]] = []
+        if declared:
+            checks += [(declarations, False), (declarations, True)]
+        if attention.is_torch_attention(module):
+            checks.append((torch_attention, False))
+        elif masks:
+            checks.append((padding_masks, False))
+        return [compat.Hook(module, self._hook(name, check), after) for check, after in checks]
+
+    def _hook(self, name: str, check: Check) -> Callable[..., None]:
+        def hook(module: nn.Module, args: Any, kwargs: Any, *output: Any) -> None:
+            if compat.is_compiling():
+                return
+            try:
+                problem = check(module, args, kwargs, *output)
+            except Exception as error:
+                self._reporter.log.trouble(f"check the shapes of {describe_module(name)}", error)
+                return
+            if problem is not None:
+                self._report(name, type(module).__name__, problem)
+
+        return hook
+
+    def _report(self, name: str, kind: str, problem: str) -> None:
+        reporter = self._reporter
+        ticket = reporter.current_or_upcoming()
+        held = f" The batch holds {some(o.id for o in ticket.origins)}." if ticket.origins else ""
+        finding = Finding(
+            "shape-mismatch",
+            f"in {describe_module(name)} ({kind}), {problem}.{held}",
+            "raised",
+            origins=tuple(ticket.origins),
+            module=name,
+        )
+        reporter.report(ticket, reporter.settings.rule([finding]), reporter.dump_current)

@@ -1,0 +1,115 @@
+"""Saves and restores BatchNorm statistics, in a fixed number of ops however many there are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from .. import compat
+from ..verdicts import beside
+
+_NAMES = ("running_mean", "running_var", "num_batches_tracked")
+
+
+@dataclass
+class _Group:
+    """The buffers of one device and float type, seen as bytes so that one `cat` takes them all.
+
+    The views go through `.data`, so that writing to them does not upset a pending backward pass.
+    """
+
+    dtype: torch.dtype
+    views: list[Tensor] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    # The module of each float buffer. These come first, and the counters after them.
+    owners: list[str] = field(default_factory=list)
+    float_bytes: int = 0
+
+    def add(self, buffer: Tensor, owner: str | None) -> None:
+        self.views.append(buffer.data.view(-1).view(torch.uint8))
+        self.sizes.append(len(self.views[-1]))
+        if owner is not None:
+            self.owners.append(owner)
+            self.float_bytes += self.sizes[-1]
+
+
+class Snapshot:
+    def __init__(self, groups: list[_Group]) -> None:
+        self._groups = groups
+        self._bytes = [torch.cat(group.views) for group in groups]
+
+    def __bool__(self) -> bool:
+        return bool(self._groups)
+
+    def again(self) -> Snapshot:
+        """The same buffers as they are now."""
+        return Snapshot(self._groups)
+
+    def totals(self) -> list[Tensor]:
+        """For each group, one number that is finite only if all its statistics are."""
+        return [
+            flat[: group.float_bytes].view(group.dtype).sum(0, keepdim=True, dtype=torch.float32)
+            for group, flat in zip(self._groups, self._bytes)
+        ]
+
+    def non_finite_modules(self) -> list[str]:
+        names = []
+        for group, flat in zip(self._groups, self._bytes):
+            for owner, part in zip(group.owners, flat.cpu().split(group.sizes)):
+                if not part.view(group.dtype).isfinite().all():
+                    names.append(owner)
+        return list(dict.fromkeys(names))
+
+    def restore(self, unless: Tensor | None = None, present: Snapshot | None = None) -> None:
+        """`unless` is a flag on the device. `present` saves reading the buffers again."""
+        flats = self._bytes
+        if unless is not None:
+            now = (present or self.again())._bytes
+            flats = [torch.where(beside(unless, old), new, old) for new, old in zip(now, flats)]
+        for group, flat in zip(self._groups, flats):
+            compat.copy_each(group.views, flat.split_with_sizes(group.sizes))
+
+
+class Statistics:
+    def __init__(self, modules: Iterable[tuple[str, nn.Module]]) -> None:
+        self._slots = [
+            (name, buffers, key)
+            for name, module in modules
+            if "running_var" in (buffers := compat.buffers_of(module))
+            for key in _NAMES
+            if key in buffers
+        ]
+        self._addresses: list[object] = []
+        self._groups: list[_Group] = []
+
+    def snapshot(self) -> Snapshot:
+        buffers = [buffers[key] for _, buffers, key in self._slots]
+        # `model.to` and the like put the buffers somewhere else.
+        addresses: list[object] = [b.data_ptr() if type(b) is Tensor else None for b in buffers]
+        if addresses != self._addresses:
+            self._addresses, self._groups = addresses, self._group(buffers)
+        return Snapshot(self._groups)
+
+    def write_count(self) -> int:
+        """Changes when BatchNorm runs in training."""
+        return sum(
+            compat.write_count(counter)
+            for _, buffers, key in self._slots
+            if key == "num_batches_tracked" and (counter := buffers[key]) is not None
+        )
+
+    def _group(self, buffers: list[Tensor | None]) -> list[_Group]:
+        present = [(slot[0], b) for slot, b in zip(self._slots, buffers) if type(b) is Tensor]
+        groups: dict[tuple[torch.device, torch.dtype], _Group] = {}
+        for owner, buffer in present:
+            if buffer.is_floating_point():
+                group = groups.setdefault((buffer.device, buffer.dtype), _Group(buffer.dtype))
+                group.add(buffer, owner)
+        for _, buffer in present:
+            home = next((g for (device, _), g in groups.items() if device == buffer.device), None)
+            if home is not None and not buffer.is_floating_point():
+                home.add(buffer, None)
+        return list(groups.values())

@@ -1,0 +1,195 @@
+"""Watches one forward and backward pass, to see where the first non-finite value appears."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import compat, tree
+from . import attention
+
+# Its square overflows float32, so the step guard counts it as non-finite.
+HUGE = 1.8e19
+
+
+@dataclass(eq=False)
+class Visit:
+    """One call of a module."""
+
+    name: str
+    module: nn.Module
+    arguments: dict[str, Any]
+    parent: Visit | None
+    # Its inputs that held NaN or +inf on entry.
+    bad_inputs: list[Tensor]
+    shapes: set[torch.Size] = field(default_factory=set)
+
+    def lineage(self) -> Iterable[Visit]:
+        visit: Visit | None = self
+        while visit is not None:
+            yield visit
+            visit = visit.parent
+
+    def masks(self) -> dict[str, Tensor]:
+        return {
+            name: value
+            for name, value in self.arguments.items()
+            if _is_plain(value) and ("mask" in name or value.dtype == torch.bool)
+        }
+
+
+@dataclass
+class Sighting:
+    # `None` is code outside the guarded models.
+    visit: Visit | None
+    values: Tensor
+    # Set if the values were already bad on their way in.
+    arrived: bool = False
+    # Set in a backward pass.
+    operation: str | None = None
+
+
+class Tracer:
+    def __init__(self, models: Iterable[nn.Module], backward: bool) -> None:
+        self.in_forward: Sighting | None = None
+        self.in_backward: Sighting | None = None
+        # The first sighting, even if a later module masked it away.
+        self.first: Sighting | None = None
+        self._minus_inf: Sighting | None = None
+        self._visit: Visit | None = None
+        self._backward = backward
+        self._nodes: set[Any] = set()
+        self._tainted: dict[Any, Sighting] = {}
+        self._handles: list[Any] = []
+        self._hooks = []
+        for model in models:
+            for name, module in model.named_modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    self._hooks.append(compat.Hook(module, self._on_entry(name)))
+                    self._hooks.append(compat.Hook(module, self._on_exit, after=True))
+
+    def __enter__(self) -> Tracer:
+        for hook in self._hooks:
+            hook.attach()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop_forward([])
+        for handle in self._handles:
+            handle.remove()
+        self._nodes.clear()
+        self._tainted.clear()
+
+    def stop_forward(self, losses: list[Tensor]) -> None:
+        for hook in self._hooks:
+            hook.detach()
+        self._claim(losses, None)
+
+    def _on_entry(self, name: str) -> Any:
+        def on_entry(module: nn.Module, args: Any, kwargs: Any) -> None:
+            if compat.is_compiling():
+                return
+            arguments = attention.by_name(attention.parameter_names(module), args, kwargs)
+            inputs = _floats(arguments)
+            self._claim(inputs, self._visit)
+            bad = [tensor for tensor in inputs if _has_nan_or_plus_inf(tensor)]
+            visit = Visit(name, module, arguments, self._visit, bad, {t.shape for t in inputs})
+            if bad and visit.parent is None and self.in_forward is None:
+                self._saw(Sighting(visit, bad[0].detach().clone(), arrived=True))
+            self._visit = visit
+
+        return on_entry
+
+    def _on_exit(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        visit = self._visit
+        if compat.is_compiling() or visit is None:
+            return
+        # Checkpointing, or a module that catches an error, can leave calls unfinished.
+        visit = next((each for each in visit.lineage() if each.module is module), visit)
+        self._visit = visit.parent
+        outputs = _floats(output)
+        self._claim(outputs, visit)
+        visit.shapes.update(tensor.shape for tensor in outputs)
+        bad = next((tensor for tensor in outputs if _has_nan_or_plus_inf(tensor)), None)
+        sunk = next((tensor for tensor in outputs if _has_stray_minus_inf(tensor)), None)
+        fed_minus_inf = any(map(_has_stray_minus_inf, _floats(visit.arguments)))
+        if bad is not None:
+            if self.in_forward is None and not visit.bad_inputs:
+                earlier = self._minus_inf if fed_minus_inf else None
+                self._saw(earlier or Sighting(visit, bad.detach().clone()))
+        elif self.in_forward and self.in_forward.visit and visit in self.in_forward.visit.lineage():
+            self.in_forward = None
+        elif sunk is not None and not visit.masks():
+            if self._minus_inf is None or not (fed_minus_inf or self._is_inside(visit)):
+                arrived = fed_minus_inf and visit.parent is None
+                self._minus_inf = Sighting(visit, sunk.detach().clone(), arrived)
+            if visit.parent is None and self.in_forward is None:
+                self._saw(self._minus_inf)
+        if self.in_forward is None:
+            visit.arguments = visit.masks()
+
+    def _is_inside(self, visit: Visit) -> bool:
+        source = self._minus_inf.visit if self._minus_inf else None
+        return source is not None and visit in source.lineage()
+
+    def _saw(self, sighting: Sighting) -> None:
+        self.in_forward = sighting
+        self.first = self.first or sighting
+
+    def _claim(self, tensors: list[Tensor], visit: Visit | None) -> None:
+        """The autograd nodes behind these tensors that nobody owns yet belong to `visit`."""
+        todo = [tensor.grad_fn for tensor in tensors if self._backward]
+        while todo:
+            node = todo.pop()
+            if node is None or node in self._nodes or hasattr(node, "variable"):
+                continue
+            self._nodes.add(node)
+            self._handles.append(node.register_hook(self._on_gradient(node, visit)))
+            todo += [following for following, _ in node.next_functions]
+
+    def _on_gradient(self, node: Any, visit: Visit | None) -> Any:
+        # A bad gradient may be masked further on, so each is followed until it meets a parameter.
+        def on_gradient(produced: Any, received: Any) -> None:
+            inherited = self._tainted.get(node) if any(map(_is_bad_gradient, received)) else None
+            for gradient, (following, _) in zip(produced, node.next_functions):
+                if following is not None and _is_bad_gradient(gradient):
+                    source = inherited or Sighting(visit, gradient, operation=node.name())
+                    self._tainted.setdefault(following, source)
+                    if hasattr(following, "variable") and self.in_backward is None:
+                        self.in_backward = source
+
+        return on_gradient
+
+
+def _is_plain(value: Any) -> bool:
+    return (
+        isinstance(value, Tensor) and not (value.is_nested or value.is_sparse) and value.numel() > 0
+    )
+
+
+def _floats(values: Any) -> list[Tensor]:
+    return [
+        tensor
+        for tensor in tree.tensors(values)
+        if _is_plain(tensor) and tensor.is_floating_point()
+    ]
+
+
+def _has_nan_or_plus_inf(tensor: Tensor) -> bool:
+    return not bool(tensor.detach().amax().float() < float("inf"))
+
+
+def _has_stray_minus_inf(tensor: Tensor) -> bool:
+    """Nothing but 0 and -inf is an additive mask, made on purpose."""
+    sunk = tensor.detach() == float("-inf")
+    return bool(sunk.any()) and not bool((sunk | (tensor == 0)).all())
+
+
+def _is_bad_gradient(gradient: Tensor | None) -> bool:
+    if gradient is None or not _is_plain(gradient):
+        return False
+    return not bool(gradient.abs().amax().float() < HUGE)

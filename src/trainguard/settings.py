@@ -1,0 +1,163 @@
+"""Modes, limits and environment variables, and the one place that chooses an action."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .incidents.codes import CODES
+from .incidents.record import Action, Finding, Incident, Ruling, UsageError
+
+if TYPE_CHECKING:
+    from .batch.layout import Layout
+
+MODES = ("repair", "skip", "log", "strict", "off")
+_VARIABLES = ("TRAINGUARD_STRICT", "TRAINGUARD_MODE", "TRAINGUARD_DIR")
+_YES = ("1", "true", "yes", "on")
+_NO = ("0", "false", "no", "off")
+
+
+class KeywordOnly:
+    """Stands in for `dataclass(kw_only=True)`, which needs Python 3.10."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if args:
+            raise TypeError(f"{cls.__name__} takes keyword arguments only")
+        return super().__new__(cls)
+
+
+@dataclass(frozen=True)
+class Limits(KeywordOnly):
+    """Every threshold. docs/reference.md explains each."""
+
+    min_frames: int | None = None
+    max_frames: int | None = None
+    max_tokens: int | None = None
+    max_abs: float = 1e15
+    max_overshoot: int = 2
+
+    max_lost_batches: int = 25
+    max_lost_share: float = 0.2
+    budget_window: int = 5000
+    budget_warmup: int = 1000
+
+    max_incidents: int = 1000
+    log_burst: int = 5
+    log_seconds: float = 60.0
+    locate_burst: int = 3
+    locate_every: int = 100
+    max_dumps: int = 20
+    max_dumps_per_code: int = 5
+    max_dump_bytes: int = 2**30
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            value = getattr(self, spec.name)
+            if value is None and spec.default is None:
+                continue
+            least = int(spec.name in ("max_lost_batches", "budget_window", "locate_every"))
+            whole = spec.type != "float"
+            if not isinstance(value, int if whole else (int, float)) or not value >= least:
+                kind = "a whole number" if whole else "a number"
+                raise UsageError(f"Limits({spec.name}={value!r}): give {kind}, {least} or more.")
+        if self.max_lost_share > 1:
+            raise UsageError(f"Limits(max_lost_share={self.max_lost_share}): give 0 to 1.")
+        if self.max_frames is not None and self.max_frames < (self.min_frames or 0):
+            raise UsageError("Limits: max_frames is below min_frames, so nothing could pass.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    mode: str = "repair"
+    run_dir: Path | None = None
+    overrides: Mapping[str, str] = field(default_factory=dict)
+    limits: Limits = field(default_factory=Limits)
+    layout: Layout | None = None
+    sync: bool = True
+    locate: bool = True
+    on_incident: Callable[[Incident], object] | None = None
+
+    def mode_for(self, code: str) -> str:
+        return self.overrides.get(code, self.mode)
+
+    def intervenes(self, code: str) -> bool:
+        """Whether a fault of this kind may be kept from taking its course."""
+        return self.mode_for(code) in ("repair", "skip", "strict")
+
+    def action(self, finding: Finding) -> Action | None:
+        """What to do about a finding; `None` to pass over it."""
+        mode = self.mode_for(finding.code)
+        remedy = finding.remedy
+        if mode in ("ignore", "off"):
+            return None
+        if mode == "log":
+            return "raised" if finding.fatal else "logged"
+        if remedy == "logged":
+            # Legitimate set-ups cause these, so only naming the code makes the guard act.
+            if finding.code not in self.overrides:
+                return "logged"
+            if mode != "strict" and finding.on_request is None:
+                return "logged"
+            remedy = finding.on_request or remedy
+        if mode == "strict":
+            return remedy if finding.handled and finding.code not in self.overrides else "raised"
+        return "skipped" if mode == "skip" and remedy != "raised" else remedy
+
+    def rule(self, findings: Iterable[Finding]) -> list[Ruling]:
+        return [Ruling(f, action) for f in findings if (action := self.action(f)) is not None]
+
+
+def resolve(arguments: Mapping[str, Any]) -> Settings:
+    """Settings from `Guard`'s arguments and the environment, which wins."""
+    for name in arguments:
+        choose(name, [spec.name for spec in fields(Settings)], "Guard argument")
+    environment = _read_environment()
+    mode = choose(arguments["mode"], MODES, "mode")
+    if "TRAINGUARD_MODE" in environment:
+        mode = choose(environment["TRAINGUARD_MODE"], MODES, "TRAINGUARD_MODE")
+    if choose(environment.get("TRAINGUARD_STRICT", "0"), _YES + _NO, "TRAINGUARD_STRICT") in _YES:
+        mode = "strict"
+    for name, kind in (("overrides", Mapping), ("limits", Limits)):
+        if not isinstance(arguments[name], (kind, type(None))):
+            raise UsageError(f"{name} must be a {kind.__name__}, not {arguments[name]!r}.")
+    if arguments["on_incident"] is not None and not callable(arguments["on_incident"]):
+        raise UsageError("on_incident must be a function that takes an Incident.")
+    overrides = {
+        choose(code, CODES, "incident code"): choose(value, (*MODES, "ignore"), f"mode for {code}")
+        for code, value in (arguments["overrides"] or {}).items()
+    }
+    run_dir = environment.get("TRAINGUARD_DIR") or arguments["run_dir"]
+    return Settings(
+        mode=mode,
+        run_dir=Path(run_dir).expanduser().absolute() if run_dir else None,
+        overrides=overrides,
+        limits=arguments["limits"] or Limits(),
+        layout=arguments["layout"],
+        sync=bool(arguments["sync"]) or "strict" in (mode, *overrides.values()),
+        locate=bool(arguments["locate"]),
+        on_incident=arguments["on_incident"],
+    )
+
+
+def choose(value: object, valid: Iterable[str], what: str) -> str:
+    choice = str(value).strip().lower()
+    if choice not in valid:
+        raise UsageError(f"Unknown {what}: {value!r}. Use one of: {', '.join(valid)}.")
+    return choice
+
+
+def _read_environment() -> dict[str, str]:
+    found = {
+        name.upper(): value.strip()
+        for name, value in os.environ.items()
+        if name.upper().startswith("TRAINGUARD_") and value.strip()
+    }
+    for name in found:
+        if name not in _VARIABLES:
+            raise UsageError(
+                f"Unknown environment variable {name}. Use one of: {', '.join(_VARIABLES)}."
+            )
+    return found

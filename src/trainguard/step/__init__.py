@@ -1,0 +1,1 @@
+"""The fourth checkpoint: the optimizer's step."""

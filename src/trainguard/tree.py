@@ -1,0 +1,111 @@
+"""Walks and rebuilds the nested containers that batches and results come in."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+Path = tuple[Any, ...]
+_ATOMS = (Tensor, str, int, float, type(None))
+
+
+def is_lhotse(value: object) -> bool:
+    return type(value).__module__.startswith("lhotse.")
+
+
+def children(node: Any, root: bool = False) -> Iterable[tuple[Any, Any]] | None:
+    """Keys and values of a container. A plain object counts as one only at the root."""
+    if isinstance(node, _ATOMS):
+        return None
+    if isinstance(node, (list, tuple)):
+        return enumerate(node)
+    if isinstance(node, (dict, Mapping)):
+        return node.items()
+    if is_lhotse(node) or isinstance(node, (type, nn.Module)):
+        return None
+    if dataclasses.is_dataclass(node):
+        return [(spec.name, getattr(node, spec.name, None)) for spec in dataclasses.fields(node)]
+    return vars(node).items() if root and hasattr(node, "__dict__") else None
+
+
+def leaves(node: Any, root: bool = True) -> list[Any]:
+    items = children(node, root)
+    if items is None:
+        return [node]
+    found = []
+    for _, child in items:
+        if isinstance(child, _ATOMS):
+            found.append(child)
+        else:
+            found += leaves(child, root=False)
+    return found
+
+
+def tensors(node: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(node) if isinstance(leaf, Tensor)]
+
+
+def get(node: Any, path: Path) -> Any:
+    for key in path:
+        node = (
+            node[key] if isinstance(node, Mapping) or isinstance(key, int) else getattr(node, key)
+        )
+    return node
+
+
+def with_children(node: Any, changes: Mapping[Any, Any]) -> Any:
+    """A container of the same type with some values replaced. `node` is left as it is."""
+    if isinstance(node, (list, tuple)):
+        values = [changes.get(index, value) for index, value in enumerate(node)]
+        return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
+    if isinstance(node, (dict, UserDict)):
+        mapping = copy.copy(node)
+        for key, value in changes.items():
+            mapping[key] = value
+        return mapping
+    if isinstance(node, Mapping):
+        # Copying a custom mapping could share its inner dict with the caller's.
+        kind: Any = type(node)
+        try:
+            return kind({**node, **changes})
+        except TypeError:
+            return kind(**{**node, **changes})
+    result = copy.copy(node)
+    for key, value in changes.items():
+        object.__setattr__(result, key, value)
+    return result
+
+
+def with_value(node: Any, path: Path, value: Any) -> Any:
+    if not path:
+        return value
+    key = path[0]
+    if isinstance(node, (list, tuple)):
+        fields = getattr(node, "_fields", ())
+        key = fields.index(key) if isinstance(key, str) else key % len(node)
+    return with_children(node, {key: with_value(get(node, (key,)), path[1:], value)})
+
+
+def map_tensors(node: Any, change: Callable[[Tensor], Tensor], root: bool = True) -> Any:
+    """A copy of every container, with each tensor passed through `change`."""
+    if isinstance(node, Tensor):
+        return change(node)
+    items = children(node, root)
+    if items is None:
+        return node
+    return with_children(
+        node, {k: map_tensors(v, change, False) for k, v in items if not isinstance(v, str)}
+    )
+
+
+def clone(node: Any) -> Any:
+    return map_tensors(node, lambda tensor: pinned_like(tensor.clone(), tensor))
+
+
+def pinned_like(new: Tensor, old: Tensor) -> Tensor:
+    return new.pin_memory() if old.is_pinned() else new

@@ -1,0 +1,102 @@
+"""Brings numbers back from the device: in one blocking read, or later and without waiting."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Union
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Values = list[NDArray[np.float64]]
+# A verdict that has been read, or one that is still on the device.
+Flag = Union[bool, Tensor]
+
+# A device's own launch queue holds far fewer steps, so this bounds memory without ever blocking.
+_MOST_IN_FLIGHT = 256
+
+
+def beside(tensor: Tensor, other: Tensor) -> Tensor:
+    """On the other's device. Only a copy to the host has to wait."""
+    return tensor.to(other.device, non_blocking=not other.is_cpu)
+
+
+def all_of(flags: Iterable[Flag]) -> Flag:
+    return _combine(flags, torch.logical_and, neutral=True)
+
+
+def any_of(flags: Iterable[Flag]) -> Flag:
+    return _combine(flags, torch.logical_or, neutral=False)
+
+
+def _combine(flags: Iterable[Flag], operation: Callable[..., Tensor], neutral: bool) -> Flag:
+    result: Flag = neutral
+    for flag in flags:
+        if isinstance(flag, Tensor):
+            result = operation(result, beside(flag, result)) if isinstance(result, Tensor) else flag
+        elif flag != neutral:
+            return flag
+    return result
+
+
+class _Parcel:
+    """Some tensors on their way to the host, packed into one copy for each device."""
+
+    def __init__(self, tensors: Sequence[Tensor], wait: bool) -> None:
+        self._shapes = [(tensor.device, tensor.shape) for tensor in tensors]
+        self._copies: dict[torch.device, Tensor] = {}
+        self._events: list[Any] = []
+        parts: dict[torch.device, list[Tensor]] = {}
+        with torch.no_grad():
+            for tensor in tensors:
+                parts.setdefault(tensor.device, []).append(tensor.flatten())
+            for device, flat in parts.items():
+                # float64 holds token ids exactly; Apple's devices lack it.
+                dtype = torch.float32 if device.type == "mps" else torch.float64
+                packed = torch.cat(flat, out=torch.empty(0, dtype=dtype, device=device))
+                # A non-blocking copy lands in pinned memory, and an event tells when.
+                signals = device.type in ("cuda", "xpu")
+                later = not wait and (signals or device.type == "meta")
+                self._copies[device] = packed.to("cpu", non_blocking=later)
+                if later and signals:
+                    backend = getattr(torch, device.type)
+                    self._events.append(backend.current_stream(device).record_event())
+
+    def has_arrived(self) -> bool:
+        return all(event.query() for event in self._events)
+
+    def open(self) -> Values:
+        for event in self._events:
+            if not event.query():
+                event.synchronize()
+        rest = {device: copy.numpy() for device, copy in self._copies.items()}
+        values = []
+        for device, shape in self._shapes:
+            size = shape.numel()
+            values.append(rest[device][:size].reshape(shape))
+            rest[device] = rest[device][size:]
+        return values
+
+
+class Verdicts:
+    def __init__(self) -> None:
+        self._in_flight: deque[tuple[_Parcel, Callable[[Values], object]]] = deque()
+
+    def read(self, tensors: Sequence[Tensor]) -> Values:
+        """The one intended blocking read. Earlier verdicts are delivered first."""
+        parcel = _Parcel(tensors, wait=True)
+        self.deliver(wait=True)
+        return parcel.open()
+
+    def send(self, tensors: Sequence[Tensor], receive: Callable[[Values], object]) -> None:
+        self._in_flight.append((_Parcel(tensors, wait=False), receive))
+
+    def deliver(self, wait: bool = False) -> None:
+        """Hand over, in order, what has arrived; with `wait`, everything."""
+        queue = self._in_flight
+        while queue and (wait or len(queue) > _MOST_IN_FLIGHT or queue[0][0].has_arrived()):
+            parcel, receive = queue.popleft()
+            receive(parcel.open())
