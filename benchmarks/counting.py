@@ -1,6 +1,7 @@
 """Counts the tensor ops, blocking reads and memory of a training step. The tests use it too."""
 
 import contextlib
+import warnings
 import weakref
 from collections import Counter
 
@@ -93,7 +94,7 @@ def _tensors(values):
 
 @contextlib.contextmanager
 def fused_on_meta():
-    """torch refuses `fused=True` on a device that has no such kernel; `ReadCounter` is that kernel."""
+    """torch refuses `fused=True` where it has no such kernel. `ReadCounter` stands in for it."""
     from torch.optim import adam
 
     check = getattr(adam, "_device_dtype_check_for_fused", None)
@@ -102,3 +103,19 @@ def fused_on_meta():
         yield
     finally:
         adam._device_dtype_check_for_fused = check
+
+
+class CudaReadCounter:
+    """Counts the waits that torch itself reports on a real GPU."""
+
+    def __enter__(self):
+        self._recording = warnings.catch_warnings(record=True)
+        self._caught = self._recording.__enter__()
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        return self
+
+    def __exit__(self, *error):
+        torch.cuda.set_sync_debug_mode("default")
+        self._recording.__exit__(*error)
+        self.reads = sum("synchronizing CUDA operation" in str(w.message) for w in self._caught)

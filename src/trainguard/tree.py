@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
+from copy import copy as shallow_copy
 from typing import Any
 
 from torch import Tensor, nn
@@ -64,7 +64,7 @@ def with_children(node: Any, changes: Mapping[Any, Any]) -> Any:
         values = [changes.get(index, value) for index, value in enumerate(node)]
         return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
     if isinstance(node, (dict, UserDict)):
-        mapping = copy.copy(node)
+        mapping = shallow_copy(node)
         for key, value in changes.items():
             mapping[key] = value
         return mapping
@@ -75,7 +75,7 @@ def with_children(node: Any, changes: Mapping[Any, Any]) -> Any:
             return kind({**node, **changes})
         except TypeError:
             return kind(**{**node, **changes})
-    result = copy.copy(node)
+    result = shallow_copy(node)
     for key, value in changes.items():
         object.__setattr__(result, key, value)
     return result
@@ -101,6 +101,11 @@ def map_tensors(node: Any, change: Callable[[Tensor], Tensor], root: bool = True
     return with_children(
         node, {k: map_tensors(v, change, False) for k, v in items if not isinstance(v, str)}
     )
+
+
+def copy(node: Any) -> Any:
+    """New containers around the same tensors."""
+    return map_tensors(node, lambda tensor: tensor)
 
 
 def clone(node: Any) -> Any:

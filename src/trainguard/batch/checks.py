@@ -10,8 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..incidents.record import Action, Finding, Origin
-from ..incidents.text import count, some
+from ..incidents.record import Action, Finding
+from ..incidents.text import some
+from .pairing import check_pairing, check_spans
 from .rules import Fault, Rules
 from .view import View
 
@@ -19,10 +20,6 @@ _DID: dict[tuple[str, Action], str] = {
     ("bad-length", "repaired"): "Clamped the length.",
     ("non-finite-input", "repaired"): "Rewrote the padding.",
 }
-_PACKED = (
-    "If you pack rows on purpose, as CutConcatenate does and plain k2 CTC accepts, pass "
-    'overrides={"supervision-mismatch": "ignore"}.'
-)
 
 
 def check(view: View, rules: Rules, position: str, empty_is_fatal: bool) -> list[Finding]:
@@ -54,9 +51,9 @@ def check(view: View, rules: Rules, position: str, empty_is_fatal: bool) -> list
     if faults and empty_is_fatal:
         _condemn_if_all_empty(view, findings)
     if not view.one_to_one:
-        findings += _pairing(view, position)
-    elif view.fields.starts is not None:
-        findings += _spans(view, rules, sound)
+        findings += check_pairing(view, position)
+    elif view.fields.starts is not None and len(sound) == len(view.lengths):
+        findings += check_spans(view, rules)
     return findings
 
 
@@ -150,74 +147,3 @@ def _condemn_if_all_empty(view: View, findings: list[Finding]) -> None:
         if (finding.code, finding.remedy) == ("empty-text", "logged") and covers_the_rest:
             finding.found += " That leaves no token in the batch, which k2's RNN-T loss rejects."
             finding.remedy, finding.on_request, finding.did = "skipped", None, ""
-
-
-def _pairing(view: View, position: str) -> list[Finding]:
-    held: dict[int, list[int]] = {}
-    for index, row in enumerate(view.rows):
-        if 0 <= row < view.row_count:
-            held.setdefault(row, []).append(index)
-    crowded = [indexes for indexes in held.values() if len(indexes) > 1]
-    bare = view.bare_rows()
-    shuffled = list(held) != sorted(held)
-    if not (crowded or bare or shuffled):
-        return []
-    phrases, culprits, packed = [], [], False
-    for indexes in crowded:
-        origins = [view.origins[index] for index in indexes]
-        # Several cuts in one row were put there by a transform, which is no fault of theirs.
-        repeated = list(dict.fromkeys(each for each in origins if origins.count(each) > 1))
-        culprits += repeated
-        phrases += [f"cut {each.id} carries {origins.count(each)}" for each in repeated]
-        if len(set(origins)) > 1:
-            packed = True
-            phrases.append(f"row {view.rows[indexes[0]]} holds {some(each.id for each in origins)}")
-    unnamed = [Origin(f"{position} row {row}", positional=True) for row in bare]
-    lost = list(view.bare_origins) if len(view.bare_origins) == len(bare) else unnamed
-    phrases += [f"{origin.id} has no supervision" for origin in lost]
-    rows = [index for indexes in crowded for index in indexes]
-    if shuffled and not crowded:
-        rows = [index for index, row in enumerate(view.rows) if row != index]
-        phrases.append(f"sequence_idx is [{some(view.rows, 10)}]")
-    did = ["Split it into one row each."] if rows else []
-    did += [f"Dropped {count(len(bare), 'row')} with no supervision."] if bare else []
-    joint = "and" if view.row_count == len(view.rows) else "but"
-    kind = "audio row" if view.feature_axis is None else "feature row"
-    fix = "Fix the data with cuts.trim_to_supervisions(keep_overlapping=False)."
-    return [
-        Finding(
-            "supervision-mismatch",
-            f"{count(view.row_count, kind)} {joint} {count(len(view.rows), 'supervision')}: "
-            f"{some(phrases, separator='; ')}.",
-            "dropped" if bare else "repaired",
-            " ".join(did),
-            fix=f"{fix} {_PACKED}" if packed else fix,
-            origins=(*(view.origins[index] for index in rows), *lost),
-            culprits=(*culprits, *lost),
-            rows=tuple(rows),
-            lost=len(bare),
-            details={"rows_without_supervision": bare},
-        )
-    ]
-
-
-def _spans(view: View, rules: Rules, sound: list[int]) -> list[Finding]:
-    if len(sound) < len(view.lengths) or not sound:
-        return []
-    longest = max(view.lengths)
-    late = tuple(index for index in sound if view.starts[index])
-    if not late and longest >= view.width:
-        return []
-    phrases = [f"{view.origins[index].id} starts at {view.starts[index]}" for index in late]
-    phrases.insert(0, f"the inputs are {view.width} {rules.unit} wide, the longest span {longest}")
-    return [
-        Finding(
-            "span-mismatch",
-            some(phrases, separator="; ") + ".",
-            "logged",
-            f"Cropped the rows to their spans, width {min(longest, view.width)}.",
-            origins=tuple(view.origins[index] for index in late),
-            rows=late,
-            on_request="repaired",
-        )
-    ]

@@ -37,7 +37,7 @@ def files_of(cut: Any) -> list[str]:
         for stored in (getattr(track, "features", None), getattr(track, "recording", None)):
             if stored is not None and getattr(stored, "storage_path", None):
                 key = stored.storage_key if isinstance(stored.storage_key, str) else ""
-                files.append(f"{stored.storage_path} {key}".strip())
+                files.append(f"{stored.storage_path}/{key}".rstrip("/"))
             sources = getattr(stored, "sources", ())
             files += [each.source for each in sources if isinstance(each.source, str)]
     return list(dict.fromkeys(files))

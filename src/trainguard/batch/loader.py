@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -40,9 +39,17 @@ class GuardedLoader:
         setattr(self._feed.loader, name, value)
 
 
+def keep_count(loader: Any) -> Any:
+    """For trainers that plan by `len(loader)`: a lost training batch still takes its turn."""
+    if isinstance(loader, GuardedLoader):
+        loader._feed.keeps_count = True
+    return loader
+
+
 class _Feed:
     def __init__(self, loader: Any, batches: BatchCheckpoint, training: Callable[[], bool]) -> None:
         self.loader: Any = loader
+        self.keeps_count = False
         self._batches = batches
         self._reporter = batches.reporter
         self._training = training
@@ -64,21 +71,23 @@ class _Feed:
         owed: list[Ticket] = []
         while (checked := self._next(source)) is not None:
             batch, ticket = checked
-            if ticket.account.training and compat.world_size() > 1:
+            many_ranks = compat.world_size() > 1
+            if ticket.account.training and (many_ranks or self.keeps_count):
                 if batch is NOTHING:
                     owed.append(ticket)
                 else:
                     # A forward pass may change its batch in place.
-                    self._spare = tree.clone(batch), ticket
+                    self._spare = (tree.clone if many_ranks else tree.copy)(batch), ticket
                     self._batches.spare = self._spare[0]
                 while owed and self._spare is not None:
                     spare, original = self._spare
-                    repeat = replace(original, account=owed.pop(0).account, trained_by=set())
+                    repeat = original.again(owed.pop(0).account)
+                    repeat.void = not many_ranks
                     yield self._give(tree.clone(spare), repeat)
             if batch is not NOTHING:
                 yield self._give(batch, ticket)
             del batch, checked
-        if owed:
+        if owed and compat.world_size() > 1:
             found = "this rank has no good batch to train on, and the others would wait for it."
             fix = "Fix the data that the earlier incidents name."
             self._reporter.report(

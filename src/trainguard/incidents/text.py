@@ -26,7 +26,8 @@ def count(number: int, noun: str) -> str:
 
 
 def describe_error(error: BaseException, most: int = 400) -> str:
-    text = " ".join(str(error).split())
+    # lhotse appends the repr of the whole cut.
+    text = " ".join(str(error).partition("[extra info]")[0].split())
     if len(text) > most:
         text = text[:most] + "..."
     return f"{type(error).__name__}: {text.rstrip('.')}" if text else type(error).__name__

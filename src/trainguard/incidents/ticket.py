@@ -35,8 +35,17 @@ class Ticket:
     reported: set[str] = field(default_factory=set)
     # The loss functions whose result for this batch went through a backward pass.
     trained_by: set[int] = field(default_factory=set)
+    # The real batch was lost, and this one only keeps the count of batches. It must not train.
+    void: bool = False
     stepped: bool = False
     had_bad_loss: bool = False
+
+    def again(self, account: Account) -> Ticket:
+        """For the same batch at another step."""
+        fresh = Ticket(account, self.position, from_loader=self.from_loader)
+        fresh.origins, fresh.rows, fresh.starts = self.origins, self.rows, self.starts
+        fresh.lengths, fresh.token_counts = self.lengths, self.token_counts
+        return fresh
 
     @property
     def where(self) -> str:

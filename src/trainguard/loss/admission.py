@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from ..batch.checkpoint import NOTHING, BatchCheckpoint, off_host
@@ -28,7 +27,8 @@ class Admission:
         ticket = handover.same(batch)
         if ticket is not None:
             if id(self) in ticket.trained_by:
-                ticket = self._again(ticket, training)
+                # A batch that is trained on twice counts twice.
+                ticket = ticket.again(self._reporter.open(len(ticket.origins), training).account)
                 handover.give(batch, ticket)
                 handover.same(batch)
             return batch, ticket
@@ -59,10 +59,3 @@ class Admission:
         if ticket and ticket.from_loader and ticket is not self._last and not ticket.stepped:
             return ticket
         return self._reporter.open(1, training)
-
-    def _again(self, ticket: Ticket, training: bool) -> Ticket:
-        """A batch that is trained on twice counts twice."""
-        fresh = self._reporter.open(len(ticket.origins), training)
-        return replace(
-            ticket, account=fresh.account, trained_by=set(), stepped=False, had_bad_loss=False
-        )

@@ -85,7 +85,7 @@ class _GuardedLoss:
         self._models.enter_loss()
         call = Call(batches, ticket)
         history, statistics = self._admission.history, self._models.statistics.snapshot()
-        run = Run(call, invocation, invocation, history, statistics, void=void)
+        run = Run(call, invocation, invocation, history, statistics, void=void or ticket.void)
 
         retries = retry.wanted(settings)
         looks_back = settings.run_dir is not None or (settings.locate and bool(self._models))
@@ -96,7 +96,7 @@ class _GuardedLoss:
         if batch is not NOTHING:
             with reporter.log.survives("keep a copy of a batch"):
                 copied = retries or (run.conditions is not None and self._mutates is not False)
-                kept = tree.clone(batch) if copied else tree.map_tensors(batch, lambda t: t)
+                kept = tree.clone(batch) if copied else tree.copy(batch)
                 run.pristine = invocation.with_batch(kept)
             run.write_count = _write_count(batch)
         reporter.dump_current = run.dump
@@ -107,7 +107,7 @@ class _GuardedLoss:
     def leave(self) -> None:
         running.calls.pop()
         patches.release()
-        self._models.detach()
+        self._models.leave_loss()
         self._reporter.dump_current = None
 
     def recover(self, run: Run, error: Exception) -> tuple[Run, Any] | None:

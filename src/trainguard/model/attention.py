@@ -52,11 +52,11 @@ def check_attention(
     q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)
     if len(q) not in (2, 3) or not len(q) == len(k) == len(v):
         return f"query {q}, key {k} and value {v} must all have 3 axes, or all 2"
-    batched = len(q) == 3
+    batched, padded = len(q) == 3, _is_dense(key_padding_mask)
     time = int(batched and module.batch_first)
     batch: tuple[int, ...] = (q[1 - time],) if batched else ()
     if batched and batch[0] != k[1 - time]:
-        mask = f", key_padding_mask {tuple(key_padding_mask.shape)}" * _is_dense(key_padding_mask)
+        mask = f", key_padding_mask {tuple(key_padding_mask.shape)}" if padded else ""
         return (
             f"query {q} has batch size {batch[0]} but key {k} has {k[1 - time]} "
             f"(batch_first={module.batch_first}{mask})"
@@ -66,7 +66,7 @@ def check_attention(
     expected = (module.embed_dim, module.kdim, module.vdim)
     if (q[-1], k[-1], v[-1]) != expected:
         return f"query {q}, key {k} and value {v} should have {expected} features"
-    if _is_dense(key_padding_mask) and key_padding_mask.shape != (*batch, k[time]):
+    if padded and key_padding_mask.shape != (*batch, k[time]):
         return (
             f"key_padding_mask is {tuple(key_padding_mask.shape)}, but key {k} needs "
             f"{(*batch, k[time])} (batch_first={module.batch_first})"

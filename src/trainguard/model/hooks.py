@@ -97,8 +97,9 @@ class ShapeHooks:
         return [compat.Hook(module, self._hook(name, check), after) for check, after in checks]
 
     def _hook(self, name: str, check: Check) -> Callable[..., None]:
-        def hook(module: nn.Module, args: Any, kwargs: Any, *output: Any) -> None:
-            if compat.is_compiling():
+        def hook(module: nn.Module, args: Any, kwargs: Any = None, *output: Any) -> None:
+            # Without `kwargs`, the hook was taken off after this call had begun.
+            if compat.is_compiling() or kwargs is None:
                 return
             try:
                 problem = check(module, args, kwargs, *output)

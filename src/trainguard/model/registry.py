@@ -29,6 +29,7 @@ class Models:
         self._root_hooks: list[compat.Hook] = []
         # Until a loss is guarded there is no better time for hooks than always.
         self._always_hooked = True
+        self._in_loss = False
         self._calls = 0
         self._surveyed: list[int] = []
         self.statistics = Statistics([])
@@ -78,7 +79,7 @@ class Models:
 
     def follow_mode(self) -> None:
         self.detach()
-        if self._always_hooked:
+        if self._always_hooked or self._in_loss:
             self._attach()
 
     def hook_only_during_losses(self) -> None:
@@ -91,7 +92,12 @@ class Models:
         if self._calls % _SURVEY_EVERY == 0 and self._surveyed != self._module_ids():
             self.survey()
         self._calls += 1
+        self._in_loss = True
         self._attach()
+
+    def leave_loss(self) -> None:
+        self._in_loss = False
+        self.detach()
 
     def _module_ids(self) -> list[int]:
         return [id(module) for model in self for module in model.modules()]

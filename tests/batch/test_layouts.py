@@ -1,0 +1,225 @@
+import dataclasses
+import random
+from collections import UserDict, namedtuple
+from types import MappingProxyType
+
+import pytest
+import torch
+from lhotse import CutSet
+from lhotse.dataset import (
+    AudioSamples,
+    AudioTaggingDataset,
+    CutMix,
+    ExtraPadding,
+    PerturbSpeed,
+    SpecAugment,
+)
+from torch import nn
+
+from trainguard import GuardError, Layout
+
+from ..helpers import NAN, batch_of, random_states, same, seed, seen, state, train, with_fault
+from ..speech import dataset_of, lhotse_batch, loader_of, make_cut, make_cuts
+
+BAD = with_fault(batch_of(), "nan-input")
+KEPT = [0, 2, 3]
+
+
+@pytest.mark.parametrize("kind", [tuple, list, lambda b: namedtuple("Batch", "a b c d")(*b)])
+def test_a_tuple_keeps_its_type(guard, kind):
+    (fixed,) = guard.loader([kind(BAD)])
+    assert type(fixed).__name__ == type(kind(BAD)).__name__
+    assert same(list(fixed), [part[KEPT] for part in BAD])
+
+
+def test_flat_targets(guard):
+    inputs, lengths, _, counts = BAD
+    (fixed,) = guard.loader([(inputs, lengths, torch.arange(1, 15), counts)])
+    assert fixed[2].tolist() == [1, 2, 3, 4, 5, 9, 10, 11, 12, 13, 14]
+
+
+def test_unknown_keys_are_kept_and_filtered(guard):
+    batch = lhotse_batch([20, 6, 15])
+    batch["supervisions"]["word"] = [["a"], ["b"], ["c", "d"]]
+    batch.update(speaker=torch.tensor([7, 8, 9]), epoch=3, name="abc", table=torch.eye(2))
+    (fixed,) = guard.loader([batch])
+    assert fixed["supervisions"]["word"] == [["a"], ["c", "d"]]
+    assert fixed["supervisions"]["sequence_idx"].tolist() == [0, 1]
+    assert fixed["supervisions"]["num_frames"].dtype == torch.int32
+    assert (fixed["speaker"].tolist(), fixed["epoch"], fixed["name"]) == ([7, 9], 3, "abc")
+    assert fixed["table"] is batch["table"]
+
+
+def test_extra_width_is_not_trimmed(guard):
+    assert next(iter(guard.loader([lhotse_batch([20, 6], width=40)])))["inputs"].shape[1] == 40
+
+
+@pytest.mark.parametrize("return_cuts", [True, False])
+def test_lhotse_audio(guard, tmp_path, return_cuts):
+    cuts = [*make_cuts(tmp_path, 2), make_cut(tmp_path, "two", 1.0, extra=[(0.5, 0.25)])]
+    dataset = dataset_of(input_strategy=AudioSamples(), return_cuts=return_cuts)
+    (batch,) = guard.loader(loader_of(cuts, dataset=dataset))
+    assert batch["supervisions"]["num_samples"].tolist() == [8000, 3600, 3200, 2000]
+    assert same(batch["inputs"][3, :2000], batch["inputs"][0, 4000:6000])
+    assert ("cut" in batch["supervisions"]) == dataset.return_cuts == return_cuts
+    assert seen(guard) == [("supervision-mismatch", "repaired", "two")]
+
+
+@pytest.mark.parametrize("kind", [dict, UserDict, MappingProxyType])
+@pytest.mark.parametrize("masked", [True, False])
+def test_hugging_face_is_never_trimmed(guard, kind, masked):
+    values, labels = torch.randn(3, 50), torch.tensor([[1, 2, 3], [1, -100, -100], [2, 3, -100]])
+    values[0, 5] = NAN
+    mask = {"attention_mask": (torch.arange(50) < torch.tensor([[50], [30], [20]])).int()}
+    batch = kind({"input_values": values, "labels": labels, **(mask if masked else {})})
+    (fixed,) = guard.loader([batch])
+    assert type(fixed) is kind and len(batch["labels"]) == 3
+    assert same(dict(fixed), {key: value[1:] for key, value in batch.items()})
+
+
+def test_left_padding_is_padding(guard):
+    values = torch.randn(2, 50)
+    values[1, :20] = NAN
+    mask = torch.arange(50) >= torch.tensor([[0], [20]])
+    list(
+        guard.loader(
+            [{"input_values": values, "attention_mask": mask, "labels": torch.ones(2, 2).long()}]
+        )
+    )
+    assert seen(guard) == [("non-finite-input", "repaired", "batch 1 row 1")]
+
+
+@dataclasses.dataclass(frozen=True)
+class Custom:
+    audio: dict
+    frames: list
+    text: list
+    names: tuple
+
+
+CUSTOM = Layout(
+    inputs=("audio", "mel"), lengths="frames", targets="text", ids="names", time_axis=-1
+)
+
+
+def test_a_declared_layout(make_guard):
+    guard = make_guard(layout=CUSTOM)
+    inputs = with_fault(batch_of(), "nan-input", 0)[0].transpose(1, 2)
+    (fixed,) = guard.loader(
+        [Custom({"mel": inputs}, [24, 20, 16, 12], list("wxyz"), tuple("abcd"))]
+    )
+    assert same(fixed.audio["mel"], inputs[1:, :, :20])
+    assert (fixed.frames, fixed.text, fixed.names) == ([20, 16, 12], list("xyz"), tuple("bcd"))
+    assert seen(guard) == [("non-finite-input", "dropped", "a")]
+
+
+def test_a_time_major_layout(make_guard):
+    guard = make_guard(layout=Layout(inputs="x", lengths="n", time_axis=0))
+    (fixed,) = guard.loader([{"x": BAD[0].transpose(0, 1), "n": BAD[1]}])
+    assert same(fixed, {"x": BAD[0][KEPT].transpose(0, 1), "n": BAD[1][KEPT]})
+
+
+def test_a_layout_that_does_not_fit_says_so(make_guard):
+    with pytest.raises(GuardError, match=r"points at audio/mel.*It has \['feats'\]"):
+        list(make_guard(layout=CUSTOM).loader([{"feats": torch.ones(2, 3)}]))
+
+
+def test_an_unknown_batch_is_checked_only_for_nan(guard, caplog):
+    masked = {"x": torch.tensor([0.0, -float("inf")])}
+    assert list(guard.loader([masked, {"x": torch.tensor([1.0, NAN])}, None])) == [masked, None]
+    assert seen(guard) == [("non-finite-input", "skipped")]
+    assert caplog.text.count("does not know the layout") == 1
+
+
+def tensors_in(batch):
+    if isinstance(batch, torch.Tensor):
+        return [batch] if batch.is_floating_point() else []
+    values = batch.values() if isinstance(batch, dict) else batch
+    return [t for v in values if isinstance(v, (dict, torch.Tensor)) for t in tensors_in(v)]
+
+
+def whisper():
+    return [
+        {"input_features": torch.randn(2, 80, 3000), "labels": torch.ones(2, n).long()}
+        for n in (3, 5)
+    ]
+
+
+def varying_audio():
+    return [
+        (torch.randn(2, n), torch.tensor([n, 9]), *batch_of(lengths=(9, 9))[2:]) for n in (90, 70)
+    ]
+
+
+def text_to_speech():
+    return [
+        (
+            torch.ones(2, 5).long(),
+            torch.tensor([5, 0]),
+            torch.randn(2, 80, n),
+            torch.tensor([n, 99]),
+        )
+        for n in (40, 30)
+    ]
+
+
+def time_last():
+    return [(x.transpose(1, 2), *rest) for x, *rest in (batch_of(), batch_of(lengths=(30, 9)))]
+
+
+def time_major():
+    return [(x.transpose(0, 1), *rest) for x, *rest in (batch_of(), batch_of(lengths=(30, 9)))]
+
+
+def transformed(folder, name):
+    cuts = make_cuts(folder, 8)
+    if name == "padded to 30 s":
+        return loader_of([cut.pad(30) for cut in cuts[:2]])
+    if name == "AudioTaggingDataset":
+        cuts[0] = make_cut(folder, "two", 0.5, extra=[(0.1, 0.05)])
+        for supervision in (each for cut in cuts for each in cut.supervisions):
+            supervision.audio_event = "1;2"
+        return loader_of(
+            cuts, dataset=AudioTaggingDataset(input_strategy=dataset_of().input_strategy)
+        )
+    if name == "SpecAugment":
+        return loader_of(
+            cuts, dataset=dataset_of(input_transforms=[SpecAugment(2, features_mask_size=2)])
+        )
+    noise = CutSet.from_cuts([make_cut(folder, "noise", 2.0).drop_supervisions()])
+    transform = {
+        "ExtraPadding": ExtraPadding(extra_seconds=0.2),
+        "CutMix": CutMix(noise, p=1.0),
+        "PerturbSpeed": PerturbSpeed([0.9, 1.1], p=1.0, randgen=random.Random(0)),
+    }[name]
+    return loader_of(cuts, dataset=dataset_of(cut_transforms=[transform]))
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        *("ExtraPadding", "padded to 30 s", "CutMix", "PerturbSpeed", "SpecAugment"),
+        *("AudioTaggingDataset", whisper, varying_audio, text_to_speech, time_last, time_major),
+    ],
+)
+def test_not_faults(make_guard, tmp_path, setup):
+    def run(guard):
+        seed(0)
+        data = setup() if callable(setup) else transformed(tmp_path, setup)
+
+        def loss(model, batch):
+            return model(tensors_in(batch)[0].reshape(-1, 1)).square().mean()
+
+        return state(*train(data, guard, nn.Linear(1, 1), loss=loss)), random_states()
+
+    expected = run(None)
+    for mode in ("repair", "strict"):
+        guard = make_guard(mode)
+        assert same(run(guard), expected)
+        assert {row[:2] for row in seen(guard)} <= {("span-mismatch", "logged")}
+
+
+@pytest.mark.cuda
+def test_a_repair_stays_pinned(guard):
+    (fixed,) = guard.loader([tuple(part.pin_memory() for part in BAD)])
+    assert all(part.is_pinned() for part in fixed)

@@ -1,0 +1,293 @@
+import signal
+
+import pytest
+import torch
+
+from trainguard import GuardError
+
+from ..helpers import INF, NAN, run_python, same, seen
+from ..speech import lhotse_batch
+
+pytestmark = pytest.mark.k2
+VOCABULARY = 8
+# Not sorted, so that k2's rows are not the batch's.
+FRAMES = [10, 20, 12, 16]
+TOKENS = [[1, 2], [3, 4, 5], [6], [2, 2]]
+
+
+@pytest.fixture
+def k2():
+    import k2
+
+    return k2
+
+
+def with_row(row, tokens):
+    return [tokens if index == row else each for index, each in enumerate(TOKENS)]
+
+
+def run(score, wrap=lambda f: f, batch=None, spoil=None, segments=None):
+    """`score` gets the dense FSA, and the order that sorted its rows."""
+    import k2
+
+    batch = batch or lhotse_batch(FRAMES, features=VOCABULARY)
+    logits = batch["inputs"].clone().requires_grad_()
+
+    def compute(batch):
+        keys = ("sequence_idx", "start_frame", "num_frames")
+        table = torch.stack([batch["supervisions"][key] for key in keys], 1)
+        order = table[:, 2].argsort(descending=True)
+        scores = logits if spoil is None else logits.index_fill(0, torch.tensor([spoil]), NAN)
+        table = table[order] if segments is None else torch.tensor(segments, dtype=torch.int32)
+        return score(k2.DenseFsaVec(scores.log_softmax(-1), table), order.tolist())
+
+    loss = wrap(compute)(batch)
+    loss.sum().backward()
+    return loss.detach(), logits.grad
+
+
+def ctc(tokens, reduction="sum", module=False, graphs=None):
+    import k2
+
+    def score(dense, order):
+        graph = graphs or k2.ctc_graph([tokens[row] for row in order])
+        counts = torch.tensor([len(tokens[row]) for row in order])
+        if module:
+            return k2.CtcLoss(10, reduction)(graph, dense, target_lengths=counts)
+        return k2.ctc_loss(graph, dense, reduction=reduction, target_lengths=counts)
+
+    return score
+
+
+@pytest.mark.parametrize("module", [False, True])
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_clean_ctc_is_bit_identical(make_guard, module, reduction):
+    score = ctc(TOKENS, reduction, module)
+    assert same(run(score, make_guard("strict").loss), run(score))
+
+
+@pytest.mark.parametrize("module", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "code", "words"),
+    [
+        ([4] * 6, "unalignable", "has 10 output frames, and its graph needs 11"),
+        ([1, 10**8], "bad-token", "token id 100000000, outside the vocabulary of 8"),
+        ([1, 8], "bad-token", "token id 8"),
+    ],
+)
+def test_the_right_cut_is_named_and_left_out(guard, module, tokens, code, words):
+    losses, gradient = run(ctc(TOKENS, "none"))
+    losses[3] = gradient[0] = 0
+    assert same(run(ctc(with_row(0, tokens), "none", module), guard.loss), (losses, gradient))
+    assert (
+        seen(guard) == [(code, "dropped", "batch 1 row 0")] and words in guard.incidents[0].message
+    )
+    mean = run(ctc(with_row(0, tokens), "mean", module), guard.loss)[0]
+    assert mean == (losses / torch.tensor([3, 2, 1, 1])).mean()
+
+
+def test_unguarded_an_unalignable_row_is_inf_and_a_large_id_segfaults():
+    assert run(ctc(with_row(0, [4] * 6)))[0] == INF
+    script = "from tests.loss.test_k2 import *; run(ctc(with_row(0, [10**8])))"
+    assert run_python("-c", script).returncode == -signal.SIGSEGV
+
+
+def test_every_row_unalignable(guard):
+    loss, gradient = run(ctc([[4] * 15] * 4), guard.loss)
+    assert loss == 0 and not gradient.any() and guard.summary().lost == 4
+
+
+def test_packed_rows_are_told_apart(make_guard):
+    guard = make_guard(overrides={"supervision-mismatch": "ignore"})
+    batch = lhotse_batch([10, 20, 12], 30, [0, 0, 1], [0, 10, 0], features=VOCABULARY)
+    run(ctc([[1], [2], [4] * 7]), guard.loss, batch)
+    assert seen(guard) == [("unalignable", "dropped", "batch 1 row 1")]
+
+
+def pathless(k2, kind):
+    graphs = [k2.ctc_graph([TOKENS[row]])[0] for row in (1, 3, 2, 0)]
+    graphs = [k2.Fsa(graph.arcs) for graph in graphs]
+    stuck = k2.Fsa.from_str("0 0 0 0\n0 1 1 0\n2 3 -1 0\n3")
+    graphs[1] = k2.connect(stuck) if kind == "empty" else stuck
+    return k2.create_fsa_vec(graphs)
+
+
+@pytest.mark.parametrize("kind", ["empty", "stuck"])
+def test_no_path(guard, k2, kind):
+    losses, _ = run(ctc(TOKENS, "none", graphs=pathless(k2, kind)), guard.loss)
+    assert (losses == 0).tolist() == [False, True, False, False]
+    assert seen(guard) == [("no-path", "dropped", "batch 1 row 3")]
+
+
+def test_nan_is_not_taken_for_unalignable(guard):
+    loss, gradient = run(ctc(TOKENS), guard.loss, spoil=2)
+    assert loss == 0 and not gradient.any()
+    assert seen(guard) == [("non-finite-loss", "skipped", "batch 1 row 2")]
+
+
+def mmi(tokens, paired):
+    """Masks `num - den` itself, as icefall's LF-MMI does."""
+    import k2
+    from k2 import intersect_dense
+
+    def total(graphs, dense, **options):
+        return intersect_dense(graphs, dense, 10.0, **options).get_tot_scores(True, True)
+
+    def score(dense, order):
+        num = k2.Fsa(k2.ctc_graph([tokens[row] for row in order]).arcs)
+        den = k2.Fsa(k2.create_fsa_vec([k2.ctc_topo(VOCABULARY - 1)]).arcs)
+        if paired:
+            picks = torch.tensor([0, 4, 1, 4, 2, 4, 3, 4], dtype=torch.int32)
+            a_to_b_map = torch.arange(4, dtype=torch.int32).repeat_interleave(2)
+            both = total(k2.index_fsa(k2.cat([num, den]), picks), dense, a_to_b_map=a_to_b_map)
+            scores = both[::2] - both[1::2]
+        else:
+            shared = k2.intersect_dense_pruned(den, dense, 20.0, 8.0, 30, 1000)
+            scores = total(num, dense) - shared.get_tot_scores(True, True)
+        return -scores[scores.isfinite()].sum()
+
+    return score
+
+
+@pytest.mark.parametrize("paired", [False, True])
+@pytest.mark.parametrize("tokens", [TOKENS, with_row(2, [4] * 7)])
+def test_lattices_are_reported_and_never_altered(make_guard, paired, tokens):
+    guard = make_guard("strict")
+    assert same(run(mmi(tokens, paired), guard.loss), run(mmi(tokens, paired)))
+    assert seen(guard) == ([] if tokens is TOKENS else [("unalignable", "logged", "batch 1 row 2")])
+
+
+def test_one_shared_graph(make_guard, k2):
+    score = ctc(TOKENS, graphs=k2.ctc_graph([[1, 2]]))
+    assert same(run(score, make_guard("strict").loss), run(score))
+
+
+def test_a_bad_token_in_a_lattice_of_your_own_raises(guard):
+    with pytest.raises(GuardError, match=r"token id 100000000.*That is batch 1 row 2\."):
+        run(mmi(with_row(2, [10**8]), paired=True), guard.loss)
+
+
+@pytest.mark.parametrize("mode", ["repair", "log"])
+@pytest.mark.parametrize(
+    ("graphs", "segments", "words"),
+    [
+        (3, [[1, 0, 20], [0, 0, 10]], "3 graphs for 2 segments.*batch 1 row 0, batch 1 row 1"),
+        (2, [[0, 0, 10], [1, 0, 20]], "unsorted: 10, 20 frames. That is batch 1 row 1"),
+        (2, [[1, 0, 25], [0, 0, 10]], r"\[1, 0, 25\].*20 frames.*That is batch 1 row 1"),
+        (2, [[1, 0, 20], [0, 0, 0]], r"\[0, 0, 0\].*That is batch 1 row 0"),
+        (2, [[1, 0, 20], [2, 0, 10]], r"\[2, 0, 10\].*2 rows"),
+    ],
+)
+def test_bad_loss_input_never_reaches_k2(make_guard, k2, mode, graphs, segments, words):
+    score, batch = (
+        ctc(TOKENS, graphs=k2.ctc_graph(TOKENS[:graphs])),
+        lhotse_batch([10, 20], features=8),
+    )
+    with pytest.raises(GuardError, match=words) as caught:
+        run(score, make_guard(mode).loss, batch, segments=segments)
+    assert caught.value.incident.code == "bad-loss-input"
+
+
+def rnnt(
+    tokens, kind, wrap=lambda f: f, reduction="none", frames=(10, 5, 3, 4), spoil=None, **options
+):
+    import k2
+    from k2 import rnnt_loss_pruned
+
+    width, generator = max(map(len, tokens)), torch.Generator().manual_seed(0)
+    am = torch.randn(4, 10, VOCABULARY, generator=generator).requires_grad_()
+    lm = torch.randn(4, 20, VOCABULARY, generator=generator).requires_grad_()
+
+    def compute(batch):
+        symbols = torch.tensor([row + [0] * (width - len(row)) for row in tokens], dtype=torch.long)
+        boundary = torch.tensor([[0, 0, len(row), n] for row, n in zip(tokens, frames)])
+        own_lm = lm[:, : width + 1]
+        own_am = am if spoil is None else am.index_fill(0, torch.tensor([spoil]), NAN)
+        common = {"boundary": boundary, "reduction": reduction, **options}
+        if kind == "joint":
+            return k2.rnnt_loss(own_am[:, :, None] + own_lm[:, None], symbols, 0, **common)
+        if kind == "simple":
+            return k2.rnnt_loss_simple(own_lm, own_am, symbols, 0, **common)
+        smoothed, grads = k2.rnnt_loss_smoothed(
+            own_lm, own_am, symbols, 0, return_grad=True, **common
+        )
+        if kind == "smoothed":
+            return smoothed
+        ranges = k2.get_rnnt_prune_ranges(*grads, boundary, 3)
+        logits = sum(k2.do_rnnt_pruning(own_am, own_lm, ranges))
+        return rnnt_loss_pruned(logits, symbols, ranges, 0, **common)
+
+    loss = wrap(compute)(lhotse_batch([10 * n for n in (10, 5, 3, 4)]))
+    loss.sum().backward()
+    return loss.detach(), am.grad, lm.grad
+
+
+KINDS = ["simple", "smoothed", "pruned", "joint"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_clean_rnnt_is_bit_identical(make_guard, kind, reduction):
+    guard = make_guard("strict")
+    assert same(rnnt(TOKENS, kind, guard.loss, reduction), rnnt(TOKENS, kind, reduction=reduction))
+
+
+def left_out(result, row):
+    losses, am, lm = result
+    others = [index for index in range(4) if index != row]
+    return (
+        losses[row] == 0
+        and (losses[others] > 0).all()
+        and not am[row].any()
+        and lm.isfinite().all()
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("token", [-3, 10**8])
+def test_rnnt_bad_token(guard, kind, token):
+    assert left_out(rnnt(with_row(1, [1, token]), kind, guard.loss), 1)
+    assert seen(guard) == [("bad-token", "dropped", "batch 1 row 1")]
+
+
+def test_pruned_rnnt_with_too_many_tokens_a_frame(guard):
+    tokens = with_row(2, [1, 2, 3] * 3)
+    unguarded = rnnt(tokens, "pruned")[0]
+    assert unguarded.isinf().tolist() == [False, False, True, False]
+    assert left_out(rnnt(tokens, "pruned", guard.loss), 2)
+    assert seen(guard) == [("unalignable", "dropped", "batch 1 row 2")]
+    assert "has 3 output frames, and its 9 tokens need 5" in guard.incidents[0].message
+    assert rnnt(tokens, "pruned", guard.loss, "mean")[0] == unguarded.nan_to_num(posinf=0).mean()
+
+
+def test_modified_rnnt_needs_a_frame_for_each_token(guard):
+    assert left_out(rnnt(with_row(2, [1, 2, 3, 4]), "simple", guard.loss, rnnt_type="modified"), 2)
+    assert "has 3 output frames, and its 4 tokens need 4" in guard.incidents[0].message
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_more_tokens_than_the_batch_has_frames(guard, kind):
+    tokens = with_row(1, [1, 2, 3] * 5)
+    with pytest.raises(AssertionError):
+        rnnt(tokens, kind)
+    assert left_out(rnnt(tokens, kind, guard.loss), 1)
+    assert seen(guard) == [("unalignable", "dropped", "batch 1 row 1")]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_rnnt_nan(guard, kind):
+    assert not any(part.any() for part in rnnt(TOKENS, kind, guard.loss, spoil=3))
+    assert seen(guard) == [("non-finite-loss", "skipped", "batch 1 row 3")]
+
+
+def test_a_boundary_past_the_output(guard):
+    with pytest.raises(GuardError, match=r"boundary is \[0, 0, 2, 12\].*That is batch 1 row 0"):
+        rnnt(TOKENS, "smoothed", guard.loss, frames=(12, 5, 3, 4))
+
+
+def test_all_empty_batches_are_skipped_once_rnnt_is_in_use(guard):
+    empty = [lhotse_batch([20, 20], texts=["", ""])]
+    assert len(list(guard.loader(empty))) == 1
+    with pytest.raises(GuardError, match="every transcript of the batch is empty"):
+        rnnt([[]] * 4, "simple", guard.loss)
+    assert list(guard.loader(empty)) == [] and seen(guard)[-1][:2] == ("empty-text", "skipped")

@@ -1,0 +1,58 @@
+"""Real lhotse cuts and loaders, and hand-built batches in lhotse's layout."""
+
+import numpy as np
+import soundfile
+import torch
+from lhotse import CutSet, Fbank, FbankConfig, Recording, SupervisionSegment
+from lhotse.dataset import K2SpeechRecognitionDataset, OnTheFlyFeatures, SimpleCutSampler
+from torch.utils.data import DataLoader
+
+RATE = 8000
+
+
+def make_cut(folder, name, seconds=0.5, text=None, rate=RATE, extra=()):
+    """`extra` lists the start and duration of further supervisions."""
+    noise = np.random.default_rng(sum(name.encode())).normal(0, 0.1, round(seconds * rate))
+    path = folder / f"{name}.wav"
+    soundfile.write(path, noise, rate)
+    cut = Recording.from_file(path).to_cut()
+    cut.supervisions = [
+        SupervisionSegment(
+            f"sup{index}-{name}", name, start, duration, text=text or f"{name}/{index}"
+        )
+        for index, (start, duration) in enumerate([(0, cut.duration), *extra])
+    ]
+    return cut
+
+
+def make_cuts(folder, count=8):
+    return [make_cut(folder, f"cut{index}", 0.4 + 0.05 * (index % 5)) for index in range(count)]
+
+
+def dataset_of(bins=6, **options):
+    extractor = Fbank(FbankConfig(sampling_rate=RATE, num_mel_bins=bins))
+    options.setdefault("input_strategy", OnTheFlyFeatures(extractor))
+    return K2SpeechRecognitionDataset(**options)
+
+
+def loader_of(cuts, max_cuts=4, dataset=None, **options):
+    sampler = SimpleCutSampler(CutSet.from_cuts(cuts), max_cuts=max_cuts)
+    return DataLoader(dataset or dataset_of(), sampler=sampler, batch_size=None, **options)
+
+
+def texts_of(loader):
+    return [text for batch in loader for text in batch["supervisions"]["text"]]
+
+
+def lhotse_batch(lengths, width=None, rows=None, starts=None, texts=None, features=6):
+    rows = list(range(len(lengths))) if rows is None else rows
+    generator = torch.Generator().manual_seed(0)
+    return {
+        "inputs": torch.randn(max(rows) + 1, width or max(lengths), features, generator=generator),
+        "supervisions": {
+            "text": texts or [f"text {index}" for index in range(len(lengths))],
+            "sequence_idx": torch.tensor(rows, dtype=torch.int32),
+            "start_frame": torch.tensor(starts or [0] * len(lengths), dtype=torch.int32),
+            "num_frames": torch.tensor(lengths, dtype=torch.int32),
+        },
+    }

@@ -1,0 +1,184 @@
+"""Counts only: timing is in benchmarks/."""
+
+import contextlib
+import gc
+import weakref
+
+import pytest
+import torch
+
+from benchmarks.counting import CudaReadCounter, MemoryMeter, OpCounter, ReadCounter, fused_on_meta
+from benchmarks.workload import Size, Variant, Workload
+
+from .helpers import (
+    batch_of,
+    batches,
+    compute_loss,
+    finite,
+    needs_torch_2,
+    net,
+    same,
+    seen,
+    state,
+    train,
+    with_fault,
+)
+
+TINY = Size(width=8, rows=2, frames=16, layers=2)
+SYNC, ASYNC = "trainguard", "trainguard, sync=False"
+
+
+def measure(name, workload, meter, warm=contextlib.nullcontext):
+    variant = Variant(name, workload)
+    with variant.switched_on():
+        with warm():
+            variant.step(), variant.step()
+        with meter:
+            variant.step()
+    return meter
+
+
+@needs_torch_2
+@pytest.mark.parametrize(
+    ("name", "fused", "reads"),
+    [
+        ("unguarded", False, 0),
+        ("isfinite(loss)", False, 1),  # The control: the counter can see a read.
+        (SYNC, False, 2),
+        (SYNC, True, 1),
+        (ASYNC, False, 0),
+        (ASYNC, True, 0),
+    ],
+)
+def test_blocking_reads(name, fused, reads):
+    with fused_on_meta():
+        assert (
+            measure(name, Workload(TINY, "meta", fused), ReadCounter(), ReadCounter).reads == reads
+        )
+
+
+@needs_torch_2
+@pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.cpu, bool])
+def test_the_counter_sees_every_kind_of_read(read):
+    with ReadCounter() as counter:
+        read(torch.ones(1, device="meta"))
+        torch.ones(1, device="meta").to("cpu", non_blocking=True)
+    assert counter.reads == 1
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("name", "fused", "added"),
+    [
+        ("isfinite(loss)", False, 1),
+        (SYNC, False, 2),
+        (SYNC, True, 1),
+        (ASYNC, False, 0),
+        (ASYNC, True, 0),
+    ],
+)
+def test_blocking_reads_on_cuda(name, fused, added):
+    # Against the unguarded step, because CUDA's CTC waits for the device itself.
+    workload = Workload(TINY, "cuda", fused)
+    own = measure("unguarded", workload, CudaReadCounter()).reads
+    assert measure(name, workload, CudaReadCounter()).reads - own == added
+
+
+@needs_torch_2
+@pytest.mark.parametrize("name", [SYNC, ASYNC])
+@pytest.mark.parametrize("fused", [False, True])
+def test_added_ops_are_few_and_do_not_grow_with_depth(name, fused):
+    def added(layers):
+        workload = Workload(Size(8, 2, 16, layers), "cpu", fused)
+        plain = measure("unguarded", workload, OpCounter()).total
+        return measure(name, workload, OpCounter()).total - plain
+
+    assert 0 < added(12) == added(48) <= 60
+
+
+@needs_torch_2
+@pytest.mark.parametrize("transposed", [False, True])
+def test_checking_a_batch_copies_nothing(guard, transposed):
+    inputs = torch.randn(8, 80, 500).transpose(1, 2) if transposed else torch.randn(8, 500, 80)
+    batch = inputs, torch.full((8,), 500), torch.ones(8, 2).long(), torch.full((8,), 2)
+    with MemoryMeter() as meter:
+        assert next(iter(guard.loader([batch]))) is batch
+    assert meter.peak < 100
+
+
+@needs_torch_2
+@pytest.mark.parametrize("name", [SYNC, ASYNC])
+def test_no_copy_of_the_gradients_is_made(name):
+    workload = Workload(Size(64, 1, 16, 2), "cpu")
+    weights = sum(parameter.numel() * 4 for parameter in workload.model.parameters())
+    plain = measure("unguarded", workload, MemoryMeter()).peak
+    assert plain > weights and measure(name, workload, MemoryMeter()).peak - plain < weights / 20
+
+
+@pytest.mark.parametrize("sync", [True, False])
+def test_one_batch_is_kept_and_no_activation(make_guard, sync):
+    inputs, outputs = [], []
+
+    def data():
+        for number in range(6):
+            batch = batch_of(number)
+            inputs.append(weakref.ref(batch[0]))
+            yield batch
+
+    model = net(middle=lambda x: outputs.append(weakref.ref(x)) or x)
+    gc.disable()
+    try:
+        train(data(), make_guard(sync=sync), model)
+        assert [each() is not None for each in inputs] == [False] * 5 + [True]
+        assert not any(each() is not None for each in outputs)
+    finally:
+        gc.enable()
+
+
+FAULTS = ["nan-loss", "nan-grad", "unalignable", "bad-token", "huge", "all-unalignable"]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def on(device):
+    return lambda model, batch: compute_loss(model, [part.to(device) for part in batch])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_late_verdicts_have_the_right_step_and_ids(make_guard, fault, device):
+    def run(sync):
+        heard = []
+        guard = make_guard(sync=sync, locate=False, on_incident=heard.append)
+        data = [batch_of(), with_fault(batch_of(), fault), *batches(2)]
+        assert finite(train(data, guard, net(norm=fault == "huge").to(device), loss=on(device))[0])
+        guard.close()
+        return [(incident.step, incident.code, incident.action, incident.ids) for incident in heard]
+
+    assert run(False) == run(True) and [step for step, *_ in run(False)] == [2]
+
+
+@needs_torch_2
+@pytest.mark.parametrize("sync", [True, False])
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_fused_optimizers_skip_exactly(make_guard, sync, kind, fault):
+    def run(guard, **options):
+        model, bad = net(), with_fault(batch_of(), fault)
+        options.update({"momentum": 0.9} if kind is torch.optim.SGD else {})
+        optimizer = kind(model.parameters(), 0.01, fused=True, **options)
+        return state(*train([bad, batch_of(), bad, batch_of(1)], guard, model, optimizer))
+
+    # Strict overrides make the guard read every verdict at once, and never call `step`.
+    assert same(run(make_guard(sync=sync)), run(make_guard(overrides={"crash": "strict"})))
+
+
+def test_without_sync_other_optimizers_step_with_zero_gradients(make_guard):
+    guard = make_guard(sync=False)
+    actual = train([batch_of(), with_fault(batch_of(), "nan-grad")], guard)
+    model, optimizer = train([batch_of()])
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    assert same(state(*actual), state(model, optimizer))
+    assert seen(guard) == [("non-finite-grad", "skipped")]
+    assert "Stepped with zero gradients" in guard.incidents[0].message
