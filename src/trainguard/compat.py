@@ -168,25 +168,22 @@ class Hook:
         name = "_forward_hooks" if after else "_forward_pre_hooks"
         # One key for good: torch.compile recompiles when the keys change.
         self._key = -id(self)
-        self._entries: list[tuple[Any, Any]]
+        table = getattr(module, name)
         if TORCH_2:
-            self._entries = [
-                (getattr(module, name), function),
-                (getattr(module, name + "_with_kwargs"), True),
-            ]
+            self._entries = [(table, function), (getattr(module, name + "_with_kwargs"), True)]
         else:
-            self._entries = [(getattr(module, name), lambda m, a, *out: function(m, a, {}, *out))]
+            self._entries = [(table, lambda m, a, *out: function(m, a, {}, *out))]
+        for table, _ in self._entries:
+            # This stays: with no hook of the guard's in the table, it changes nothing.
+            table.__reduce_ex__ = functools.partial(_reduce_without_guard, table)
 
     def attach(self) -> None:
         for table, value in self._entries:
             table[self._key] = value
-            table.__reduce_ex__ = functools.partial(_reduce_without_guard, table)
 
     def detach(self) -> None:
         for table, _ in self._entries:
             table.pop(self._key, None)
-            if not table or not any(map(_is_guards, table)):
-                vars(table).pop("__reduce_ex__", None)
 
 
 def _is_guards(key: object) -> bool:
@@ -208,6 +205,12 @@ def norms(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     if VERSION >= (2, 4):
         return _torch._foreach_norm(tensors, 2, dtype=torch.float32)  # type: ignore[no-any-return]
     return [torch.linalg.vector_norm(tensor, dtype=torch.float32) for tensor in tensors]
+
+
+def sum_segments(values: Tensor, sizes: Tensor) -> Tensor:
+    reduce = getattr(torch, "segment_reduce", None) or _torch._segment_reduce
+    # Unless "unsafe", it reads the sizes back from the device to check them.
+    return reduce(values, "sum", lengths=sizes, unsafe=True, initial=0)  # type: ignore[no-any-return]
 
 
 def sparse_values(tensor: Tensor) -> Tensor:

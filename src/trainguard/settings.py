@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -79,6 +80,15 @@ class Settings:
     sync: bool = True
     locate: bool = True
     on_incident: Callable[[Incident], object] | None = None
+
+    @cached_property
+    def repairs(self) -> bool:
+        """Whether the guard may zero a gradient."""
+        return not {"repair", "skip"}.isdisjoint([self.mode, *self.overrides.values()])
+
+    @cached_property
+    def may_raise(self) -> bool:
+        return "strict" in (self.mode, *self.overrides.values())
 
     def mode_for(self, code: str) -> str:
         return self.overrides.get(code, self.mode)

@@ -17,11 +17,17 @@ Flag = Union[bool, Tensor]
 
 # A device's own launch queue holds far fewer steps, so this bounds memory without ever blocking.
 _MOST_IN_FLIGHT = 256
+_HOST = torch.device("cpu")
 
 
 def beside(tensor: Tensor, other: Tensor) -> Tensor:
     """On the other's device. Only a copy to the host has to wait."""
     return tensor.to(other.device, non_blocking=not other.is_cpu)
+
+
+def is_finite(tensor: Tensor) -> Tensor:
+    # Two kernels, where `torch.isfinite` launches four.
+    return tensor.abs() < float("inf")
 
 
 def all_of(flags: Iterable[Flag]) -> Flag:
@@ -51,19 +57,18 @@ class _Parcel:
         self._events: list[Any] = []
         parts: dict[torch.device, list[Tensor]] = {}
         with torch.no_grad():
-            for tensor in tensors:
-                parts.setdefault(tensor.device, []).append(tensor.flatten())
+            for tensor, (device, shape) in zip(tensors, self._shapes):
+                parts.setdefault(device, []).append(tensor if len(shape) == 1 else tensor.flatten())
             for device, flat in parts.items():
-                # float64 holds token ids exactly; Apple's devices lack it.
-                dtype = torch.float32 if device.type == "mps" else torch.float64
-                packed = torch.cat(flat, out=torch.empty(0, dtype=dtype, device=device))
-                # A non-blocking copy lands in pinned memory, and an event tells when.
-                signals = device.type in ("cuda", "xpu")
-                later = not wait and (signals or device.type == "meta")
-                self._copies[device] = packed.to("cpu", non_blocking=later)
-                if later and signals:
-                    backend = getattr(torch, device.type)
-                    self._events.append(backend.current_stream(device).record_event())
+                self._send(_pack(flat, device), device, wait)
+
+    def _send(self, packed: Tensor, device: torch.device, wait: bool) -> None:
+        # A non-blocking copy lands in pinned memory, and an event tells when.
+        signals = device.type in ("cuda", "xpu")
+        later = not wait and (signals or packed.is_meta)
+        self._copies[device] = packed.to(_HOST, non_blocking=later)
+        if later and signals:
+            self._events.append(getattr(torch, device.type).current_stream(device).record_event())
 
     def has_arrived(self) -> bool:
         return all(event.query() for event in self._events)
@@ -79,6 +84,14 @@ class _Parcel:
             values.append(rest[device][:size].reshape(shape))
             rest[device] = rest[device][size:]
         return values
+
+
+def _pack(flat: list[Tensor], device: torch.device) -> Tensor:
+    if len(flat) == 1 and flat[0].dtype == torch.float32 and not flat[0].requires_grad:
+        return flat[0]
+    # float64 holds token ids exactly; Apple's devices lack it.
+    dtype = torch.float32 if device.type == "mps" else torch.float64
+    return torch.cat(flat, out=torch.empty(0, dtype=dtype, device=device))
 
 
 class Verdicts:

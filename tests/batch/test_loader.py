@@ -93,6 +93,7 @@ def broken_corpus(folder):
     cuts = make_cuts(folder, 12)
     (folder / "cut1.wav").unlink()
     (folder / "cut4.wav").write_bytes((folder / "cut4.wav").read_bytes()[:900])
+    cuts[6] = make_cut(folder, "cut6", 2.0)
     make_cut(folder, "cut6", 0.1)
     cuts[9].supervisions[0].duration = 5.0
     return cuts, {"cut1", "cut4", "cut6", "cut9"}

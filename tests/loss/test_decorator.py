@@ -82,8 +82,8 @@ def test_methods_keywords_and_other_names(guard):
     assert Task().step(2, bad)[1] == Task().step(inputs=bad, scale=2)[1] == 3
     assert Task.step.__doc__ == "Its own."
     assert list(inspect.signature(Task().step).parameters) == ["scale", "inputs"]
-    with pytest.raises(GuardError, match="no such argument. It has model, batch"):
-        guard.loss(batch="inputs")(compute_loss)
+    with pytest.raises(GuardError, match=r"no such argument\. It has model, batch"):
+        guard.loss(batch="inputs")(lambda model, batch: None)
 
 
 def test_a_function_with_no_batch_argument_gets_the_loaders_ids(guard):

@@ -157,9 +157,11 @@ def test_lattices_are_reported_and_never_altered(make_guard, paired, tokens):
     assert seen(guard) == ([] if tokens is TOKENS else [("unalignable", "logged", "batch 1 row 2")])
 
 
-def test_one_shared_graph(make_guard, k2):
+def test_one_shared_graph(make_guard, k2, caplog):
     score = ctc(TOKENS, graphs=k2.ctc_graph([[1, 2]]))
     assert same(run(score, make_guard("strict").loss), run(score))
+    assert run(ctc(TOKENS, "none", graphs=k2.ctc_graph([[1, 2]])))[0].shape == (1,)
+    assert "scored only the first of 4 segments" in caplog.text
 
 
 def test_a_bad_token_in_a_lattice_of_your_own_raises(guard):

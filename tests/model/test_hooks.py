@@ -116,12 +116,13 @@ def test_custom_modules_are_checked_on_the_batch_axis_alone(make_guard, inputs, 
     ],
 )
 def test_real_encoders_train_bit_identically_in_strict_mode(make_guard, make):
+    def loss(model, batch):
+        context = 2 if hasattr(model, "emformer_layers") else 0
+        return model(batch[0], batch[1] - context)[0].square().mean()
+
     def run(guard):
         seed(0)
         data = [batch_of(0, (26, 20, 16)), batch_of(1, (18, 9))]
-        loss = lambda model, b: (
-            model(b[0], b[1] - 2 * hasattr(model, "emformer_layers"))[0].square().mean()
-        )
         return state(*train(data, guard, make(), loss=loss))
 
     assert same(run(make_guard("strict")), run(None))

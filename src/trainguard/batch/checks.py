@@ -100,15 +100,15 @@ def _on_host(inputs: Tensor) -> NDArray[Any]:
 
 
 def _may_be_constant(data: NDArray[Any], spans: dict[int, tuple[int, int, int]]) -> list[int]:
-    """Three frames of each utterance clear nearly all of them without a second pass."""
-    if not spans:
-        return []
-    width = data.shape[1]
-    rows = [[row] for row, _, _ in spans.values()]
-    picks = [(a, (a + min(b, width)) // 2, min(b, width) - 1) for _, a, b in spans.values()]
-    frames = data[rows, picks].reshape(len(rows), 3, -1)
-    same = (frames == frames[:, :1]).all(axis=(1, 2)).tolist()
-    return [index for index, suspect in zip(spans, same) if suspect]
+    """One value from three frames of each utterance clears nearly all, without a second pass."""
+    width, rest, value = data.shape[1], (0,) * (data.ndim - 2), data.item
+    suspects = []
+    for index, (row, start, end) in spans.items():
+        last = min(end, width) - 1
+        first = value(row, start, *rest)
+        if first == value(row, (start + last) // 2, *rest) == value(row, last, *rest):
+            suspects.append(index)
+    return suspects
 
 
 def _merge(view: View, faults: dict[int, list[Fault]]) -> list[Finding]:

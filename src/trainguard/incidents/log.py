@@ -5,8 +5,6 @@ from __future__ import annotations
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from ..settings import Limits
 from .record import Incident
@@ -50,13 +48,25 @@ class Log:
             self._warned.add(topic)
             logger.warning("%s", printable(message))
 
-    @contextmanager
-    def survives(self, task: str) -> Iterator[None]:
+    def survives(self, task: str) -> _Survival:
         """The guard's own troubles cost a warning, never the run."""
-        try:
-            yield
-        except Exception as error:
-            self.trouble(task, error)
+        return _Survival(self, task)
 
     def trouble(self, task: str, error: Exception) -> None:
         self.once(task, f"trainguard could not {task}: {describe_error(error)}. Training goes on.")
+
+
+class _Survival:
+    """A class, not `contextmanager`, since every step enters several."""
+
+    def __init__(self, log: Log, task: str) -> None:
+        self._log, self._task = log, task
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        self._log.trouble(self._task, error)
+        return True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,52 +12,48 @@ from .. import compat
 from . import call as calls
 from . import patches
 
+Undo = list[Callable[[], object]]
+
 
 class BackwardPasses:
     def __init__(self) -> None:
-        self._open: list[ExitStack] = []
+        self._open: dict[object, Undo] = {}
 
-    def around(self, losses: Iterable[Tensor], enter: Callable[[ExitStack], None]) -> None:
-        """Call `enter` when a backward pass reaches these losses, and unwind when it ends.
+    def around(self, losses: Iterable[Tensor], enter: Callable[[Undo], None]) -> None:
+        """Call `enter` when a backward pass reaches these losses, and undo it when that ends.
 
         Nothing is attached before then, so a loss that is never used leaves nothing behind.
         """
-        scope = ExitStack()
-
-        def leave() -> None:
-            if scope in self._open:
-                self._open.remove(scope)
-                scope.close()
-
-        @compat.eager
-        def on_gradient(gradient: Tensor) -> None:
-            if scope not in self._open:
-                self._open.append(scope)
-                compat.after_backward(leave)
-                enter(scope)
-
         for loss in losses:
             if loss.requires_grad:
-                loss.register_hook(on_gradient)
+                loss.register_hook(partial(self._on_gradient, enter))
+
+    @compat.eager
+    def _on_gradient(self, enter: Callable[[Undo], None], gradient: Tensor) -> None:
+        if enter not in self._open:
+            self._open[enter] = []
+            compat.after_backward(partial(self._leave, enter))
+            enter(self._open[enter])
+
+    def _leave(self, key: object) -> None:
+        for undo in reversed(self._open.pop(key, ())):
+            undo()
 
     def unwind(self) -> None:
         """A backward pass that raised, say for want of memory, never said that it ended."""
-        while self._open:
-            self._open.pop().close()
+        for key in list(self._open):
+            self._leave(key)
 
 
-def zero_gradients(leaves: Iterable[Tensor], scope: ExitStack) -> None:
+def zero_gradients(leaves: Iterable[Tensor], undo: Undo) -> None:
     """The real backward pass still runs, so that DDP and GradScaler see what they expect."""
-    for leaf in leaves:
-        if leaf.requires_grad:
-            scope.enter_context(leaf.register_hook(_zero))
+    undo += [leaf.register_hook(_zero).remove for leaf in leaves if leaf.requires_grad]
 
 
-def stand_in_again(call: calls.Call, scope: ExitStack) -> None:
+def stand_in_again(call: calls.Call, undo: Undo) -> None:
     patches.acquire()
-    scope.callback(patches.release)
     calls.in_backward.append(call)
-    scope.callback(calls.in_backward.remove, call)
+    undo += [patches.release, partial(calls.in_backward.remove, call), call.forget]
 
 
 def leaves_of(losses: Iterable[Tensor], known: Iterable[Tensor]) -> list[Tensor]:

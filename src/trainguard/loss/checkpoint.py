@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,15 +16,24 @@ from ..model.findings import conclude
 from ..model.registry import Models
 from ..model.statistics import Snapshot
 from ..step.window import Contribution, Evidence, Window
-from ..verdicts import Flag, Values, Verdicts, all_of, any_of, beside
-from .backward import BackwardPasses, leaves_of, stand_in_again, zero_gradients
+from ..verdicts import Flag, Values, Verdicts, all_of, any_of, beside, is_finite
+from .backward import BackwardPasses, Undo, leaves_of, stand_in_again, zero_gradients
 from .call import Call
 from .judgement import Docket, Judgement
 from .rerun import Locator
 from .results import with_loss
 from .run import Run
 
-_INF = float("inf")
+
+class _Outcome(NamedTuple):
+    """The flags are bools if the verdict was read at once, and otherwise still on the device."""
+
+    loss_bad: Flag
+    statistics_ok: Flag
+    # The guard zeroed some or all of the gradient.
+    touched: Flag
+    restore_to: Snapshot
+    rulings: list[Ruling]
 
 
 class LossCheckpoint:
@@ -53,70 +61,75 @@ class LossCheckpoint:
     ) -> Any:
         losses = [loss for _, loss in found]
         present = run.statistics.again()
-        with torch.no_grad():
-            totals = [x if x.numel() == 1 else x.sum(dtype=torch.float32) for x in losses]
-        sums = present.totals()
-        terms = [] if run.void else run.call.terms
-        evidence = [*totals, *sums, *(tensor for term in terms for tensor in term.evidence)]
-        docket = Docket(
-            run.ticket,
-            training,
-            0 if run.void else len(totals),
-            present,
-            len(sums),
-            [(len(t.evidence), t.judge, t.trains, t.zero_infinity) for t in terms],
-        )
-        evidence = evidence[len(totals) :] if run.void else evidence
-
-        # The flags say what is fine. They are bools if the verdict is read now, else on the device.
-        loss_ok: Flag
-        statistics_ok: Flag
-        rulings: list[Ruling] = []
-        restore_to = run.statistics
-        if self.reporter.settings.sync:
-            judgement = docket.judge(self.verdicts.read(evidence), self.reporter)
-            rulings = self._rule(judgement, docket, partial(self._locate, run, False))
-            acted = {
-                r.finding.code for r in rulings if r.action in ("repaired", "skipped", "raised")
-            }
-            loss_ok = not (training and any(r.action in ("skipped", "raised") for r in rulings))
-            statistics_ok = loss_ok and "non-finite-buffer" not in acted
-            touched: Flag = not loss_ok or any(
-                r.action == "dropped" and not r.finding.handled for r in rulings
-            )
-            if judgement.bad_statistics is None:
-                self._last_finite = present
-            elif self._last_finite and restore_to.non_finite_modules():
-                restore_to = self._last_finite
-        else:
-            loss_ok, statistics_ok, touched = self._flags(run.call, totals, sums, training)
-            self.verdicts.send(evidence, partial(self._report_late, docket))
         if run.void:
-            loss_ok, statistics_ok, touched = False, False, True
-
-        _restore(restore_to, statistics_ok, present)
-        self.reporter.report(run.ticket, rulings, run.dump)
+            outcome = _Outcome(True, False, True, run.statistics, [])
+        else:
+            outcome = self._judge(run, losses, present, training)
+        outcome.restore_to.restore(unless=outcome.statistics_ok, present=present)
+        if outcome.rulings:
+            self.reporter.report(run.ticket, outcome.rulings, run.dump)
         self.reporter.enforce_budget(run.ticket)
-        if loss_ok is not True and training:
+        if outcome.loss_bad is not False:
             # Zero on the real graph: DDP and GradScaler need this backward pass like any other.
             with torch.enable_grad():
-                losses = [_zeroed(loss, loss_ok) for loss in losses]
+                losses = [_zeroed(loss, outcome.loss_bad) for loss in losses]
             for (path, _), loss in zip(found, losses):
                 result = with_loss(result, path, loss)
         if any(loss.requires_grad for loss in losses):
-            contribution = Contribution(run.ticket, restore_to, touched)
-            self._await_backward(run, losses, contribution, loss_ok, statistics_ok, on_backward)
+            self._await_backward(run, losses, outcome, on_backward)
         return result
 
+    def _judge(self, run: Run, losses: list[Tensor], present: Snapshot, training: bool) -> _Outcome:
+        totals = [x if x.numel() == 1 else x.detach().sum(dtype=torch.float32) for x in losses]
+        sums, terms = present.totals(), run.call.terms
+        numbers = [*totals, *sums, *(tensor for term in terms for tensor in term.evidence)]
+        judges = [(len(t.evidence), t.judge, t.trains, t.zero_infinity) for t in terms]
+        docket = Docket(run.ticket, training, len(totals), present, len(sums), judges)
+        if not self.reporter.settings.sync:
+            self.verdicts.send(numbers, partial(self._report_late, docket))
+            return self._on_device(run, totals, sums, training)
+
+        judgement = docket.judge(self.verdicts.read(numbers), self.reporter)
+        restore_to = run.statistics
+        if judgement.bad_statistics is None:
+            self._last_finite = present
+        elif self._last_finite and restore_to.non_finite_modules():
+            restore_to = self._last_finite
+        if not judgement:
+            return _Outcome(False, True, False, restore_to, [])
+        rulings = self._rule(judgement, docket, partial(self._locate, run, False))
+        bad = training and any(action in ("skipped", "raised") for _, action in rulings)
+        mended = any(f.code == "non-finite-buffer" and action != "logged" for f, action in rulings)
+        dropped = any(action == "dropped" and not finding.handled for finding, action in rulings)
+        return _Outcome(bad, not (bad or mended), bad or dropped, restore_to, rulings)
+
+    def _on_device(
+        self, run: Run, totals: list[Tensor], sums: list[Tensor], training: bool
+    ) -> _Outcome:
+        settings, call = self.reporter.settings, run.call
+        with torch.no_grad():
+            statistics = list(
+                map(is_finite, sums if settings.intervenes("non-finite-buffer") else ())
+            )
+            if not training:
+                return _Outcome(False, all_of(statistics), False, run.statistics, [])
+            fine = list(map(is_finite, totals if settings.intervenes("non-finite-loss") else ()))
+            fine += [~rows.any() for rows in call.skipping]
+            fine += statistics if settings.mode_for("non-finite-buffer") == "skip" else []
+            ok = all_of(fine)
+            bad = ~ok if isinstance(ok, Tensor) else False
+            touched = any_of([bad, *(rows.any() for rows in call.left_out)])
+            return _Outcome(bad, all_of([ok, *statistics]), touched, run.statistics, [])
+
     def _rule(
-        self, judgement: Judgement, docket: Docket, locate: Callable[[], Diagnosis | None] | None
+        self, judgement: Judgement, docket: Docket, locate: Callable[[], Diagnosis | None]
     ) -> list[Ruling]:
         settings, bad_loss = self.reporter.settings, judgement.bad_loss
         findings = list(judgement.of_rows)
-        action = bad_loss and settings.action(bad_loss)
-        if bad_loss is not None and action:
+        action = settings.action(bad_loss) if bad_loss else None
+        if bad_loss is not None and action is not None:
             docket.ticket.had_bad_loss = True
-            findings += [*conclude(bad_loss, docket.ticket, locate and locate()), bad_loss]
+            findings += [*conclude(bad_loss, docket.ticket, locate()), bad_loss]
         # A skipped batch takes its statistics with it, and that is no second incident.
         if judgement.bad_statistics and action not in ("skipped", "raised"):
             findings.append(judgement.bad_statistics)
@@ -127,26 +140,8 @@ class LossCheckpoint:
         return [Ruling(f, f.remedy if action == "skipped" else action) for f, action in rulings]
 
     def _report_late(self, docket: Docket, values: Values) -> None:
-        rulings = self._rule(docket.judge(values, self.reporter), docket, None)
-        self.reporter.report(docket.ticket, rulings)
-
-    def _flags(
-        self, call: Call, totals: list[Tensor], sums: list[Tensor], training: bool
-    ) -> tuple[Flag, Flag, Flag]:
-        """What `settle` works out from rulings, worked out on the device."""
-        settings = self.reporter.settings
-        with torch.no_grad():
-            statistics = [t.abs() < _INF for t in sums if settings.intervenes("non-finite-buffer")]
-            fine = [t.abs() < _INF for t in totals if settings.intervenes("non-finite-loss")]
-            fine += [~rows.any() for rows in call.skipping]
-            fine += statistics if settings.mode_for("non-finite-buffer") == "skip" else []
-            loss_ok = all_of(fine if training else [])
-            statistics_ok = all_of([*statistics, loss_ok])
-            if not training:
-                return True, statistics_ok, False
-            marks = [rows.any() for rows in call.left_out]
-            touched = any_of([*marks, ~loss_ok if isinstance(loss_ok, Tensor) else False])
-        return loss_ok, statistics_ok, touched
+        if judgement := docket.judge(values, self.reporter):
+            self.reporter.report(docket.ticket, self._rule(judgement, docket, lambda: None))
 
     def _locate(self, run: Run, backward: bool) -> Diagnosis | None:
         if run.conditions is None:
@@ -154,57 +149,41 @@ class LossCheckpoint:
         return self._locator.locate(run.pristine, run.conditions, run.ticket, backward)
 
     def _await_backward(
-        self,
-        run: Run,
-        losses: list[Tensor],
-        contribution: Contribution,
-        loss_ok: Flag,
-        statistics_ok: Flag,
-        on_backward: Callable[[], None],
+        self, run: Run, losses: list[Tensor], outcome: _Outcome, on_backward: Callable[[], None]
     ) -> None:
-        # `enter` lives as long as the user's loss, so it must hold neither batch nor activations.
         gated = []
-        if loss_ok is False:
+        if outcome.loss_bad is True:
             inside = [p for module in run.invocation.modules() for p in module.parameters()]
             gated = leaves_of(losses, [*self.models.parameters(), *inside])
         replay = Call(self.batches, run.ticket, quiet=True) if run.call.terms else None
-        models, window = self.models, self._window
+        contribution = Contribution(run.ticket, outcome.restore_to, outcome.touched)
+        statistics = self.models.statistics
+        # The run is kept until the step, and so must let go of the activations.
+        run.call.forget()
+        run.invocation = run.pristine
         if run.conditions is not None and not run.void:
-            kept = Run(
-                Call(self.batches, run.ticket),
-                run.pristine,
-                run.pristine,
-                run.history,
-                run.statistics,
-                run.conditions,
-            )
-            window.evidence = Evidence(run.ticket, partial(self._locate, kept, True), kept.dump)
+            self._window.evidence = Evidence(run.ticket, partial(self._locate, run, True), run.dump)
 
         def restore_if_run_again(written: int) -> None:
             # Checkpointing runs the forward pass a second time.
-            if models.statistics.write_count() != written:
-                _restore(contribution.statistics, statistics_ok)
+            if statistics.write_count() != written:
+                outcome.restore_to.restore(unless=outcome.statistics_ok)
 
-        def enter(scope: ExitStack) -> None:
+        # This lives as long as the user's loss, so it must not hold the run and its batch.
+        def enter(undo: Undo) -> None:
             on_backward()
             self.on_backward()
-            window.add_in_backward(contribution, scope)
-            zero_gradients(gated, scope)
+            undo.append(self._window.add_in_backward(contribution))
+            zero_gradients(gated, undo)
             if replay is not None:
-                stand_in_again(replay, scope)
-                scope.callback(replay.forget)
-            if statistics_ok is not True:
-                scope.callback(restore_if_run_again, models.statistics.write_count())
+                stand_in_again(replay, undo)
+            if outcome.statistics_ok is not True:
+                undo.append(partial(restore_if_run_again, statistics.write_count()))
 
         self.passes.around(losses, enter)
 
 
-def _zeroed(loss: Tensor, unless: Flag) -> Tensor:
-    if isinstance(unless, Tensor):
-        return loss.masked_fill(~beside(unless, loss).reshape(()), 0)
+def _zeroed(loss: Tensor, bad: Flag) -> Tensor:
+    if isinstance(bad, Tensor):
+        return loss.masked_fill(beside(bad, loss).squeeze() if bad.dim() else beside(bad, loss), 0)
     return loss.masked_fill(torch.ones_like(loss, dtype=torch.bool), 0)
-
-
-def _restore(snapshot: Snapshot, ok: Flag, present: Snapshot | None = None) -> None:
-    if ok is not True:
-        snapshot.restore(unless=ok if isinstance(ok, Tensor) else None, present=present)

@@ -15,6 +15,7 @@ from ..batch.checkpoint import NOTHING
 from ..failures import is_fatal
 from ..incidents.record import GuardError, UsageError
 from ..model.state import ModelState
+from ..randomness import RandomState
 from . import patches, retry
 from .admission import Admission
 from .call import Call, running
@@ -90,7 +91,7 @@ class _GuardedLoss:
         retries = retry.wanted(settings)
         looks_back = settings.run_dir is not None or (settings.locate and bool(self._models))
         if retries or (settings.sync and looks_back):
-            run.conditions = Conditions()
+            run.conditions = Conditions(RandomState.capture(quick=not retries))
         if retries:
             run.model_state = ModelState([*self._models, *invocation.modules()])
         if batch is not NOTHING:

@@ -89,7 +89,7 @@ class Invocation:
 class Conditions:
     """What else decided the outcome of a call."""
 
-    random_state: RandomState = field(default_factory=RandomState.capture)
+    random_state: RandomState
     autocast: list[tuple[str, torch.dtype]] = field(default_factory=compat.autocast_state)
     grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
 

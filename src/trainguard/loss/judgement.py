@@ -22,6 +22,9 @@ class Judgement:
     bad_loss: Finding | None = None
     bad_statistics: Finding | None = None
 
+    def __bool__(self) -> bool:
+        return bool(self.of_rows or self.bad_loss or self.bad_statistics)
+
 
 @dataclass
 class Docket:

@@ -103,6 +103,12 @@ def _intersect(signature: inspect.Signature, original: Callable[..., Any], *args
 
     result = original(*args)
     states = given["out_fsa"][0].arcs.row_splits(1)
+    if len(states) - 1 < len(pairs):
+        call.reporter.log.once(
+            "shared graph",
+            f"k2's intersect_dense scored only the first of {len(pairs)} segments with its one "
+            "graph. Repeat the graph for each segment, or use intersect_dense_pruned.",
+        )
     # Each segment ends in one frame of k2's own, and column 0 is k2's own as well.
     ends = torch.tensor([0, *frames]).add(1).cumsum(0).sub(1).to(dense.scores.device)
     nan_frames = dense.scores.detach()[:, 1:].amax(1).isnan()
@@ -181,7 +187,7 @@ def _ctc_loss(original: Callable[..., Tensor], module: Any, *args: Any, **kwargs
         losses = original(**given)
     finally:
         call.scratch.pop("k2 ctc", None)
-    pathless = losses.isposinf() & ~call.scratch.pop("k2 poisoned")
+    pathless = losses.isposinf() & ~call.scratch.pop("k2 poisoned")[: len(losses)]
     # Which of the two it is shows only in the graph, so one that may be repaired decides.
     code = "unalignable" if call.reporter.settings.intervenes("unalignable") else "no-path"
     bad = {code: pathless}

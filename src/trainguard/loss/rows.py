@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import compat
 from ..verdicts import Values, beside
 from .call import RowFault, Rows
 
@@ -37,9 +38,7 @@ def rows_with_bad_tokens(targets: Tensor, safe: Tensor, lengths: Tensor) -> Tens
     if targets.dim() == 2:
         any_wrong, first = wrong.max(1)
         return any_wrong & (first < lengths)
-    so_far = torch.constant_pad_nd(wrong.cumsum(0), (1, 0))
-    ends = lengths.cumsum(0)
-    return so_far[ends] > so_far[ends - lengths]
+    return compat.sum_segments(wrong.float(), lengths) > 0
 
 
 def shielded(tensor: Tensor) -> Tensor:

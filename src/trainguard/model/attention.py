@@ -47,9 +47,12 @@ def check_attention(
     **others: Any,
 ) -> str | None:
     """What is wrong with a call of `nn.MultiheadAttention`, if anything."""
-    if not (_is_dense(query) and _is_dense(key) and _is_dense(value)):
+    if query is key is value and _is_dense(query):
+        q = k = v = tuple(query.shape)
+    elif _is_dense(query) and _is_dense(key) and _is_dense(value):
+        q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)
+    else:
         return None
-    q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)
     if len(q) not in (2, 3) or not len(q) == len(k) == len(v):
         return f"query {q}, key {k} and value {v} must all have 3 axes, or all 2"
     batched, padded = len(q) == 3, _is_dense(key_padding_mask)
@@ -83,6 +86,19 @@ def check_attention(
                 f"{valid[0]} or {valid[1]}"
             )
     return None
+
+
+def plainly_fits(
+    args: Sequence[Any], kwargs: Mapping[str, Any], mask: tuple[int, str], masks: int
+) -> bool:
+    """The usual call, cleared without naming its arguments. `mask` is a position and a name."""
+    if masks != 1 or not args:
+        return False
+    given = args[mask[0]] if mask[0] < len(args) else kwargs.get(mask[1])
+    if given is None:
+        return True
+    dense = mask[0] > 0 and _is_dense(given) and _is_dense(args[0]) and given.dim() == 2
+    return dense and given.shape[0] in args[0].shape[:2]
 
 
 def check_padding_masks(

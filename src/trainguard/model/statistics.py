@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..verdicts import beside
+from ..verdicts import Flag, beside
 
 _NAMES = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -27,6 +28,13 @@ class _Group:
     # The module of each float buffer. These come first, and the counters after them.
     owners: list[str] = field(default_factory=list)
     float_bytes: int = 0
+
+    @cached_property
+    def staging(self) -> tuple[Tensor, Sequence[Tensor]]:
+        """Room for all the buffers, and its part for each."""
+        with torch.inference_mode(False):
+            flat = torch.empty(sum(self.sizes), dtype=torch.uint8, device=self.views[0].device)
+            return flat, flat.split(self.sizes)
 
     def add(self, buffer: Tensor, owner: str | None) -> None:
         self.views.append(buffer.data.view(-1).view(torch.uint8))
@@ -63,14 +71,18 @@ class Snapshot:
                     names.append(owner)
         return list(dict.fromkeys(names))
 
-    def restore(self, unless: Tensor | None = None, present: Snapshot | None = None) -> None:
-        """`unless` is a flag on the device. `present` saves reading the buffers again."""
-        flats = self._bytes
-        if unless is not None:
-            now = (present or self.again())._bytes
-            flats = [torch.where(beside(unless, old), new, old) for new, old in zip(now, flats)]
-        for group, flat in zip(self._groups, flats):
-            compat.copy_each(group.views, flat.split_with_sizes(group.sizes))
+    def restore(self, unless: Flag = False, present: Snapshot | None = None) -> None:
+        """`present` saves reading the buffers again."""
+        if unless is True:
+            return
+        now = self._bytes if unless is False else (present or self.again())._bytes
+        for group, old, new in zip(self._groups, self._bytes, now):
+            flat, parts = group.staging
+            if isinstance(unless, Tensor):
+                torch.where(beside(unless, old), new, old, out=flat)
+            else:
+                flat.copy_(old)
+            compat.copy_each(group.views, parts)
 
 
 class Statistics:

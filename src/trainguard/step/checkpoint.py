@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,10 +19,11 @@ from ..incidents.ticket import Ticket
 from ..model.findings import bad_statistics, conclude
 from ..model.registry import Models
 from ..model.statistics import Snapshot
-from ..model.tracer import HUGE
-from ..verdicts import Flag, Values, Verdicts, all_of, beside
-from .gradients import Gradients, Zeros
+from ..verdicts import Flag, Values, Verdicts, all_of, beside, is_finite
+from .gradients import Gradients
 from .window import Contribution, Evidence, Window
+
+_FLOAT32_MAX = 3.4028234e38
 
 
 @dataclass
@@ -28,8 +31,9 @@ class _Docket:
     """What is needed to read one step's numbers."""
 
     tickets: list[Ticket]
-    gradients_of: list[Tensor]
     optimizer: Any
+    parameters: list[Tensor]
+    order: list[int]
     evidence: Evidence | None
     # The statistics as they are now, if no loss has looked at them.
     statistics: Snapshot | None
@@ -44,64 +48,60 @@ class StepCheckpoint:
         self.models = models
         self.window = window
         self._verdicts = verdicts
-        self._zeros = Zeros()
 
     def note_forward(self) -> None:
         """With no guarded loss, a forward pass is all that marks a micro-batch."""
-        window, ticket = self.window, self.reporter.current
-        window.add(
-            Contribution(
-                ticket if ticket and not ticket.stepped else None, self.models.statistics.snapshot()
-            )
-        )
-        window.unchecked = True
+        ticket = self.reporter.current
+        ticket = ticket if ticket and not ticket.stepped else None
+        self.window.add(Contribution(ticket, self.models.statistics.snapshot()))
+        self.window.unchecked = True
 
-    def approve(self, optimizer: Any, under_way: bool = False) -> bool:
+    def approve(self, optimizer: Any, gradients: Gradients, under_way: bool = False) -> bool:
         """Whether to call `step`. A fused optimizer is always called, and told by `found_inf`.
 
         Not so if its step is already `under_way`: nobody would take that attribute off again.
         """
-        with torch.no_grad():
-            gradients = Gradients(optimizer)
-            return not gradients or self._approve(optimizer, gradients, under_way)
+        try:
+            with torch.no_grad():
+                fused = not under_way and compat.obeys_found_inf(optimizer)
+                return not gradients.collect(optimizer) or self._approve(
+                    optimizer, gradients, fused
+                )
+        finally:
+            gradients.release()
 
-    def _approve(self, optimizer: Any, gradients: Gradients, under_way: bool) -> bool:
+    def _approve(self, optimizer: Any, gradients: Gradients, fused: bool) -> bool:
         settings, window = self.reporter.settings, self.window
         self._verdicts.deliver()
         tickets = self._close_window(optimizer)
         before = window.first.statistics if window.first else None
         present = before.again() if before and window.unchecked else None
-        evidence = (
-            window.evidence if window.evidence and window.evidence.ticket in tickets else None
+        evidence, window.evidence = window.evidence, None
+        evidence = evidence if evidence and evidence.ticket in tickets else None
+        docket = _Docket(
+            tickets, optimizer, gradients.parameters, gradients.order, evidence, present
         )
-        window.evidence = None
-        docket = _Docket(tickets, gradients.parameters, optimizer, evidence, present)
 
-        norms = gradients.norms()
-        scale = getattr(optimizer, "grad_scale", None)
-        norms = norms if scale is None else norms / beside(scale, norms)
-        total = torch.linalg.vector_norm(norms, dim=0, keepdim=True)
-        # GradScaler calls a fused optimizer even on overflow, which is its business and no fault.
-        overflow = getattr(optimizer, "found_inf", None)
+        squares = gradients.squares()
+        # GradScaler calls a fused optimizer with gradients still scaled, and even on overflow,
+        # which is its own business and no fault.
+        scale, overflow = vars(optimizer).get("grad_scale"), vars(optimizer).get("found_inf")
         if isinstance(overflow, Tensor):
-            total = total.masked_fill(beside(overflow, total) != 0, 1)
-        sums = present.totals() if present else []
+            squares = _unscaled(squares, beside(overflow, squares) != 0, scale)
+        numbers = [squares, *(present.totals() if present else ())]
         # Ranks cannot tell each other what they zeroed. That all did shows as a norm of zero.
-        repairs = settings.mode in ("repair", "skip") or bool(
-            {"repair", "skip"} & {*settings.overrides.values()}
-        )
-        touched = repairs if compat.world_size() > 1 else window.touched
-        fused = compat.obeys_found_inf(optimizer) and not under_way
+        touched = settings.repairs if compat.world_size() > 1 else window.touched
 
         go: Flag
+        statistics_ok: Flag
         rulings: list[Ruling] = []
         if self._reads_now(optimizer, fused):
-            values = self._verdicts.read([total, norms, *sums])
+            values = self._verdicts.read(numbers)
             rulings = self._rule(docket, values)
-            emptied = values[0].item() == 0 and bool(touched)
-            stopped = any(r.action in ("skipped", "raised") for r in rulings)
-            go = not (emptied or stopped)
-            statistics_ok: Flag = go and not any(r.action == "repaired" for r in rulings)
+            actions = {action for _, action in rulings}
+            emptied = touched is not False and not values[0].any() and bool(touched)
+            go = not (emptied or "skipped" in actions or "raised" in actions)
+            statistics_ok = go and "repaired" not in actions
             if emptied and window.touched is False:
                 self.reporter.log.once(
                     "zero norm",
@@ -109,38 +109,41 @@ class StepCheckpoint:
                     "that is how it knows that every rank lost its batch.",
                 )
         else:
-            go = total < HUGE if settings.intervenes("non-finite-grad") else True
-            if touched is not False:
-                go = all_of([go, ~all_of([total == 0, touched])])  # type: ignore[list-item]
-            checked = sums if settings.intervenes("non-finite-buffer") else []
-            statistics_ok = all_of([go, *(each.abs() < float("inf") for each in checked)])
+            go, statistics_ok = self._flags(numbers, touched)
             if not fused:
                 docket.did = "Stepped with zero gradients, since sync=False."
-            self._verdicts.send(
-                [total, norms, *sums], lambda values: self._report_late(docket, values)
-            )
-        if before and statistics_ok is not True:
-            before.restore(statistics_ok if isinstance(statistics_ok, Tensor) else None, present)
+            self._verdicts.send(numbers, partial(self._report_late, docket))
+        if before:
+            before.restore(unless=statistics_ok, present=present)
         self._report(docket, rulings)
         self.reporter.enforce_budget(tickets[-1])
         if not isinstance(go, Tensor):
             return go
-        if fused:
-            found_inf = (~go).float().reshape(())
-            if isinstance(overflow, Tensor):
-                found_inf = torch.maximum(found_inf, beside(overflow, found_inf).sign())
-            optimizer.found_inf = found_inf
+        if not fused:
+            gradients.zero(unless=go)
+        elif isinstance(overflow, Tensor):
+            optimizer.found_inf = (~go | beside(overflow != 0, go)).float()
         else:
-            gradients.zero(go, self._zeros)
+            optimizer.found_inf = (~go).float()
         return True
+
+    def _flags(self, numbers: list[Tensor], touched: Flag) -> tuple[Flag, Flag]:
+        """Whether to step and whether to keep the statistics, worked out on the device."""
+        settings = self.reporter.settings
+        total = numbers[0].sum()
+        go: Flag = total < math.inf if settings.intervenes("non-finite-grad") else True
+        if touched is not False:
+            # A total of zero is finite, so this clears `go` exactly when the guard emptied it.
+            go = go ^ all_of([total == 0, touched])
+        checked = numbers[1:] if settings.intervenes("non-finite-buffer") else []
+        return go, all_of([go, *map(is_finite, checked)])
 
     def _reads_now(self, optimizer: Any, fused: bool) -> bool:
         settings = self.reporter.settings
-        if fused and not optimizer.state and _would_create_state(optimizer, settings.sync):
-            return True
-        return settings.sync and (
-            not fused or "strict" in (settings.mode, *settings.overrides.values())
-        )
+        if fused and not optimizer.state:
+            # A skipped first step still makes its state, and SGD's is then uninitialised memory.
+            return settings.sync or any(group.get("momentum") for group in optimizer.param_groups)
+        return settings.sync and (not fused or settings.may_raise)
 
     def _close_window(self, optimizer: Any) -> list[Ticket]:
         window, reporter = self.window, self.reporter
@@ -159,29 +162,30 @@ class StepCheckpoint:
 
     def _rule(self, docket: _Docket, values: Values) -> list[Ruling]:
         settings = self.reporter.settings
-        total = values[0].item()
-        if not total < HUGE:
-            finding = self._bad_gradients(docket, total, values[1])
+        if not sum(values[0].tolist()) <= _FLOAT32_MAX:
+            finding = self._bad_gradients(docket, values[0])
             if settings.action(finding):
                 evidence = docket.evidence
                 ticket = evidence.ticket if evidence else docket.tickets[-1]
-                extra = conclude(finding, ticket, evidence and evidence.locate())
+                extra = conclude(finding, ticket, evidence.locate() if evidence else None)
                 return settings.rule([*extra, finding])
-        if docket.statistics and not all(np.isfinite(value).all() for value in values[2:]):
+        if docket.statistics and not all(np.isfinite(value).all() for value in values[1:]):
             return settings.rule(filter(None, [bad_statistics(docket.statistics)]))
         return []
 
-    def _bad_gradients(self, docket: _Docket, total: float, norms: Any) -> Finding:
+    def _bad_gradients(self, docket: _Docket, squares: Any) -> Finding:
         names = {id(p): name for model in self.models for name, p in model.named_parameters()}
         for g, group in enumerate(docket.optimizer.param_groups):
             for i, parameter in enumerate(group["params"]):
                 names.setdefault(id(parameter), f"param_groups[{g}][{i}] {tuple(parameter.shape)}")
-        bad = np.flatnonzero(~(norms < HUGE)).tolist() or [int(norms.argmax())]
-        parameters = [names.get(id(docket.gradients_of[index]), "?") for index in bad]
+        bad = np.flatnonzero(~np.isfinite(squares)).tolist() or [int(squares.argmax())]
+        indexes = sorted(docket.order[index] for index in bad)
+        parameters = [names.get(id(docket.parameters[index]), "?") for index in indexes]
+        norm = "nan" if np.isnan(squares).any() else "inf in float32"
         return Finding(
             "non-finite-grad",
-            f"the gradient norm is {total:.3g}, from {some(parameters)} "
-            f"({len(bad)} of {len(norms)} parameters).",
+            f"the gradient norm is {norm}, from {some(parameters)} "
+            f"({len(bad)} of {len(squares)} parameters).",
             "skipped",
             docket.did,
             details={"parameters": parameters},
@@ -193,12 +197,16 @@ class StepCheckpoint:
             self._report(docket, self._rule(docket, values))
 
     def _report(self, docket: _Docket, rulings: list[Ruling]) -> None:
-        *earlier, last = docket.tickets
-        self.reporter.report(last, rulings, docket.evidence and docket.evidence.dump, earlier)
+        if rulings:
+            *earlier, last = docket.tickets
+            dump = docket.evidence.dump if docket.evidence else None
+            self.reporter.report(last, rulings, dump, earlier)
 
 
-def _would_create_state(optimizer: Any, sync: bool) -> bool:
-    """A fused first step makes its state even when skipped, and SGD's is then uninitialised."""
-    if isinstance(optimizer, torch.optim.SGD):
-        return any(group["momentum"] for group in optimizer.param_groups)
-    return sync
+def _unscaled(squares: Tensor, excused: Tensor, scale: Any) -> Tensor:
+    if isinstance(scale, Tensor):
+        scale = beside(scale, squares)
+        squares = squares / scale / scale
+        # Under bfloat16 the scale grows until the squares of sound gradients overflow.
+        excused = excused | (scale > 2.0**40)
+    return torch.where(excused, squares.nan_to_num(1.0, 1.0), squares)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import operator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,56 +14,113 @@ from torch import Tensor
 from .. import compat
 from ..verdicts import beside
 
+# Vectors up to this long are measured together, in one temporary copy. Most parameters are biases
+# and norms, and on them the overhead of a norm each is all the cost there is.
+_SHORT = 8192
+_gradient_of = operator.attrgetter("grad")
+
+
+@dataclass
+class _Group:
+    """The gradients of one device and dtype, as indexes into all gradients."""
+
+    dtype: torch.dtype
+    large: list[int] = field(default_factory=list)
+    short: list[int] = field(default_factory=list)
+    # How many values each has in the copy: a large one has only its norm there.
+    sizes: Tensor | None = None
+    # Shaped like the gradients, and all views of one block as large as the largest.
+    zeros: list[Tensor] | None = None
+
+
+class _Plan:
+    """Which gradient goes where. Working it out costs more than the norms, so it is kept."""
+
+    def __init__(self, gradients: list[Tensor], special: list[int]) -> None:
+        groups: dict[Any, _Group] = {}
+        for index, gradient in enumerate(gradients):
+            group = groups.setdefault((gradient.device, gradient.dtype), _Group(gradient.dtype))
+            plain = index not in special and gradient.dtype == torch.float32
+            short = plain and gradient.dim() == 1 and len(gradient) <= _SHORT
+            (group.short if short else group.large).append(index)
+        for (device, _), group in groups.items():
+            if group.short:
+                sizes = [1] * len(group.large) + [len(gradients[index]) for index in group.short]
+                group.sizes = torch.tensor(sizes).to(device, non_blocking=True)
+        self.groups = list(groups.values())
+        self.order = [index for group in self.groups for index in group.large + group.short]
+        # Sparse or sharded.
+        self.special = special
+
 
 class Gradients:
-    def __init__(self, optimizer: Any) -> None:
-        self._groups: dict[tuple[torch.device, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
-        self._shard_groups: list[Any] = []
-        key, parameters, gradients = None, [], []  # type: ignore[var-annotated]
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                gradient = parameter.grad
-                if gradient is None:
-                    continue
-                if type(gradient) is not Tensor or gradient.is_sparse:
-                    gradient = self._dense_and_local(gradient)
-                if (gradient.device, gradient.dtype) != key:
-                    key = (gradient.device, gradient.dtype)
-                    parameters, gradients = self._groups.setdefault(key, ([], []))
-                parameters.append(parameter)
-                gradients.append(gradient)
+    """One for each optimizer. `collect` it before each use, and `release` it after."""
 
-    def __bool__(self) -> bool:
-        return bool(self._groups)
+    def __init__(self) -> None:
+        self._plans: dict[Any, _Plan] = {}
+        self._plan = _Plan([], [])
+        self._shard_groups: list[Any] = []
+        self.parameters: list[Tensor] = []
+        self._gradients: list[Tensor] = []
+
+    def collect(self, optimizer: Any) -> bool:
+        """Returns whether there are any."""
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        gradients = list(map(_gradient_of, parameters))
+        if type(None) in set(map(type, gradients)):
+            parameters = [p for p, g in zip(parameters, gradients) if g is not None]
+            gradients = [g for g in gradients if g is not None]
+        if not gradients:
+            return False
+        ends = [(g.device, g.dtype) for g in (gradients[0], gradients[-1])]
+        key = (tuple(map(id, parameters)), *ends)
+        plan = self._plans.get(key)
+        special = plan.special if plan else [i for i, g in enumerate(gradients) if _is_special(g)]
+        for index in special:
+            gradients[index] = self._dense_and_local(gradients[index])
+        if plan is None:
+            # LayerDrop trains other parameters at every step.
+            if len(self._plans) >= 8:
+                self._plans.clear()
+            plan = self._plans[key] = _Plan(gradients, special)
+        self._plan, self.parameters, self._gradients = plan, parameters, gradients
+        return True
+
+    def release(self) -> None:
+        self.parameters, self._gradients = [], []
 
     @property
-    def parameters(self) -> list[Tensor]:
-        return [parameter for parameters, _ in self._groups.values() for parameter in parameters]
+    def order(self) -> list[int]:
+        """For each of `squares`, its index in `parameters`."""
+        return self._plan.order
 
-    def norms(self) -> Tensor:
-        """One float32 norm for each of `parameters`, the same on every rank."""
-        parts = [
-            torch.stack(compat.norms(gradients, dtype)).float()
-            for (_, dtype), (_, gradients) in self._groups.items()
-        ]
-        norms = parts[0] if len(parts) == 1 else torch.cat([beside(p, parts[0]) for p in parts])
-        if not self._shard_groups:
-            return norms
+    def squares(self) -> Tensor:
+        """The squared float32 norm of each gradient, the same on every rank."""
+        parts = [self._squares_of(group) for group in self._plan.groups]
+        squares = parts[0] if len(parts) == 1 else torch.cat([beside(p, parts[0]) for p in parts])
         # The guard's only collective. Every rank steps a sharded model, so it is always matched.
-        squares = norms.square()
-        for group in self._shard_groups:
-            dist.all_reduce(squares, group=group)
-        return squares.sqrt()
+        for ranks in self._shard_groups:
+            dist.all_reduce(squares, group=ranks)
+        return squares
 
-    def clear(self) -> None:
-        for parameter in self.parameters:
-            parameter.grad = None
+    def _squares_of(self, group: _Group) -> Tensor:
+        pick = self._gradients.__getitem__
+        parts = list(map(pick, group.short))
+        if group.large:
+            norms = compat.norms(list(map(pick, group.large)), group.dtype)
+            parts.insert(0, torch.stack(norms).float())
+        if group.sizes is None:
+            return parts[0].square_()
+        return compat.sum_segments(torch.cat(parts).square_(), group.sizes)
 
-    def zero(self, unless: Tensor, zeros: Zeros) -> None:
-        for _, gradients in self._groups.values():
+    def zero(self, unless: Tensor) -> None:
+        for group in self._plan.groups:
+            gradients = list(map(self._gradients.__getitem__, group.large + group.short))
             keep = beside(unless, gradients[0])
-            if compat.can_zero_at_once(gradients[0]) and (blank := zeros.like(gradients)):
-                compat.zero_at_once(gradients, blank, keep)
+            if group.zeros is None:
+                group.zeros = [] if self._plan.special else _zeros_like(gradients)
+            if group.zeros:
+                compat.zero_at_once(gradients, group.zeros, keep)
             else:
                 bad = ~keep
                 for gradient in gradients:
@@ -73,31 +132,21 @@ class Gradients:
         if not compat.is_sharded(gradient):
             return gradient
         for axis, placement in enumerate(gradient.placements):
-            group = gradient.device_mesh.get_group(axis)
-            if not placement.is_replicate() and group not in self._shard_groups:
-                self._shard_groups.append(group)
+            ranks = gradient.device_mesh.get_group(axis)
+            if not placement.is_replicate() and ranks not in self._shard_groups:
+                self._shard_groups.append(ranks)
         return gradient.to_local()
 
 
-class Zeros:
-    """Tensors shaped like the gradients that all share one block, as large as the largest."""
+def _is_special(gradient: Tensor) -> bool:
+    return gradient.is_sparse or compat.is_sharded(gradient)
 
-    def __init__(self) -> None:
-        self._known: dict[Any, dict[Any, Tensor]] = {}
 
-    def like(self, gradients: Sequence[Tensor]) -> list[Tensor] | None:
-        """`None` if a gradient has gaps, which the fused kernel does not take."""
-        kind = (gradients[0].device, gradients[0].dtype)
-        forms = [(gradient.shape, gradient.stride()) for gradient in gradients]
-        known = self._known.setdefault(kind, {})
-        try:
-            return [known[form] for form in forms]
-        except KeyError:
-            pass
-        if not all(torch.empty_like(g, device="meta").stride() == g.stride() for g in gradients):
-            return None
-        # Sparse gradients bring a new shape at every step.
-        known.clear()
-        block = gradients[0].new_zeros(max(gradient.numel() for gradient in gradients))
-        known.update({form: block.as_strided(*form) for form in set(forms)})
-        return [known[form] for form in forms]
+def _zeros_like(gradients: list[Tensor]) -> list[Tensor]:
+    """Empty if the fused kernel cannot take these, as when a gradient has gaps."""
+    sizes = [1 + sum((n - 1) * s for n, s in zip(g.shape, g.stride())) for g in gradients]
+    dense = all(size == math.prod(gradient.shape) for size, gradient in zip(sizes, gradients))
+    if not dense or not compat.can_zero_at_once(gradients[0]):
+        return []
+    block = gradients[0].new_zeros(max(sizes))
+    return [block.as_strided(gradient.shape, gradient.stride()) for gradient in gradients]

@@ -38,6 +38,7 @@ class Optimizers:
         self._stepping = _Stepping()
         # Wrapped optimizers, by id: not all can be hashed.
         self._wrapped: dict[int, weakref.ref[Any]] = {}
+        self._gradients: dict[int, Gradients] = {}
         self._foreign: weakref.WeakSet[Any] = weakref.WeakSet()
         self._stop_watching: Callable[[], Any] | None = None
 
@@ -56,8 +57,11 @@ class Optimizers:
         self._wrap(optimizer, "step", self._step)
         if hasattr(optimizer, "zero_grad"):
             self._wrap(optimizer, "zero_grad", self._zero_grad)
-        key, wrapped = id(optimizer), self._wrapped
-        wrapped[key] = weakref.ref(optimizer, lambda _: wrapped.pop(key, None))
+        key, wrapped, gradients = id(optimizer), self._wrapped, self._gradients
+        gradients[key] = Gradients()
+        wrapped[key] = weakref.ref(
+            optimizer, lambda _: (wrapped.pop(key, 0), gradients.pop(key, 0))
+        )
 
     def watch(self) -> None:
         """Adopt any optimizer that steps a guarded model."""
@@ -131,7 +135,9 @@ class Optimizers:
 
         def approve(loss: Any = None) -> None:
             # Old GradScalers hand themselves to a fused optimizer, and judge overflow in there.
-            if "grad_scaler" not in kwargs and not self._approve(inner):
+            if "grad_scaler" not in kwargs and not self._approve(
+                inner, self._gradients[id(optimizer)]
+            ):
                 raise _SkipStep(loss)
 
         self._stepping.now = True
@@ -150,8 +156,8 @@ class Optimizers:
             vars(inner).update({} if scalers is _ABSENT else {"found_inf": scalers})
 
     @compat.eager
-    def _approve(self, optimizer: Any) -> bool:
-        return self._checkpoint.approve(optimizer)
+    def _approve(self, optimizer: Any, gradients: Gradients) -> bool:
+        return self._checkpoint.approve(optimizer, gradients)
 
     def _adopt(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         """This step is already under way, so it can only be disarmed."""
@@ -166,8 +172,12 @@ class Optimizers:
             self.add(optimizer)
 
         def disarm(loss: Any = None) -> None:
-            if not self._checkpoint.approve(optimizer, under_way=True):
-                Gradients(optimizer).clear()
+            if not self._checkpoint.approve(
+                optimizer, self._gradients[id(optimizer)], under_way=True
+            ):
+                for group in optimizer.param_groups:
+                    for parameter in group["params"]:
+                        parameter.grad = None
 
         checked = _with_checked_closure(args[1:], kwargs, disarm)
         if checked is None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -66,14 +65,17 @@ class Window:
             self.tickets.append(contribution.ticket)
         self.touched = any_of([self.touched, contribution.touched])
 
-    def add_in_backward(self, contribution: Contribution, scope: ExitStack) -> None:
-        if not self._in_backward:
-            self._in_backward = True
-            scope.callback(setattr, self, "_in_backward", False)
-            # GradScaler skips a step without telling anyone; then only the gradients show it.
-            if self.first is not None and not self.closed and self._gradients_are_gone():
-                self.closed = True
+    def add_in_backward(self, contribution: Contribution) -> Callable[[], None]:
+        """Returns what to call when this backward pass ends."""
+        # GradScaler skips a step without telling anyone; then only the gradients show it.
+        if self.first is not None and not (self.closed or self._in_backward):
+            self.closed = self._gradients_are_gone()
+        self._in_backward = True
         self.add(contribution)
+        return self._end_backward
+
+    def _end_backward(self) -> None:
+        self._in_backward = False
 
     def _gradients_are_gone(self) -> bool:
         gone = False
