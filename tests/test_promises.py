@@ -1,4 +1,4 @@
-"""The promises that span all checkpoints. Promise 4 is in test_distributed.py."""
+"""The promises that span all checkpoints. Promise 4 is in distributed/."""
 
 import copy
 import gc

@@ -1,0 +1,150 @@
+"""Promise 4, with real gloo processes on loopback."""
+
+import json
+import socket
+
+import pytest
+import torch
+
+from ..helpers import batch_of, needs_torch_2, run_python, same
+from .ranks import FAULTS, PLACES, SETUP_FAULTS, SETUPS, STEPS
+
+# One worker runs them all, so the ranks are started once.
+pytestmark = pytest.mark.xdist_group("ranks")
+CODES = {
+    "nan-input": "non-finite-input",
+    "all-nan": "non-finite-input",
+    "zero-length": "bad-length",
+    "all-unalignable": "unalignable",
+    "nan-loss": "non-finite-loss",
+    "nan-grad": "non-finite-grad",
+    "huge": "non-finite-buffer",
+}
+
+
+def launch(job, folder, launcher="spawn", timeout=90):
+    command = ["-m", "tests.distributed.ranks", job, folder]
+    if launcher == "torchrun":
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        options = ["--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
+        command = ["-m", "torch.distributed.run", *options, "--monitor_interval=0.2", *command]
+    return run_python(*command, timeout=timeout, GLOO_SOCKET_IFNAME=socket.if_nameindex()[0][1])
+
+
+def results_of(job, folder, launcher="spawn", timeout=90):
+    finished = launch(job, folder, launcher, timeout)
+    assert finished.returncode == 0, finished.stderr[-3000:]
+    return [torch.load(folder / f"rank{rank}.pt", weights_only=False) for rank in range(2)]
+
+
+@pytest.fixture(scope="module")
+def both(tmp_path_factory):
+    ranks = results_of("many", tmp_path_factory.mktemp("ranks"), timeout=280)
+    return lambda *key: [results[key if len(key) > 1 else key[0]] for results in ranks]
+
+
+def assert_equal_and_finite(ranks):
+    # DDP copies rank 0's statistics to the others only at the next forward pass.
+    weights = [
+        {k: v for k, v in each["model"].items() if "running" not in k and "tracked" not in k}
+        for each in ranks
+    ]
+    assert same(*weights)
+    assert all(value.isfinite().all() for each in ranks for value in each["model"].values())
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_every_fault_at_every_place(both, fault, place):
+    ranks = both(fault, place)
+    assert_equal_and_finite(ranks)
+    assert same(*(each["optimizer"] for each in ranks))
+    assert [len(each["trained"]) for each in ranks] == [STEPS, STEPS]
+    for rank, index in PLACES[place]:
+        assert (CODES.get(fault, fault), index + 1, rank) in [
+            i[:3] for i in ranks[rank]["incidents"]
+        ]
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("fault", SETUP_FAULTS)
+@pytest.mark.parametrize("setup", SETUPS)
+def test_every_kind_of_loop(both, setup, fault, place):
+    ranks = both(setup, fault, place)
+    assert_equal_and_finite(ranks)
+    assert all(
+        CODES[fault] in [i[0] for i in ranks[rank]["incidents"]] for rank, _ in PLACES[place]
+    )
+
+
+@pytest.mark.parametrize("setup", ["", *(each for each in SETUPS if "valid" not in each)])
+def test_clean_runs_are_bit_identical(both, setup):
+    for guarded, plain in zip(both(setup, "clean"), both(setup, "unguarded")):
+        assert guarded.pop("incidents") == [] and same(guarded, plain)
+
+
+def test_a_lost_batch_is_replaced_by_an_unmodified_good_one(both):
+    assert same(both("all-nan", "middle")[1]["trained"], [batch_of(n)[0] for n in (10, 11, 11, 13)])
+    assert same(both("all-nan", "first")[0]["trained"], [batch_of(n)[0] for n in (1, 1, 2, 3)])
+
+
+def test_the_other_rank_still_counts_when_one_loss_is_bad(both):
+    assert [int(each["optimizer"]["state"][0]["step"]) for each in both("nan-loss", "middle")] == [
+        4,
+        4,
+    ]
+
+
+@pytest.mark.parametrize("fault", ["nan-loss", "nan-grad"])
+def test_a_step_that_all_ranks_lose_is_skipped_exactly(both, fault):
+    for skipped, shorter in zip(both("last on all", fault), both("three steps")):
+        assert same(skipped["model"], shorter["model"])
+        assert same(skipped["optimizer"], shorter["optimizer"])
+
+
+def test_a_rerun_issues_no_collective(both):
+    assert both("own collective") == [[2.0] * STEPS] * 2
+
+
+@needs_torch_2
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("fault", SETUP_FAULTS)
+def test_fsdp2(both, fault, place):
+    ranks = both("fsdp", fault, place)
+    assert_equal_and_finite(ranks)
+    skipped = fault == "nan-grad" or (fault, place) == ("nan-loss", "all ranks")
+    assert ranks[0]["steps"] == ranks[1]["steps"] == {STEPS - skipped}
+
+
+@needs_torch_2
+def test_fsdp2_ranks_skip_together_for_one_bad_shard(both):
+    ranks = both("fsdp", "one shard")
+    assert_equal_and_finite(ranks)
+    assert ranks[0]["steps"] == ranks[1]["steps"] == {STEPS - 1}
+
+
+@pytest.mark.parametrize("launcher", ["spawn", "torchrun"])
+def test_a_module_level_guard_learns_its_rank(tmp_path, launcher):
+    assert_equal_and_finite(results_of("journals", tmp_path, launcher))
+    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == [
+        "dumps",
+        "incidents-rank1.jsonl",
+    ]
+    assert json.loads((tmp_path / "run" / "incidents-rank1.jsonl").read_text())["rank"] == 1
+
+
+@pytest.mark.parametrize(
+    ("job", "launcher", "words"),
+    [
+        ("strict", "spawn", "rank 1, step 3: batch 3 row 1 holds nan"),
+        ("strict", "torchrun", "rank 1, step 3: batch 3 row 1 holds nan"),
+        ("exception", "spawn", "rank 1, step 3: KeyError: 'no such word'"),
+        ("hopeless", "spawn", "this rank has no good batch"),
+    ],
+)
+def test_when_one_rank_raises_the_job_ends_with_its_message(tmp_path, job, launcher, words):
+    # The process group would wait 600 s, far past this test's limit.
+    finished = launch(job, tmp_path, launcher)
+    assert finished.returncode != 0 and words in finished.stderr

@@ -1,0 +1,76 @@
+import pickle
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from trainguard import GuardError
+
+from ..helpers import batch_of, batches, compute_loss, finite, net, same, seen, state, with_fault
+
+lightning = pytest.importorskip("lightning")
+from trainguard.integrations.lightning import GuardCallback  # noqa: E402
+
+
+class Task(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.validated = net(), 0
+
+    def training_step(self, batch, batch_idx):
+        return {"loss": compute_loss(self.net, batch)}
+
+    def validation_step(self, batch, batch_idx):
+        self.validated += 1
+        self.log("valid", compute_loss(self.net, batch), batch_size=4)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), 0.01)
+        steps = self.trainer.estimated_stepping_batches
+        return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)]
+
+
+def fit(data, *callbacks, resume=None, **options):
+    quiet = dict.fromkeys(
+        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+    )
+    options = {"max_epochs": 1, "accelerator": "cpu", **quiet, **options}
+    trainer, task = lightning.Trainer(callbacks=list(callbacks), **options), Task()
+    loaders = (DataLoader(each, batch_size=None) for each in (data, batches(1)))
+    trainer.fit(task, *loaders, ckpt_path=resume)
+    return task, trainer
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0}, {"precision": "bf16-mixed"}],
+)
+def test_a_clean_fit_is_bit_identical(options):
+    callback = GuardCallback(mode="strict")
+    task, _ = fit(batches(4), callback, **options)
+    assert same(state(task), state(fit(batches(4), **options)[0]))
+    assert callback.guard.summary().steps == 4 and finite(pickle.loads(pickle.dumps(task)))
+
+
+def test_faults_are_named_and_validation_still_runs(guard):
+    faults = ["all-nan", "nan-input", "unalignable", "nan-loss", "nan-grad", "all-nan"]
+    data = [with_fault(batch_of(), fault) for fault in faults]
+    assert not finite(fit(data)[0])
+    task, trainer = fit(data, GuardCallback(guard))
+    assert finite(task) and task.validated == 2
+    assert [int(each["step"]) for each in trainer.optimizers[0].state.values()] == [2] * 6
+    assert [incident.step for incident in guard.incidents] == [1, 2, 3, 4, 5, 6]
+    assert seen(guard)[2] == ("unalignable", "dropped", "batch 3 row 1")
+
+
+def test_strict_mode_from_the_environment(monkeypatch):
+    monkeypatch.setenv("TRAINGUARD_STRICT", "1")
+    with pytest.raises(GuardError, match="step 2: batch 2 row 1 has 2 output frames"):
+        fit([batch_of(), with_fault(batch_of(), "unalignable")], GuardCallback())
+
+
+def test_the_counters_are_in_the_checkpoint(tmp_path):
+    data, second = [with_fault(batch_of(), "nan-input")] * 2, GuardCallback()
+    fit(data, GuardCallback())[1].save_checkpoint(tmp_path / "last.ckpt")
+    fit(data, second, resume=tmp_path / "last.ckpt", max_epochs=2)
+    assert (second.guard.summary().steps, second.guard.summary().lost) == (4, 4)
