@@ -103,7 +103,7 @@ class Variant:
     """Call `step` inside `switched_on`, which keeps set-up out of what is measured."""
 
     def __init__(self, name, workload):
-        self.name, self._workload = name, workload
+        self.name, self.workload = name, workload
         self._optimizer = workload.optimizer()
         self._loss, self.guard = compute_loss, None
         batches = itertools.repeat(workload.batch)
@@ -125,13 +125,13 @@ class Variant:
             elif self.name == "detect_anomaly":
                 stack.enter_context(torch.autograd.set_detect_anomaly(True))
             elif self.name == "hook on each module":
-                for module in self._workload.model.modules():
+                for module in self.workload.model.modules():
                     stack.enter_context(module.register_forward_hook(_check_output))
             yield
 
     def step(self):
-        model = self._workload.model
-        loss = self._loss(model, next(self._batches), self._workload.device)
+        model = self.workload.model
+        loss = self._loss(model, next(self._batches), self.workload.device)
         if self.name == "isfinite(loss)":
             bool(torch.isfinite(loss))
         loss.backward()

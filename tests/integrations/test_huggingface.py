@@ -59,9 +59,11 @@ def trainer_for(data, folder, **options):
     "options", [{}, {"optim": "adamw_torch", "gradient_accumulation_steps": 2}]
 )
 def test_a_clean_run_is_bit_identical(tmp_path, options):
-    plain, guarded = (trainer_for(utterances(), tmp_path, **options) for _ in range(2))
+    plain = trainer_for(utterances(), tmp_path, **options)
+    plain.train()
+    guarded = trainer_for(utterances(), tmp_path, **options)
     guard = guard_trainer(guarded, mode="strict")
-    plain.train(), guarded.train()
+    guarded.train()
     assert same(state(guarded.model), state(plain.model)) and guard.summary().steps == 4
 
 

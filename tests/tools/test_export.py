@@ -15,8 +15,9 @@ FORMATS = ["script", "trace", pytest.param("export", marks=needs_torch_2), "onnx
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_sound_model_passes_and_is_unchanged(guard, name):
-    model = guard.model(net())
-    model.dropout.eval()
+    model = guard.model(nn.Sequential(nn.Linear(6, 4), nn.Dropout(), nn.Dropout()))
+    guard.loss(print)
+    model[1].eval()
     before = state(model), random_states(), [module.training for module in model.modules()]
     assert check_export(model, X, formats=[name], output_names=["log_probs"]) == []
     assert same((state(model), random_states(), [m.training for m in model.modules()]), before)

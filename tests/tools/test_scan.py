@@ -241,7 +241,8 @@ def test_ids_are_unique_across_manifests(tmp_path):
         ("libri-multi-cuts.json", []),
         ("ljspeech-cuts.json", []),
         ("lsmix-cuts.jsonl.gz", None),
-        ("mixed-cuts.json", ["supervision-mismatch"]),
+        # lhotse's own dataset rejects it: 970 frames are declared for 9.705 s.
+        ("mixed-cuts.json", ["load-error", "supervision-mismatch"]),
     ],
 )
 def test_lhotses_own_manifests(name, codes):

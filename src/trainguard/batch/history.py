@@ -43,6 +43,5 @@ class History:
             "bad-shape",
             f"the inputs have shape {shape}, and {problem}.{held}",
             "skipped",
-            origins=tuple(view.origins),
-            details={"shape": list(shape)},
+            details={"shape": list(shape), "batch": [origin.id for origin in view.origins]},
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from .call import RowFault, Rows
 
 def ctc_frames_needed(tokens: Sequence[Any]) -> int:
     """One for each token, and a blank between equal neighbours."""
-    return len(tokens) + sum(a == b for a, b in zip(tokens, tokens[1:]))
+    return len(tokens) + sum(map(operator.eq, tokens, tokens[1:]))
 
 
 def unalignable(row: int, frames: int, needed: int, tokens: int | None = None) -> RowFault:

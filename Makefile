@@ -1,0 +1,47 @@
+PYTHON ?= python3
+# PyPI's k2 is built for torch 1.13.1, and that needs an old Python.
+PYTHON39 ?= $(firstword $(wildcard $(shell pyenv root 2>/dev/null)/versions/3.9.*/bin/python) python3.9)
+K2 = k2==1.23.4 torch==1.13.1 torchaudio==0.13.1 lhotse==1.31.1 "numpy<2"
+BIN = .venv/bin
+WORKERS ?= 2
+
+.PHONY: demo test test-k2 test-package lint bench soak
+
+demo: .venv/demo.stamp
+	$(BIN)/trainguard demo
+
+test: .venv/dev.stamp
+	$(BIN)/pytest -q -n $(WORKERS)
+
+test-k2: .venv-k2/test.stamp
+	.venv-k2/bin/pytest -q -n $(WORKERS) --require-k2
+
+test-package: .venv/dev.stamp
+	PYTHON=$(PYTHON) bash .ci/package
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/demo.stamp
+	$(BIN)/python -m benchmarks.overhead --json build/overhead.json
+	$(BIN)/python -m benchmarks.catch_rate --json build/catch.json
+	$(BIN)/python -m benchmarks.plot build/overhead.json build/catch.json build/performance.png
+
+soak: .venv/demo.stamp
+	$(BIN)/python -m benchmarks.soak
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --upgrade pip
+
+.venv/%.stamp: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+.venv-k2/test.stamp: pyproject.toml Makefile
+	$(PYTHON39) -m venv .venv-k2 || { echo "Needs Python 3.9: make test-k2 PYTHON39=/path/to/python3.9"; exit 1; }
+	.venv-k2/bin/pip install --quiet --upgrade pip
+	.venv-k2/bin/pip install --quiet $(K2) onnx onnxruntime --editable ".[scan,demo,test]"
+	touch $@

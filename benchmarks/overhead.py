@@ -1,0 +1,163 @@
+"""What each kind of check costs on a clean step. Needs only torch and torchaudio.
+
+python -m benchmarks.overhead [--device cuda] [--seconds 60] [--json FILE]
+"""
+
+import argparse
+import json
+import platform
+import random
+import statistics
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+import trainguard
+
+from .counting import CudaReadCounter, MemoryMeter, OpCounter, ReadCounter
+from .workload import VARIANTS, Size, Variant, Workload
+
+SIZES = {"standard": Size(width=144, rows=8, frames=200), "tiny": Size(width=16, rows=2, frames=64)}
+SIZES |= {f"{name} x10": replace(size, rows=10 * size.rows) for name, size in SIZES.items()}
+
+
+def timed(work, device):
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - start
+
+
+def step_times(variants, device, seconds, fewest_rounds):
+    """Each round runs every variant once, in a new order."""
+    # A GPU runs ahead of the host, and only a few steps in a row show what a wait costs.
+    steps = range(5 if device.type == "cuda" else 1)
+    times, order = {variant.name: [] for variant in variants}, list(variants)
+    shuffler, end = random.Random(0), time.perf_counter() + seconds
+    while time.perf_counter() < end or len(times["unguarded"]) < fewest_rounds:
+        shuffler.shuffle(order)
+        for variant in order:
+            with variant.switched_on():
+                took = timed(lambda v=variant: [v.step() for _ in steps], device)
+            times[variant.name].append(took / len(steps))
+    return times
+
+
+def counted(variant, meter):
+    with variant.switched_on(), meter:
+        variant.step()
+    return meter
+
+
+def blocking_reads(name, size, variant, device):
+    if device.type == "cuda":
+        return counted(variant, CudaReadCounter()).reads
+    if name == "detect_anomaly":
+        # It turns its own check off on the meta device, so count its scalar reads on the CPU.
+        scalars = "aten._local_scalar_dense.default"
+        plain = counted(Variant("unguarded", variant.workload), OpCounter()).ops[scalars]
+        return counted(variant, OpCounter()).ops[scalars] - plain
+    on_meta = Variant(name, Workload(size, "meta"))
+    counted(on_meta, ReadCounter())
+    return counted(on_meta, ReadCounter()).reads
+
+
+def peak_bytes(variant, device):
+    if device.type != "cuda":
+        return counted(variant, MemoryMeter()).peak
+    torch.cuda.reset_peak_memory_stats()
+    with variant.switched_on():
+        variant.step()
+    return torch.cuda.max_memory_allocated()
+
+
+def measure(size, device, seconds, fewest_rounds):
+    workload = Workload(size, device)
+    variants = [Variant(name, workload) for name in VARIANTS]
+    step_times(variants, device, 0, 2)
+    times = step_times(variants, device, seconds, fewest_rounds)
+    rows = {}
+    for variant in variants:
+        ratios = [own / plain for own, plain in zip(times[variant.name], times["unguarded"])]
+        draws = random.Random(0)
+        medians = [statistics.median(draws.choices(ratios, k=len(ratios))) for _ in range(1000)]
+        low, *_, high = statistics.quantiles(medians, n=40)
+        rows[variant.name] = {
+            "ms": 1000 * statistics.median(times[variant.name]),
+            "rounds": len(ratios),
+            "ratio": statistics.median(ratios),
+            "interval": [low, high],
+            "ops": counted(variant, OpCounter()).total,
+            "reads": blocking_reads(variant.name, size, variant, device),
+            "peak": peak_bytes(variant, device),
+        }
+        if variant.guard is not None and variant.guard.incidents:
+            raise SystemExit(f"The run was not clean: {variant.guard.incidents[0]}")
+    return rows
+
+
+def show(name, size, rows):
+    plain = rows["unguarded"]
+    print(f"\n{name}: {size}, {plain['ms']:.1f} ms a step, {plain['rounds']} rounds\n")
+    print("| Check | Step time | 95% interval | Added ops | Added reads | Added peak memory |")
+    print("|---|---|---|---|---|---|")
+    for variant, row in list(rows.items())[1:]:
+        low, high = row["interval"]
+        print(
+            f"| {variant} | {row['ratio']:.3f}x | {low:.3f} to {high:.3f} "
+            f"| {row['ops'] - plain['ops']} | {row['reads'] - plain['reads']} "
+            f"| {(row['peak'] - plain['peak']) / 1024:.0f} KiB |",
+            flush=True,
+        )
+
+
+def batch_check():
+    """The whole of the loader's work on one large batch, against one pass over it."""
+    inputs, host = torch.randn(64, 1500, 80), torch.device("cpu")
+    batch = inputs, torch.arange(1500, 1436, -1), torch.ones(64, 50).long(), torch.full((64,), 50)
+    batches = iter(trainguard.Guard().loader([batch] * 300))
+    pairs = [
+        (timed(lambda: next(batches), host), timed(lambda: torch.aminmax(inputs), host))
+        for _ in range(300)
+    ]
+    ratio = statistics.median(ours / theirs for ours, theirs in pairs)
+    one_pass = 1000 * statistics.median(theirs for _, theirs in pairs)
+    print(f"\nChecking a (64, 1500, 80) batch: {ratio:.2f}x one aminmax of {one_pass:.2f} ms")
+
+
+def processor():
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--seconds", type=float, default=150, help="for each size")
+    parser.add_argument("--rounds", type=int, default=8, help="the fewest for each size")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--json", type=Path, help="also write the figures here")
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    device = torch.device(options.device)
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else processor()
+    print(f"{hardware}, {options.threads} thread(s), torch {torch.__version__}")
+    batch_check()
+    results = {}
+    for name in options.sizes:
+        results[name] = measure(SIZES[name], device, options.seconds, options.rounds)
+        show(name, SIZES[name], results[name])
+    if options.json:
+        options.json.parent.mkdir(parents=True, exist_ok=True)
+        options.json.write_text(json.dumps({"hardware": hardware, "sizes": results}))
+
+
+if __name__ == "__main__":
+    main()
