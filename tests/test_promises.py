@@ -172,6 +172,18 @@ def test_6_a_copy_is_not_guarded_even_with_no_guarded_loss(guard):
     assert hooks_of(copy.deepcopy(model)) == hooks_of(pickle.loads(pickle.dumps(model))) == 1
 
 
+@needs_torch_2
+def test_6_script_and_compile_work_even_with_no_guarded_loss(guard):
+    model, inputs = conformer()
+    expected = model.eval()(*inputs)[0]
+    assert torch.allclose(torch.jit.script(guard.model(model))(*inputs)[0], expected, atol=1e-6)
+    assert (
+        torch.compile(guard.model(net()), backend="eager", fullgraph=True)(batch_of()[0])
+        .isfinite()
+        .all()
+    )
+
+
 def test_6_close_removes_everything():
     model, original = conformer()[0], torch.ctc_loss
     optimizer, later = (torch.optim.SGD(model.parameters(), 0.1) for _ in range(2))
@@ -218,11 +230,9 @@ def test_each_part_works_alone(make_guard):
     assert finite(model)
 
 
-def test_memory_stays_flat_over_100_000_steps_with_an_incident_in_each(
-    make_guard, tmp_path, caplog
-):
+def test_memory_stays_flat_over_100_000_steps_with_an_incident_in_each(make_guard, caplog):
     caplog.set_level(logging.ERROR, "trainguard")
-    guard, model = make_guard(run_dir=tmp_path), nn.Linear(1, 1, bias=False)
+    guard, model = make_guard(), nn.Linear(1, 1, bias=False)
     optimizer = guard.optimizer(torch.optim.SGD(guard.model(model).parameters(), 0.0))
     loss = guard.loss(lambda batch: model.weight.sum())
     silence = torch.zeros(1, 4), torch.tensor([4]), torch.ones(1, 1).long(), torch.tensor([1])

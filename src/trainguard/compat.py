@@ -21,6 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 TORCH_2 = VERSION >= (2, 0)
 ONNX_USES_DYNAMO = VERSION >= (2, 9)
+_DISTRIBUTED = dist.is_available()
 # torch's stubs leave out much of what is private.
 _torch: Any = torch
 
@@ -29,7 +30,7 @@ _torch: Any = torch
 
 
 def in_process_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    return _DISTRIBUTED and dist.is_initialized()
 
 
 def world_size() -> int:
@@ -79,6 +80,18 @@ def _never() -> bool:
 is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", _never)
 
 
+def _dynamo_is_imported() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+# Truthy while code that runs eagerly may have its callees compiled.
+_may_compile: Callable[[], object] = getattr(
+    getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None),
+    "get_eval_frame_callback",
+    _dynamo_is_imported,
+)
+
+
 def eager(function: Function) -> Function:
     """Keep torch.compile out of `function`, without importing it for those who never use it."""
     if not hasattr(torch, "_disable_dynamo"):
@@ -88,7 +101,7 @@ def eager(function: Function) -> Function:
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" in sys.modules:
+        if is_compiling() or _may_compile():
             return disabled(*args, **kwargs)
         return function(*args, **kwargs)
 
@@ -96,7 +109,7 @@ def eager(function: Function) -> Function:
 
 
 def compilation_paused() -> contextlib.AbstractContextManager[Any]:
-    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+    if _dynamo_is_imported() and hasattr(torch.compiler, "set_stance"):
         return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
     return contextlib.nullcontext()
 
@@ -131,8 +144,13 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def in_backward() -> bool:
-    task = getattr(torch._C, "_current_graph_task_id", None)
-    return task is None or bool(task() != -1)
+    if TORCH_2:
+        return bool(_torch._C._current_graph_task_id() != -1)
+    try:
+        after_backward(lambda: None)
+    except RuntimeError:
+        return False
+    return True
 
 
 def write_count(tensor: Tensor) -> int:
@@ -176,6 +194,9 @@ class Hook:
         for table, _ in self._entries:
             # This stays: with no hook of the guard's in the table, it changes nothing.
             table.__reduce_ex__ = functools.partial(_reduce_without_guard, table)
+            if TORCH_2 and not after:
+                # TorchScript compiles the `values()`, and a call runs the `items()`.
+                table.values = functools.partial(_values_without_guard, table)
 
     def attach(self) -> None:
         for table, value in self._entries:
@@ -189,6 +210,10 @@ class Hook:
 def _is_guards(key: object) -> bool:
     # torch numbers its hooks from zero upwards.
     return isinstance(key, int) and key < 0
+
+
+def _values_without_guard(table: dict[Any, Any]) -> list[Any]:
+    return [value for key, value in table.items() if not _is_guards(key)]
 
 
 def _reduce_without_guard(table: dict[Any, Any], protocol: int) -> Any:

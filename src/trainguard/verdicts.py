@@ -22,7 +22,8 @@ _HOST = torch.device("cpu")
 
 def beside(tensor: Tensor, other: Tensor) -> Tensor:
     """On the other's device. Only a copy to the host has to wait."""
-    return tensor.to(other.device, non_blocking=not other.is_cpu)
+    device = other.device
+    return tensor if tensor.device == device else tensor.to(device, non_blocking=not other.is_cpu)
 
 
 def is_finite(tensor: Tensor) -> Tensor:

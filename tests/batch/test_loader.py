@@ -247,3 +247,15 @@ def test_without_cuts_only_a_unique_transcript_gives_an_id(guard, tmp_path, text
     cuts = [make_cut(tmp_path, "tiny", 0.05, text), *make_cuts(tmp_path, 3)]
     list(guard.loader(loader_of(cuts, dataset=Opaque())))
     assert seen(guard) == [("too-short", "dropped", name)]
+
+
+def test_the_epoch_goes_on_after_an_error_that_the_user_catches(make_guard):
+    batches = iter(make_guard("log").loader(DataLoader(Noisy({0: OSError()}), 4)))
+    with pytest.raises(OSError):
+        next(batches)
+    assert indexes(batches) == list(range(4, 12))
+
+
+def test_wrapping_twice_counts_once(guard):
+    list(guard.loader(guard.loader([batch_of()])))
+    assert guard.summary().steps == 1

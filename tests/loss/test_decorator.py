@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from trainguard import GuardError, quarantined
 
@@ -308,3 +309,28 @@ def test_a_result_with_no_loss_gets_one_warning(guard, caplog):
     compute = guard.loss(lambda: {"value": NAN})
     compute(), compute()
     assert caplog.text.count("finds no loss in the dict") == 1
+
+
+def test_a_function_never_gets_the_spare_batch_of_another(guard):
+    train_without_loader(guard, batches(1))
+    weight = torch.ones(1, requires_grad=True)
+    assert guard.loss(lambda batch: batch["x"] * weight)({"x": torch.tensor([NAN])}) == 0
+
+
+def test_evaluation_that_looked_like_training_gets_its_own_batch(guard):
+    model = net(norm=False)
+
+    @guard.loss
+    def compute(batch, learn):
+        with torch.set_grad_enabled(learn):
+            return compute_loss(model, batch)
+
+    compute(batch_of(), True)
+    assert compute(with_fault(batch_of(), "all-nan"), False).isnan()
+
+
+def test_a_guarded_function_inside_a_checkpoint(guard):
+    model, loss = guard.model(net()), guard.loss(compute_loss)
+    checkpoint(loss, model, with_fault(batch_of(), "bad-token"), use_reentrant=False).backward()
+    assert model.embed.weight.grad.isfinite().all() and model.embed.weight.grad.any()
+    assert len(guard.incidents) == guard.summary().steps == 1

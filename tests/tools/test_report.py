@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -71,7 +72,7 @@ def test_a_clean_run_and_a_lost_dump(run_dir, tmp_path):
 def test_the_page_in_a_real_browser(run_dir, tmp_path):
     playwright = pytest.importorskip("playwright.sync_api")
     browser_path = shutil.which("chromium") or shutil.which("google-chrome")
-    if browser_path is None:
+    if browser_path is None and not os.environ.get("CI"):
         pytest.skip("needs chromium on the PATH")
     assert command("report", run_dir, "--html", tmp_path / "report.html").exit_code == 0
     shutil.rmtree(run_dir)

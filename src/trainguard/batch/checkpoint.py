@@ -33,9 +33,14 @@ class BatchCheckpoint:
         self.handover = Handover()
         # The last good training batch.
         self.spare: Any = NOTHING
+        # The loss function that it is good for: another may take other batches.
+        self.spare_owner: int | None = None
         # A loss that rejects a batch with no token at all has been called.
         self.empty_is_fatal = False
         self._told_of_spans = False
+
+    def spare_for(self, function: object) -> Any:
+        return self.spare if self.spare_owner == id(function) else NOTHING
 
     def read(
         self, batch: Any, history: History, provenance: Provenance | None = None

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -22,6 +24,8 @@ class GuardedLoader:
     _feed: _Feed
 
     def __init__(self, loader: Any, batches: BatchCheckpoint, training: Callable[[], bool]) -> None:
+        if isinstance(loader, GuardedLoader) and loader._feed.batches is batches:
+            loader = loader._feed.loader
         vars(self)["_feed"] = _Feed(loader, batches, training)
 
     def __iter__(self) -> Iterator[Any]:
@@ -46,11 +50,21 @@ def keep_count(loader: Any) -> Any:
     return loader
 
 
+class _Epoch(Iterator[Any]):
+    """Not a generator, which would end the epoch in silence for a user who catches an error."""
+
+    def __init__(self, advance: Callable[[], Any]) -> None:
+        self._advance = advance
+
+    def __next__(self) -> Any:
+        return self._advance()
+
+
 class _Feed:
     def __init__(self, loader: Any, batches: BatchCheckpoint, training: Callable[[], bool]) -> None:
         self.loader: Any = loader
         self.keeps_count = False
-        self._batches = batches
+        self.batches = batches
         self._reporter = batches.reporter
         self._training = training
         self._history = History()
@@ -60,47 +74,56 @@ class _Feed:
     def start(self) -> Iterator[Any]:
         if not self._reporter.active:
             return iter(self.loader)  # type: ignore[no-any-return]
-        self._batches.handover.forget_waiting()
+        self.batches.handover.forget_waiting()
         self._inner = _with_fetcher(self.loader, self._inner)
-        # Not inside the generator: `iter` starts the workers and draws their seed.
-        return self._hand_out(iter(self._inner))
+        return _Epoch(partial(self._advance, iter(self._inner), [], deque()))
 
-    def _hand_out(self, source: Iterator[Any]) -> Iterator[Any]:
+    def _advance(
+        self, source: Iterator[Any], owed: list[Ticket], ready: deque[tuple[Any, Ticket]]
+    ) -> Any:
         # Every rank must run as many steps as its peers, and cannot ask them: a collective would
         # hang where only some ranks iterate. So a lost batch is replaced, never left out.
-        owed: list[Ticket] = []
-        while (checked := self._next(source)) is not None:
+        many_ranks = compat.world_size() > 1
+        replaces = self._reporter.settings.repairs and (many_ranks or self.keeps_count)
+        while not ready:
+            checked = self._next(source)
+            if checked is None:
+                if owed and many_ranks:
+                    self._give_up(owed[-1])
+                raise StopIteration
             batch, ticket = checked
-            many_ranks = compat.world_size() > 1
-            if ticket.account.training and (many_ranks or self.keeps_count):
+            if replaces and ticket.account.training:
                 if batch is NOTHING:
                     owed.append(ticket)
                 else:
-                    # A forward pass may change its batch in place.
-                    self._spare = (tree.clone if many_ranks else tree.copy)(batch), ticket
-                    self._batches.spare = self._spare[0]
+                    self._spare = self._copy(batch, many_ranks), ticket
+                    self.batches.spare = self._spare[0]
                 while owed and self._spare is not None:
-                    spare, original = self._spare
-                    repeat = original.again(owed.pop(0).account)
+                    repeat = self._spare[1].again(owed.pop(0).account)
                     repeat.void = not many_ranks
-                    yield self._give(tree.clone(spare), repeat)
+                    ready.append((self._copy(self._spare[0], many_ranks), repeat))
             if batch is not NOTHING:
-                yield self._give(batch, ticket)
-            del batch, checked
-        if owed and compat.world_size() > 1:
-            found = "this rank has no good batch to train on, and the others would wait for it."
-            fix = "Fix the data that the earlier incidents name."
-            self._reporter.report(
-                owed[-1], [Ruling(Finding("budget", found, "raised", fix=fix), "raised")]
-            )
-
-    def _give(self, batch: Any, ticket: Ticket) -> Any:
-        self._batches.handover.give(batch, ticket)
+                ready.append(checked)
+        batch, ticket = ready.popleft()
+        self.batches.handover.give(batch, ticket)
         self._reporter.begin(ticket)
         return batch
 
+    def _copy(self, batch: Any, trains_again: bool) -> Any:
+        with self._reporter.log.survives("keep a copy of a batch"):
+            # A forward pass may change its batch in place.
+            return tree.clone(batch) if trains_again else tree.copy(batch)
+        return batch
+
+    def _give_up(self, ticket: Ticket) -> None:
+        found = "this rank has no good batch to train on, and the others would wait for it."
+        fix = "Fix the data that the earlier incidents name."
+        self._reporter.report(
+            ticket, [Ruling(Finding("budget", found, "raised", fix=fix), "raised")]
+        )
+
     def _next(self, source: Iterator[Any]) -> tuple[Any, Ticket] | None:
-        batches, reporter = self._batches, self._reporter
+        batches, reporter = self.batches, self._reporter
         try:
             item = next(source)
         except StopIteration:

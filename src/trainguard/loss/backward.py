@@ -39,6 +39,9 @@ class BackwardPasses:
         for undo in reversed(self._open.pop(key, ())):
             undo()
 
+    def under_way(self) -> bool:
+        return bool(self._open) and compat.in_backward()
+
     def unwind(self) -> None:
         """A backward pass that raised, say for want of memory, never said that it ended."""
         for key in list(self._open):

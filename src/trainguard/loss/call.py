@@ -64,6 +64,8 @@ class Call:
         # Flags on the device: rows that the guard left out, and those that cost the whole batch.
         self.left_out: list[Tensor] = []
         self.skipping: list[Tensor] = []
+        # Set once the verdict is read and is good.
+        self.known_clean = False
         # For stand-ins that work in two stages.
         self.scratch: dict[str, Any] = {}
 

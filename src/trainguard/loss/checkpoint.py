@@ -96,6 +96,7 @@ class LossCheckpoint:
         elif self._last_finite and restore_to.non_finite_modules():
             restore_to = self._last_finite
         if not judgement:
+            run.call.known_clean = True
             return _Outcome(False, True, False, restore_to, [])
         rulings = self._rule(judgement, docket, partial(self._locate, run, False))
         bad = training and any(action in ("skipped", "raised") for _, action in rulings)

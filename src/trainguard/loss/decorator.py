@@ -72,14 +72,18 @@ class _GuardedLoss:
         reporter, batches, settings = self._reporter, self._batches, self._reporter.settings
         if not reporter.active or any(call.batches is batches for call in running.calls):
             return None
+        if self._checkpoint.passes.under_way():
+            # Checkpointing runs it again. The first run's verdict stands.
+            return None
         self._checkpoint.passes.unwind()
         self._checkpoint.verdicts.deliver()
         invocation = Invocation(self._function, self._signature, args, kwargs)
         given = invocation.batch
         batch, ticket = self._admission.admit(given, self._expects_training(invocation))
         void = batch is NOTHING and given is not NOTHING
+        asked, spare = invocation, batches.spare_for(self._function)
         if void:
-            batch = given if batches.spare is NOTHING else tree.clone(batches.spare)
+            batch = given if spare is NOTHING else tree.clone(spare)
         if batch is not given:
             invocation = invocation.with_batch(batch)
         reporter.begin(ticket)
@@ -87,6 +91,7 @@ class _GuardedLoss:
         call = Call(batches, ticket)
         history, statistics = self._admission.history, self._models.statistics.snapshot()
         run = Run(call, invocation, invocation, history, statistics, void=void or ticket.void)
+        run.displaced = asked if void and spare is not NOTHING else None
 
         retries = retry.wanted(settings)
         looks_back = settings.run_dir is not None or (settings.locate and bool(self._models))
@@ -149,6 +154,9 @@ class _GuardedLoss:
             reporter.set_training(ticket.account, training)
         if run.pristine.batch is not NOTHING:
             self._mutates = self._mutates or _write_count(run.invocation.batch) != run.write_count
+        if run.displaced is not None and not training:
+            # It looked like training and was not. Evaluation never repeats a batch.
+            return self._function(*run.displaced.args, **run.displaced.kwargs)
         run.void &= training
 
         def on_backward() -> None:
@@ -160,8 +168,10 @@ class _GuardedLoss:
         result = self._checkpoint.settle(run, result, found, training, on_backward)
         # With many ranks the loader has just put its own copy there.
         own_copy = ticket.from_loader and compat.world_size() > 1
-        if training and not (run.void or ticket.had_bad_loss or own_copy):
-            self._batches.spare = run.pristine.batch
+        if training and not (run.void or ticket.had_bad_loss):
+            self._batches.spare_owner = id(self._function)
+            if not own_copy:
+                self._batches.spare = run.pristine.batch
         return result
 
     def _expects_training(self, invocation: Invocation, trains: bool = False) -> bool:
@@ -172,7 +182,7 @@ class _GuardedLoss:
         if not (trains or torch.is_grad_enabled()):
             return False
         # A validation loop may forget `no_grad`, but hardly `eval`.
-        models = list(self._models) or invocation.modules()
+        models = self._models.alive() or invocation.modules()
         return self._trains_in_eval_mode or not models or any(model.training for model in models)
 
 

@@ -65,7 +65,7 @@ class Invocation:
             return replace(self, kwargs={**self.kwargs, name: batch})
         args = list(self.args)
         args[self.signature.positions[name]] = batch
-        return replace(self, args=args)
+        return Invocation(self.function, self.signature, args, self.kwargs)
 
     def modules(self) -> list[nn.Module]:
         values = (self.function, *self.args, *self.kwargs.values())
@@ -94,9 +94,8 @@ class Conditions:
     grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
 
     @contextmanager
-    def recreated(self) -> Iterator[None]:
+    def same_modes(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(self.random_state.borrowed())
             stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
             for kind, dtype in self.autocast:
                 stack.enter_context(torch.autocast(kind, dtype))

@@ -130,8 +130,8 @@ def _recursion(
         scores = scores.masked_fill(lengths > cut_to, float("-inf"))
     if left_out is not None:
         scores = scores.masked_fill(left_out, 0)
-        block_gradient(px, left_out, axis=0)
-        block_gradient(py, left_out, axis=0)
+        block_gradient(call, px, left_out, axis=0)
+        block_gradient(call, py, left_out, axis=0)
     vocabulary, blank, per_frame = screened.vocabulary, screened.blank, screened.per_frame
 
     def needed(tokens: list[int]) -> int:

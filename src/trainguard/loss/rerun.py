@@ -73,7 +73,7 @@ class Locator:
             stack.enter_context(standing_in(Call(self._batches, ticket, quiet=True)))
             tracer = stack.enter_context(Tracer(models, backward))
             stack.enter_context(conditions.random_state.borrowed())
-            with conditions.recreated():
+            with conditions.same_modes():
                 if not backward:
                     # The first run's activations are still there; a second set may not fit.
                     stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_forget, _forget))

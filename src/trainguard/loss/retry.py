@@ -28,7 +28,11 @@ def wanted(settings: Settings) -> bool:
 def retry(run: Run, finding: Finding, training: bool) -> tuple[Run, Any] | None:
     """The run that succeeded and its result, or `None` if the first error should be raised."""
     batches, ticket = run.batches, run.ticket
-    reporter, spare, batch = batches.reporter, batches.spare, run.pristine.batch
+    reporter, spare, batch = (
+        batches.reporter,
+        batches.spare_for(run.pristine.function),
+        run.pristine.batch,
+    )
 
     def attempt(batch: Any, quiet: bool = True) -> tuple[Run, Any] | None:
         _rewind(run)

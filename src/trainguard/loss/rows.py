@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import compat
 from ..verdicts import Values, beside
-from .call import RowFault, Rows
+from .call import Call, RowFault, Rows
 
 
 def ctc_frames_needed(tokens: Sequence[Any]) -> int:
@@ -47,14 +47,16 @@ def shielded(tensor: Tensor) -> Tensor:
     return tensor[...] if tensor.requires_grad else tensor
 
 
-def block_gradient(alias: Tensor, rows: Tensor, axis: int) -> None:
+def block_gradient(call: Call, alias: Tensor, rows: Tensor, axis: int) -> None:
     """Masking a row's loss is not enough: its gradient would be zero times NaN."""
+
+    def block(gradient: Tensor | None) -> None:
+        if gradient is not None and not call.known_clean:
+            # In place: the loss's backward pass has just made this tensor, for no one else.
+            gradient.masked_fill_(rows.view(-1, *[1] * (gradient.dim() - 1 - axis)), 0)
+
     if alias.requires_grad and alias.grad_fn is not None:
-        mask = rows.view(-1, *[1] * (alias.dim() - 1 - axis))
-        # In place: the loss's backward pass has just made this tensor, for no one else.
-        alias.register_hook(
-            lambda gradient: gradient if gradient is None else gradient.masked_fill_(mask, 0)
-        )
+        alias.register_hook(block)
 
 
 def judge_rows(

@@ -29,6 +29,8 @@ class Run:
     model_state: ModelState | None = None
     # The real batch was lost. This one runs only so that there is something to return.
     void: bool = False
+    # What the user asked for, if a spare batch is run in its place.
+    displaced: Invocation | None = None
     write_count: int = 0
 
     @property

@@ -55,8 +55,7 @@ def _ctc_loss(
         at_least_one = [max(length, 1) for length in input_lengths]
     raw = original(alias, safe, at_least_one, target_lengths, blank, _NONE, False)
 
-    frames = beside(torch.as_tensor(input_lengths).flatten(), raw)
-    lengths = beside(torch.as_tensor(target_lengths).flatten(), raw)
+    frames, lengths = _as_vector(input_lengths, raw), _as_vector(target_lengths, raw)
     hopeless = raw.isposinf() | (frames <= 0)
     bad = {"bad-token": rows_with_bad_tokens(targets, safe, lengths)}
     if not zero_infinity or call.reporter.settings.mode_for("unalignable") == "skip":
@@ -67,7 +66,7 @@ def _ctc_loss(
     losses = raw
     if left_out is not None:
         losses = losses.masked_fill(left_out, 0)
-        block_gradient(alias, left_out, axis=1)
+        block_gradient(call, alias, left_out, axis=1)
     infinite_left_out = zero_infinity or call.reporter.settings.intervenes("unalignable")
     if not infinite_left_out:
         # The kernel was given a frame that the row does not have.
@@ -85,6 +84,11 @@ def _ctc_loss(
     if reduction == _SUM:
         return losses.sum()
     return losses if batched else losses.squeeze(0)
+
+
+def _as_vector(lengths: Any, losses: Tensor) -> Tensor:
+    tensor = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)
+    return beside(tensor if tensor.dim() == 1 else tensor.flatten(), losses)
 
 
 def _is_well_formed(

@@ -25,6 +25,7 @@ class Models:
         self._reporter = reporter
         self._declared: weakref.WeakKeyDictionary[nn.Module, dict[str, list[Declaration]]]
         self._declared = weakref.WeakKeyDictionary()
+        self._references: list[weakref.ref[nn.Module]] = []
         self._shape_hooks: list[ShapeHooks] = []
         self._root_hooks: list[compat.Hook] = []
         # Until a loss is guarded there is no better time for hooks than always.
@@ -43,20 +44,25 @@ class Models:
         names = [name for name, _ in model.named_modules()]
         declared = declare({} if shapes is None else shapes, names)
         if model not in self._declared:
+            self._references = [*map(weakref.ref, self.alive()), weakref.ref(model)]
             weakref.finalize(model, _release_buffers, weakref.ref(self)).atexit = False
         self._declared.setdefault(model, {}).update(declared)
         self._calls = 0
         self.survey()
 
     def __iter__(self) -> Iterator[nn.Module]:
-        return iter(list(self._declared))
+        return iter(self.alive())
 
     def __bool__(self) -> bool:
-        return len(self._declared) > 0
+        return bool(self.alive())
+
+    def alive(self) -> list[nn.Module]:
+        return [model for reference in self._references if (model := reference()) is not None]
 
     def training(self) -> bool:
         """With no model, all is training. A frozen teacher does not make it evaluation."""
-        return not self or any(model.training for model in self._declared)
+        modes = [model.training for model in self.alive()]
+        return True in modes or not modes
 
     def parameters(self) -> Iterator[nn.Parameter]:
         return (parameter for model in self for parameter in model.parameters())

@@ -17,9 +17,10 @@ _NAMES = ("running_mean", "running_var", "num_batches_tracked")
 
 @dataclass
 class _Group:
-    """The buffers of one device and float type, seen as bytes so that one `cat` takes them all.
+    """The buffers of one device and float type, all seen as float32 so that one `cat` takes them.
 
     The views go through `.data`, so that writing to them does not upset a pending backward pass.
+    Types narrower than float32 are seen as bytes.
     """
 
     dtype: torch.dtype
@@ -27,27 +28,32 @@ class _Group:
     sizes: list[int] = field(default_factory=list)
     # The module of each float buffer. These come first, and the counters after them.
     owners: list[str] = field(default_factory=list)
-    float_bytes: int = 0
 
     @cached_property
     def staging(self) -> tuple[Tensor, Sequence[Tensor]]:
         """Room for all the buffers, and its part for each."""
         with torch.inference_mode(False):
-            flat = torch.empty(sum(self.sizes), dtype=torch.uint8, device=self.views[0].device)
+            flat = self.views[0].new_empty(sum(self.sizes))
             return flat, flat.split(self.sizes)
 
     def add(self, buffer: Tensor, owner: str | None) -> None:
-        self.views.append(buffer.data.view(-1).view(torch.uint8))
+        seen_as = torch.float32 if torch.finfo(self.dtype).bits >= 32 else torch.uint8
+        self.views.append(buffer.data.view(-1).view(seen_as))
         self.sizes.append(len(self.views[-1]))
         if owner is not None:
             self.owners.append(owner)
-            self.float_bytes += self.sizes[-1]
+
+    def floats(self, flat: Tensor) -> Tensor:
+        # Seen as float32, a counter is finite for two billion steps, and so can stay in.
+        if self.dtype == torch.float32:
+            return flat
+        return flat[: sum(self.sizes[: len(self.owners)])].view(self.dtype)
 
 
 class Snapshot:
     def __init__(self, groups: list[_Group]) -> None:
         self._groups = groups
-        self._bytes = [torch.cat(group.views) for group in groups]
+        self._flats = [torch.cat(group.views) for group in groups]
 
     def __bool__(self) -> bool:
         return bool(self._groups)
@@ -59,13 +65,13 @@ class Snapshot:
     def totals(self) -> list[Tensor]:
         """For each group, one number that is finite only if all its statistics are."""
         return [
-            flat[: group.float_bytes].view(group.dtype).sum(0, keepdim=True, dtype=torch.float32)
-            for group, flat in zip(self._groups, self._bytes)
+            group.floats(flat).sum(0, keepdim=True, dtype=torch.float32)
+            for group, flat in zip(self._groups, self._flats)
         ]
 
     def non_finite_modules(self) -> list[str]:
         names = []
-        for group, flat in zip(self._groups, self._bytes):
+        for group, flat in zip(self._groups, self._flats):
             for owner, part in zip(group.owners, flat.cpu().split(group.sizes)):
                 if not part.view(group.dtype).isfinite().all():
                     names.append(owner)
@@ -75,8 +81,8 @@ class Snapshot:
         """`present` saves reading the buffers again."""
         if unless is True:
             return
-        now = self._bytes if unless is False else (present or self.again())._bytes
-        for group, old, new in zip(self._groups, self._bytes, now):
+        now = self._flats if unless is False else (present or self.again())._flats
+        for group, old, new in zip(self._groups, self._flats, now):
             flat, parts = group.staging
             if isinstance(unless, Tensor):
                 torch.where(beside(unless, old), new, old, out=flat)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -65,7 +66,7 @@ class Gradients:
 
     def collect(self, optimizer: Any) -> bool:
         """Returns whether there are any."""
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        parameters = list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
         gradients = list(map(_gradient_of, parameters))
         if type(None) in set(map(type, gradients)):
             parameters = [p for p, g in zip(parameters, gradients) if g is not None]
@@ -73,7 +74,7 @@ class Gradients:
         if not gradients:
             return False
         ends = [(g.device, g.dtype) for g in (gradients[0], gradients[-1])]
-        key = (tuple(map(id, parameters)), *ends)
+        key = (tuple(map(id, parameters)), sum(map(Tensor.numel, gradients)), *ends)
         plan = self._plans.get(key)
         special = plan.special if plan else [i for i, g in enumerate(gradients) if _is_special(g)]
         for index in special:
