@@ -59,8 +59,9 @@ def blocking_reads(name, size, variant, device):
     if name == "detect_anomaly":
         # It turns its own check off on the meta device, so count its scalar reads on the CPU.
         scalars = "aten._local_scalar_dense.default"
-        plain = counted(Variant("unguarded", variant.workload), OpCounter()).ops[scalars]
-        return counted(variant, OpCounter()).ops[scalars] - plain
+        small = Workload(replace(size, rows=2), "cpu")
+        plain, own = (counted(Variant(n, small), OpCounter()) for n in ("unguarded", name))
+        return own.ops[scalars] - plain.ops[scalars]
     on_meta = Variant(name, Workload(size, "meta"))
     counted(on_meta, ReadCounter())
     return counted(on_meta, ReadCounter()).reads
@@ -78,7 +79,7 @@ def peak_bytes(variant, device):
 def measure(size, device, seconds, fewest_rounds):
     workload = Workload(size, device)
     variants = [Variant(name, workload) for name in VARIANTS]
-    step_times(variants, device, 0, 2)
+    step_times(variants, device, 0, 1)
     times = step_times(variants, device, seconds, fewest_rounds)
     rows = {}
     for variant in variants:
@@ -86,14 +87,16 @@ def measure(size, device, seconds, fewest_rounds):
         draws = random.Random(0)
         medians = [statistics.median(draws.choices(ratios, k=len(ratios))) for _ in range(1000)]
         low, *_, high = statistics.quantiles(medians, n=40)
+        with OpCounter() as counter:
+            peak = peak_bytes(variant, device)
         rows[variant.name] = {
             "ms": 1000 * statistics.median(times[variant.name]),
             "rounds": len(ratios),
             "ratio": statistics.median(ratios),
             "interval": [low, high],
-            "ops": counted(variant, OpCounter()).total,
+            "ops": counter.total,
             "reads": blocking_reads(variant.name, size, variant, device),
-            "peak": peak_bytes(variant, device),
+            "peak": peak,
         }
         if variant.guard is not None and variant.guard.incidents:
             raise SystemExit(f"The run was not clean: {variant.guard.incidents[0]}")
@@ -140,8 +143,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--seconds", type=float, default=150, help="for each size")
-    parser.add_argument("--rounds", type=int, default=8, help="the fewest for each size")
+    parser.add_argument("--seconds", type=float, default=300, help="for each size")
+    parser.add_argument("--rounds", type=int, default=4, help="the fewest for each size")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--json", type=Path, help="also write the figures here")
     options = parser.parse_args()

@@ -80,15 +80,18 @@ def _build(text: str) -> Any:
         keys = raw if isinstance(raw, dict) and "supervisions" not in raw else ()
         kind = next((kind for key, kind in _OTHER_KINDS.items() if key in keys), None)
         return _broken("it is JSON, but has no cut type")._replace(other_kind=kind)
+    name = raw.get("id")
     try:
         cut = next(iter(CutSet.from_dicts([raw])))
     except Exception as error:
-        return _broken(f"lhotse cannot build a cut from it: {describe_error(error)}")
+        return _broken(f"lhotse cannot build {name}: {describe_error(error)}", name)
     return cut if isinstance(cut.id, str) else _broken(f"its id {cut.id!r} is not a string")
 
 
-def _broken(why: str) -> Checked:
-    return Checked(None, [Finding("bad-manifest", f"this is not a cut: {why}.", "dropped")])
+def _broken(why: str, name: object = None) -> Checked:
+    origins = (Origin(name),) if isinstance(name, str) else ()
+    found = f"this is not a cut: {why}."
+    return Checked(None, [Finding("bad-manifest", found, "dropped", origins=origins)])
 
 
 def _objection(cuts: list[Any]) -> str | None:

@@ -100,7 +100,7 @@ class Report:
     @property
     def headline(self) -> str:
         if not self.incidents:
-            return "No incidents."
+            return "No readable incidents." if self.warnings else "No incidents."
         return (
             f"{count(self.incidents, 'incident')} on {count(len(self.ranks), 'rank')}. "
             f"{count(self.lost, 'utterance')} lost, counting each epoch. "
