@@ -81,11 +81,11 @@ def main():
         one, many = Path(folder, "one.jsonl.gz"), Path(folder, "many.jsonl.gz")
         write_manifest(one, 1)
         write_manifest(many, options.cuts)
-        print(f"| {options.cuts:,} cuts | Time | Memory beyond start-up |\n|---|---|---|")
+        print(f"| {options.cuts:,} cuts | Time | Peak memory | With one cut |\n|---|---|---|---|")
         for command in commands:
             (_, start_up), (seconds, peak) = run(*command, one), run(*command, many)
             print(
-                f"| `{' '.join(command)}` | {seconds:.0f} s | {peak - start_up:.0f} MB |",
+                f"| `{' '.join(command)}` | {seconds:.0f} s | {peak:.0f} MB | {start_up:.0f} MB |",
                 flush=True,
             )
 

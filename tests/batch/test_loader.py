@@ -259,3 +259,8 @@ def test_the_epoch_goes_on_after_an_error_that_the_user_catches(make_guard):
 def test_wrapping_twice_counts_once(guard):
     list(guard.loader(guard.loader([batch_of()])))
     assert guard.summary().steps == 1
+
+
+def test_spawned_workers(guard):
+    loader = DataLoader(Noisy({4: 3}), 4, num_workers=1, multiprocessing_context="spawn")
+    assert len(indexes(guard.loader(loader))) == 11

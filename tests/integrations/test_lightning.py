@@ -74,3 +74,16 @@ def test_the_counters_are_in_the_checkpoint(tmp_path):
     fit(data, GuardCallback())[1].save_checkpoint(tmp_path / "last.ckpt")
     fit(data, second, resume=tmp_path / "last.ckpt", max_epochs=2)
     assert (second.guard.summary().steps, second.guard.summary().lost) == (4, 4)
+
+
+def test_a_loader_with_no_length_is_prefetched_and_keeps_its_steps():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield from (with_fault(batch_of(), fault) for fault in ("unalignable", "all-nan"))
+            yield with_fault(batch_of(), "unalignable", 3)
+
+    callback = GuardCallback()
+    task, trainer = fit(Stream(), callback, max_steps=9)
+    assert finite(task) and trainer.global_step == 2
+    named = [row[2] for row in seen(callback.guard) if row[0] == "unalignable"]
+    assert named == ["batch 1 row 1", "batch 3 row 3"]

@@ -334,3 +334,9 @@ def test_a_guarded_function_inside_a_checkpoint(guard):
     checkpoint(loss, model, with_fault(batch_of(), "bad-token"), use_reentrant=False).backward()
     assert model.embed.weight.grad.isfinite().all() and model.embed.weight.grad.any()
     assert len(guard.incidents) == guard.summary().steps == 1
+
+
+def test_training_on_one_batch_for_ever_still_meets_the_budget(guard):
+    batch = next(iter(guard.loader([NAN_LOSS])))
+    with pytest.raises(GuardError, match="step 25: 25 batches"):
+        train_without_loader(guard, [batch] * 30)

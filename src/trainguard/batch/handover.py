@@ -18,9 +18,10 @@ class Handover:
         # Handed out, and not yet seen by a loss. Trainers prefetch, so there can be several.
         self._waiting: deque[tuple[Ticket, list[Any]]] = deque(maxlen=64)
 
-    def give(self, batch: Any, ticket: Ticket) -> None:
+    def give(self, batch: Any, ticket: Ticket, waits: bool = True) -> None:
         anchor, outline = _outline(batch)
-        self._waiting.append((ticket, outline))
+        if waits:
+            self._waiting.append((ticket, outline))
         if anchor is not None:
             key, known = id(anchor), self._by_tensor
             known[key] = (weakref.ref(anchor, lambda _: known.pop(key, None)), ticket, outline)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -46,7 +47,9 @@ class GuardedLoader:
 def keep_count(loader: Any) -> Any:
     """For trainers that plan by `len(loader)`: a lost training batch still takes its turn."""
     if isinstance(loader, GuardedLoader):
-        loader._feed.keeps_count = True
+        # lhotse's loaders have no length, and so nobody can plan by it.
+        with suppress(TypeError, NotImplementedError):
+            loader._feed.keeps_count = len(loader) > 0
     return loader
 
 

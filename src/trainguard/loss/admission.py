@@ -29,8 +29,7 @@ class Admission:
             if id(self) in ticket.trained_by:
                 # A batch that is trained on twice counts twice.
                 ticket = ticket.again(self._reporter.open(len(ticket.origins), training).account)
-                handover.give(batch, ticket)
-                handover.same(batch)
+                handover.give(batch, ticket, waits=False)
             return batch, ticket
         ticket, exact = handover.lookalike(batch)
         if ticket is not None and exact and off_host(batch):

@@ -28,11 +28,8 @@ def wanted(settings: Settings) -> bool:
 def retry(run: Run, finding: Finding, training: bool) -> tuple[Run, Any] | None:
     """The run that succeeded and its result, or `None` if the first error should be raised."""
     batches, ticket = run.batches, run.ticket
-    reporter, spare, batch = (
-        batches.reporter,
-        batches.spare_for(run.pristine.function),
-        run.pristine.batch,
-    )
+    reporter, batch = batches.reporter, run.pristine.batch
+    spare = batches.spare_for(run.pristine.function)
 
     def attempt(batch: Any, quiet: bool = True) -> tuple[Run, Any] | None:
         _rewind(run)
