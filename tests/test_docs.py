@@ -22,7 +22,8 @@ def blocks(language):
 
 
 def test_the_page_of_codes_is_in_step():
-    rows = re.findall(r"^\| `.*", (ROOT / "docs" / "incidents.md").read_text(), re.MULTILINE)
+    codes, _ = (ROOT / "docs" / "incidents.md").read_text().split("| Action |")
+    rows = re.findall(r"^\| `.*", codes, re.MULTILINE)
     expected = [f"| `{name}` | {' | '.join(code)} |" for name, code in CODES.items()]
     assert [row.replace("`", "") for row in rows] == [row.replace("`", "") for row in expected]
 
