@@ -47,12 +47,16 @@ def check_attention(
     **others: Any,
 ) -> str | None:
     """What is wrong with a call of `nn.MultiheadAttention`, if anything."""
-    if query is key is value and _is_dense(query):
-        q = k = v = tuple(query.shape)
-    elif _is_dense(query) and _is_dense(key) and _is_dense(value):
-        q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)
-    else:
+    # Every layer calls this at every step, so plain self-attention is cleared by a shorter way.
+    if query is key is value and attn_mask is None and _is_dense(query):
+        shape = query.shape
+        if len(shape) == 3 and shape[2] == module.embed_dim == module.kdim == module.vdim:
+            rows_by_time = (shape[0], shape[1]) if module.batch_first else (shape[1], shape[0])
+            if key_padding_mask is None or key_padding_mask.shape == rows_by_time:
+                return None
+    if not (_is_dense(query) and _is_dense(key) and _is_dense(value)):
         return None
+    q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)
     if len(q) not in (2, 3) or not len(q) == len(k) == len(v):
         return f"query {q}, key {k} and value {v} must all have 3 axes, or all 2"
     batched, padded = len(q) == 3, _is_dense(key_padding_mask)
@@ -88,17 +92,10 @@ def check_attention(
     return None
 
 
-def plainly_fits(
-    args: Sequence[Any], kwargs: Mapping[str, Any], mask: tuple[int, str], masks: int
-) -> bool:
-    """The usual call, cleared without naming its arguments. `mask` is a position and a name."""
-    if masks != 1 or not args:
+def plainly_fits(inputs: Any, mask: Any) -> bool:
+    if type(inputs) is not Tensor or type(mask) is not Tensor or inputs.is_nested:
         return False
-    given = args[mask[0]] if mask[0] < len(args) else kwargs.get(mask[1])
-    if given is None:
-        return True
-    dense = mask[0] > 0 and _is_dense(given) and _is_dense(args[0]) and given.dim() == 2
-    return dense and given.shape[0] in args[0].shape[:2]
+    return not mask.is_nested and len(shape := mask.shape) == 2 and shape[0] in inputs.shape[:2]
 
 
 def check_padding_masks(

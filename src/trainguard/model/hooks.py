@@ -72,14 +72,17 @@ class ShapeHooks:
         self, name: str, module: nn.Module, names: list[str], declared: list[Declaration]
     ) -> list[compat.Hook]:
         masks = [each for each in names if attention.is_padding_mask(each)]
-        first_mask = (names.index(masks[0]), masks[0]) if masks else (0, "")
+        position = names.index(masks[0]) if len(masks) == 1 else 0
 
         def torch_attention(module: nn.Module, args: Any, kwargs: Any) -> str | None:
             return attention.check_attention(module, *args[:8], **kwargs)
 
         def padding_masks(module: nn.Module, args: Any, kwargs: Any) -> str | None:
-            if attention.plainly_fits(args, kwargs, first_mask, len(masks)):
-                return None
+            # The usual call is cleared without naming its arguments.
+            if position and args:
+                mask = args[position] if position < len(args) else kwargs.get(masks[0])
+                if mask is None or attention.plainly_fits(args[0], mask):
+                    return None
             ticket = self._reporter.current
             rows = len(ticket.origins) if ticket else 0
             return attention.check_padding_masks(

@@ -82,12 +82,9 @@ class StepCheckpoint:
             tickets, optimizer, gradients.parameters, gradients.order, evidence, present
         )
 
-        squares = gradients.squares()
-        # GradScaler calls a fused optimizer with gradients still scaled, and even on overflow,
-        # which is its own business and no fault.
-        scale, overflow = vars(optimizer).get("grad_scale"), vars(optimizer).get("found_inf")
-        if isinstance(overflow, Tensor):
-            squares = _unscaled(squares, beside(overflow, squares) != 0, scale)
+        reads_now = self._reads_now(optimizer, fused)
+        # A late verdict must bring all it takes to name the parameters: by then they have changed.
+        squares = _squares(optimizer, gradients, each=not reads_now)
         numbers = [squares, *(present.totals() if present else ())]
         # Ranks cannot tell each other what they zeroed. That all did shows as a norm of zero.
         touched = settings.repairs if compat.world_size() > 1 else window.touched
@@ -95,8 +92,10 @@ class StepCheckpoint:
         go: Flag
         statistics_ok: Flag
         rulings: list[Ruling] = []
-        if self._reads_now(optimizer, fused):
+        if reads_now:
             values = self._verdicts.read(numbers)
+            if _too_large(values[0]) and len(values[0]) < len(docket.order):
+                (values[0],) = self._verdicts.read([_squares(optimizer, gradients, each=True)])
             rulings = self._rule(docket, values)
             actions = {action for _, action in rulings}
             emptied = touched is not False and not values[0].any() and bool(touched)
@@ -121,7 +120,7 @@ class StepCheckpoint:
             return go
         if not fused:
             gradients.zero(unless=go)
-        elif isinstance(overflow, Tensor):
+        elif isinstance(overflow := vars(optimizer).get("found_inf"), Tensor):
             optimizer.found_inf = (~go | beside(overflow != 0, go)).float()
         else:
             optimizer.found_inf = (~go).float()
@@ -162,7 +161,7 @@ class StepCheckpoint:
 
     def _rule(self, docket: _Docket, values: Values) -> list[Ruling]:
         settings = self.reporter.settings
-        if not sum(values[0].tolist()) <= _FLOAT32_MAX:
+        if _too_large(values[0]):
             finding = self._bad_gradients(docket, values[0])
             if settings.action(finding):
                 evidence = docket.evidence
@@ -203,7 +202,18 @@ class StepCheckpoint:
             self.reporter.report(last, rulings, dump, earlier)
 
 
-def _unscaled(squares: Tensor, excused: Tensor, scale: Any) -> Tensor:
+def _too_large(squares: Any) -> bool:
+    return not sum(squares.tolist()) <= _FLOAT32_MAX
+
+
+def _squares(optimizer: Any, gradients: Gradients, each: bool) -> Tensor:
+    squares = gradients.squares(each)
+    # GradScaler calls a fused optimizer with gradients still scaled, and even on overflow,
+    # which is its own business and no fault.
+    scale, overflow = vars(optimizer).get("grad_scale"), vars(optimizer).get("found_inf")
+    if not isinstance(overflow, Tensor):
+        return squares
+    excused = beside(overflow, squares) != 0
     if isinstance(scale, Tensor):
         scale = beside(scale, squares)
         squares = squares / scale / scale

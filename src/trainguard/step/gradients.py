@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -15,41 +14,47 @@ from torch import Tensor
 from .. import compat
 from ..verdicts import beside
 
-# Vectors up to this long are measured together, in one temporary copy. Most parameters are biases
+# Gradients up to this size are measured together, in a temporary copy. Most parameters are biases
 # and norms, and on them the overhead of a norm each is all the cost there is.
-_SHORT = 8192
+_SMALL = 4096
+# One `cat` joins only those that agree after their first axis, and each `cat` is an op.
+_MOST_PILES = 4
 _gradient_of = operator.attrgetter("grad")
 
 
-@dataclass
 class _Group:
     """The gradients of one device and dtype, as indexes into all gradients."""
 
-    dtype: torch.dtype
-    large: list[int] = field(default_factory=list)
-    short: list[int] = field(default_factory=list)
-    # How many values each has in the copy: a large one has only its norm there.
-    sizes: Tensor | None = None
-    # Shaped like the gradients, and all views of one block as large as the largest.
-    zeros: list[Tensor] | None = None
+    def __init__(self, members: list[int], gradients: list[Tensor], special: list[int]) -> None:
+        first = gradients[members[0]]
+        self.dtype = first.dtype
+        by_shape: dict[Any, list[int]] = {}
+        for index in members if self.dtype == torch.float32 else ():
+            gradient = gradients[index]
+            if index not in special and gradient.dim() and gradient.numel() <= _SMALL:
+                by_shape.setdefault(gradient.shape[1:], []).append(index)
+        commonest = sorted(by_shape.items(), key=lambda item: -len(item[1]))[:_MOST_PILES]
+        self.vectors = next((pile for shape, pile in commonest if not shape), [])
+        self.piles = [pile for shape, pile in commonest if shape and len(pile) > 1]
+        small = [*chain.from_iterable(self.piles), *self.vectors]
+        self.large = sorted(set(members).difference(small))
+        self.order = self.large + small
+        # How many values each has in the copy: a large one has only its norm there.
+        sizes = [1] * len(self.large) + [gradients[index].numel() for index in small]
+        self.sizes = torch.tensor(sizes).to(first.device, non_blocking=True) if small else None
+        # Shaped like the gradients, and all views of one block as large as the largest.
+        self.zeros: list[Tensor] | None = None
 
 
 class _Plan:
     """Which gradient goes where. Working it out costs more than the norms, so it is kept."""
 
     def __init__(self, gradients: list[Tensor], special: list[int]) -> None:
-        groups: dict[Any, _Group] = {}
+        members: dict[Any, list[int]] = {}
         for index, gradient in enumerate(gradients):
-            group = groups.setdefault((gradient.device, gradient.dtype), _Group(gradient.dtype))
-            plain = index not in special and gradient.dtype == torch.float32
-            short = plain and gradient.dim() == 1 and len(gradient) <= _SHORT
-            (group.short if short else group.large).append(index)
-        for (device, _), group in groups.items():
-            if group.short:
-                sizes = [1] * len(group.large) + [len(gradients[index]) for index in group.short]
-                group.sizes = torch.tensor(sizes).to(device, non_blocking=True)
-        self.groups = list(groups.values())
-        self.order = [index for group in self.groups for index in group.large + group.short]
+            members.setdefault((gradient.device, gradient.dtype), []).append(index)
+        self.groups = [_Group(each, gradients, special) for each in members.values()]
+        self.order = [index for group in self.groups for index in group.order]
         # Sparse or sharded.
         self.special = special
 
@@ -92,31 +97,33 @@ class Gradients:
 
     @property
     def order(self) -> list[int]:
-        """For each of `squares`, its index in `parameters`."""
+        """For each of `squares(each=True)`, its index in `parameters`."""
         return self._plan.order
 
-    def squares(self) -> Tensor:
-        """The squared float32 norm of each gradient, the same on every rank."""
-        parts = [self._squares_of(group) for group in self._plan.groups]
+    def squares(self, each: bool) -> Tensor:
+        """Squared float32 norms, the same on every rank. Unless `each`, they may come summed."""
+        parts = [self._squares_of(group, each) for group in self._plan.groups]
         squares = parts[0] if len(parts) == 1 else torch.cat([beside(p, parts[0]) for p in parts])
         # The guard's only collective. Every rank steps a sharded model, so it is always matched.
         for ranks in self._shard_groups:
             dist.all_reduce(squares, group=ranks)
         return squares
 
-    def _squares_of(self, group: _Group) -> Tensor:
+    def _squares_of(self, group: _Group, each: bool) -> Tensor:
         pick = self._gradients.__getitem__
-        parts = list(map(pick, group.short))
+        parts = [torch.cat(list(map(pick, pile))).flatten() for pile in group.piles]
+        parts += map(pick, group.vectors)
         if group.large:
             norms = compat.norms(list(map(pick, group.large)), group.dtype)
             parts.insert(0, torch.stack(norms).float())
         if group.sizes is None:
             return parts[0].square_()
-        return compat.sum_segments(torch.cat(parts).square_(), group.sizes)
+        squares = torch.cat(parts).square_()
+        return compat.sum_segments(squares, group.sizes) if each else squares.sum(0, keepdim=True)
 
     def zero(self, unless: Tensor) -> None:
         for group in self._plan.groups:
-            gradients = list(map(self._gradients.__getitem__, group.large + group.short))
+            gradients = list(map(self._gradients.__getitem__, group.order))
             keep = beside(unless, gradients[0])
             if group.zeros is None:
                 group.zeros = [] if self._plan.special else _zeros_like(gradients)
