@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import itertools
 import os
 import sys
 from collections import OrderedDict
@@ -153,6 +154,12 @@ def in_backward() -> bool:
     return True
 
 
+def may_be_checkpointed() -> bool:
+    """Checkpointing runs its code with gradients off, or with hooks on the saved tensors."""
+    top_hooks = getattr(_torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return not torch.is_grad_enabled() or top_hooks is None or top_hooks(True) is not None
+
+
 def write_count(tensor: Tensor) -> int:
     """Grows with each in-place change. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
@@ -175,23 +182,29 @@ def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
-class Hook:
-    """A forward hook that is cheap to attach again, and that copies of the module leave out.
+class Hooks:
+    """Forward hooks that are cheap to attach again, and that copies of a module leave out."""
 
-    `function` takes `(module, args, kwargs)`, and the output too if `after`. On torch 1.13
-    `kwargs` is always empty.
-    """
+    _keys = itertools.count(-1, -1)
 
-    def __init__(self, module: nn.Module, function: Callable[..., None], after: bool = False):
+    def __init__(self) -> None:
+        self._entries: list[tuple[dict[int, Any], int, Any]] = []
+
+    def add(self, module: nn.Module, function: Callable[..., None], after: bool = False) -> None:
+        """`function` takes `(module, args, kwargs)`, and the output too if `after`.
+
+        On torch 1.13 `kwargs` is always empty.
+        """
         name = "_forward_hooks" if after else "_forward_pre_hooks"
         # One key for good: torch.compile recompiles when the keys change.
-        self._key = -id(self)
-        table = getattr(module, name)
+        key, table = next(self._keys), getattr(module, name)
+        entries: list[tuple[Any, Any]]
         if TORCH_2:
-            self._entries = [(table, function), (getattr(module, name + "_with_kwargs"), True)]
+            entries = [(table, function), (getattr(module, name + "_with_kwargs"), True)]
         else:
-            self._entries = [(table, lambda m, a, *out: function(m, a, {}, *out))]
-        for table, _ in self._entries:
+            entries = [(table, lambda m, a, *out: function(m, a, {}, *out))]
+        for table, value in entries:
+            self._entries.append((table, key, value))
             # This stays: with no hook of the guard's in the table, it changes nothing.
             table.__reduce_ex__ = functools.partial(_reduce_without_guard, table)
             if TORCH_2 and not after:
@@ -199,12 +212,13 @@ class Hook:
                 table.values = functools.partial(_values_without_guard, table)
 
     def attach(self) -> None:
-        for table, value in self._entries:
-            table[self._key] = value
+        for table, key, value in self._entries:
+            table[key] = value
 
     def detach(self) -> None:
-        for table, _ in self._entries:
-            table.pop(self._key, None)
+        for table, key, _ in self._entries:
+            if key in table:
+                del table[key]
 
 
 def _is_guards(key: object) -> bool:

@@ -66,6 +66,8 @@ class Call:
         self.skipping: list[Tensor] = []
         # Set once the verdict is read and is good.
         self.known_clean = False
+        # Checkpointing may compute one of its losses again in the backward pass.
+        self.may_recur = False
         # For stand-ins that work in two stages.
         self.scratch: dict[str, Any] = {}
 
@@ -123,5 +125,7 @@ def current(tensor: Any) -> Call | None:
     if not isinstance(tensor, Tensor) or compat.is_traced(tensor):
         return None
     if running.calls:
-        return running.calls[-1]
+        call = running.calls[-1]
+        call.may_recur |= compat.may_be_checkpointed()
+        return call
     return in_backward[-1] if in_backward and compat.in_backward() else None

@@ -156,7 +156,7 @@ class LossCheckpoint:
         if outcome.loss_bad is True:
             inside = [p for module in run.invocation.modules() for p in module.parameters()]
             gated = leaves_of(losses, [*self.models.parameters(), *inside])
-        replay = Call(self.batches, run.ticket, quiet=True) if run.call.terms else None
+        replay = Call(self.batches, run.ticket, quiet=True) if run.call.may_recur else None
         contribution = Contribution(run.ticket, outcome.restore_to, outcome.touched)
         statistics = self.models.statistics
         # The run is kept until the step, and so must let go of the activations.

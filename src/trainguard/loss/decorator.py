@@ -104,7 +104,8 @@ class _GuardedLoss:
                 copied = retries or (run.conditions is not None and self._mutates is not False)
                 kept = tree.clone(batch) if copied else tree.copy(batch)
                 run.pristine = invocation.with_batch(kept)
-            run.write_count = _write_count(batch)
+            run.tensors = tree.tensors(batch)
+            run.write_count = _write_count(run)
         reporter.dump_current = run.dump
         patches.acquire()
         running.calls.append(call)
@@ -153,7 +154,8 @@ class _GuardedLoss:
         if found and (training or not ticket.from_loader):
             reporter.set_training(ticket.account, training)
         if run.pristine.batch is not NOTHING:
-            self._mutates = self._mutates or _write_count(run.invocation.batch) != run.write_count
+            self._mutates = self._mutates or _write_count(run) != run.write_count
+        run.tensors = ()
         if run.displaced is not None and not training:
             # It looked like training and was not. Evaluation never repeats a batch.
             return self._function(*run.displaced.args, **run.displaced.kwargs)
@@ -186,5 +188,5 @@ class _GuardedLoss:
         return self._trains_in_eval_mode or not models or any(model.training for model in models)
 
 
-def _write_count(batch: Any) -> int:
-    return sum(map(compat.write_count, tree.tensors(batch)))
+def _write_count(run: Run) -> int:
+    return sum(map(compat.write_count, run.tensors))

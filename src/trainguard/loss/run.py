@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from torch import Tensor
 
 from ..batch.checkpoint import NOTHING, BatchCheckpoint, dump_of
 from ..batch.history import History
@@ -31,6 +34,8 @@ class Run:
     void: bool = False
     # What the user asked for, if a spare batch is run in its place.
     displaced: Invocation | None = None
+    # The tensors of the batch, and how often they had been written to before the call.
+    tensors: Sequence[Tensor] = ()
     write_count: int = 0
 
     @property

@@ -23,10 +23,10 @@ class ShapeHooks:
         self, model: nn.Module, declared: Mapping[str, list[Declaration]], reporter: Reporter
     ) -> None:
         self._reporter = reporter
-        self._plain: list[compat.Hook] = []
+        self._plain = compat.Hooks()
         # Any hook inside torch's encoder layer turns its fast path off, and that changes the
         # numbers in evaluation. So those hooks are there only while the layer is in training.
-        self._in_layers: dict[str, tuple[dict[str, Any], list[compat.Hook]]] = {}
+        self._in_layers: dict[str, tuple[dict[str, Any], compat.Hooks]] = {}
         signatures: dict[object, list[str]] = {}
         layer = None
         for name, module in model.named_modules():
@@ -36,41 +36,40 @@ class ShapeHooks:
                 layer = None
             if layer is None and isinstance(module, nn.TransformerEncoderLayer):
                 layer = name
-                self._in_layers[name] = (vars(module), [compat.Hook(module, self._leave(name))])
+                self._in_layers[name] = (vars(module), compat.Hooks())
+                self._in_layers[name][1].add(module, self._leave(name))
             kind = vars(module).get("forward", type(module))
             if kind not in signatures:
                 signatures[kind] = attention.parameter_names(module)
             hooks = self._plain if layer is None else self._in_layers[layer][1]
-            hooks += self._hooks_for(name, module, signatures[kind], declared.get(name, []))
+            for check, after in self._checks(module, signatures[kind], declared.get(name, [])):
+                hooks.add(module, self._hook(name, check), after)
 
     def attach(self) -> None:
-        for hook in self._plain:
-            hook.attach()
+        self._plain.attach()
         self.attach_in_layers()
 
     def attach_in_layers(self) -> None:
         for attributes, hooks in self._in_layers.values():
-            for hook in hooks if attributes["training"] else ():
-                hook.attach()
+            if attributes["training"]:
+                hooks.attach()
 
     def detach(self) -> None:
-        for hook in self._plain:
-            hook.detach()
+        self._plain.detach()
         for _, hooks in self._in_layers.values():
-            for hook in hooks:
-                hook.detach()
+            hooks.detach()
 
     def _leave(self, layer: str) -> Callable[..., None]:
         def leave_in_evaluation(module: nn.Module, args: Any, kwargs: Any = None) -> None:
             if not compat.is_compiling() and not module.training:
-                for hook in self._in_layers[layer][1]:
-                    hook.detach()
+                self._in_layers[layer][1].detach()
 
         return leave_in_evaluation
 
-    def _hooks_for(
-        self, name: str, module: nn.Module, names: list[str], declared: list[Declaration]
-    ) -> list[compat.Hook]:
+    def _checks(
+        self, module: nn.Module, names: list[str], declared: list[Declaration]
+    ) -> list[tuple[Check, bool]]:
+        """Each with whether it runs after the module."""
         masks = [each for each in names if attention.is_padding_mask(each)]
         position = names.index(masks[0]) if len(masks) == 1 else 0
 
@@ -100,7 +99,7 @@ class ShapeHooks:
             checks.append((torch_attention, False))
         elif masks:
             checks.append((padding_masks, False))
-        return [compat.Hook(module, self._hook(name, check), after) for check, after in checks]
+        return checks
 
     def _hook(self, name: str, check: Check) -> Callable[..., None]:
         def hook(module: nn.Module, args: Any, kwargs: Any = None, *output: Any) -> None:

@@ -27,7 +27,7 @@ class Models:
         self._declared = weakref.WeakKeyDictionary()
         self._references: list[weakref.ref[nn.Module]] = []
         self._shape_hooks: list[ShapeHooks] = []
-        self._root_hooks: list[compat.Hook] = []
+        self._root_hooks = compat.Hooks()
         # Until a loss is guarded there is no better time for hooks than always.
         self._always_hooked = True
         self._in_loss = False
@@ -75,12 +75,10 @@ class Models:
             ShapeHooks(m, declared, self._reporter) for m, declared in models.items()
         ]
         self.statistics = Statistics(pair for model in models for pair in model.named_modules())
-        self._root_hooks = [
-            compat.Hook(model, self._before_forward)
-            for model in models
-            if self._always_hooked
-            and not isinstance(model, (torch.jit.ScriptModule, nn.TransformerEncoderLayer))
-        ]
+        self._root_hooks = compat.Hooks()
+        for model in models if self._always_hooked else ():
+            if not isinstance(model, (torch.jit.ScriptModule, nn.TransformerEncoderLayer)):
+                self._root_hooks.add(model, self._before_forward)
         self.follow_mode()
 
     def follow_mode(self) -> None:
@@ -108,15 +106,15 @@ class Models:
     def _module_ids(self) -> list[int]:
         return [id(module) for model in self for module in model.modules()]
 
-    def _all_hooks(self) -> list[compat.Hook | ShapeHooks]:
-        return [*self._root_hooks, *self._shape_hooks]
-
     def _attach(self) -> None:
-        for hooks in self._all_hooks() if self._reporter.active else ():
-            hooks.attach()
+        if self._reporter.active:
+            self._root_hooks.attach()
+            for hooks in self._shape_hooks:
+                hooks.attach()
 
     def detach(self) -> None:
-        for hooks in self._all_hooks():
+        self._root_hooks.detach()
+        for hooks in self._shape_hooks:
             hooks.detach()
 
     def _before_forward(self, model: nn.Module, args: Any, kwargs: Any) -> None:

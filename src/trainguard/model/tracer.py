@@ -65,16 +65,15 @@ class Tracer:
         self._nodes: set[Any] = set()
         self._tainted: dict[Any, Sighting] = {}
         self._handles: list[Any] = []
-        self._hooks = []
+        self._hooks = compat.Hooks()
         for model in models:
             for name, module in model.named_modules():
                 if not isinstance(module, torch.jit.ScriptModule):
-                    self._hooks.append(compat.Hook(module, self._on_entry(name)))
-                    self._hooks.append(compat.Hook(module, self._on_exit, after=True))
+                    self._hooks.add(module, self._on_entry(name))
+                    self._hooks.add(module, self._on_exit, after=True)
 
     def __enter__(self) -> Tracer:
-        for hook in self._hooks:
-            hook.attach()
+        self._hooks.attach()
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -85,8 +84,7 @@ class Tracer:
         self._tainted.clear()
 
     def stop_forward(self, losses: list[Tensor]) -> None:
-        for hook in self._hooks:
-            hook.detach()
+        self._hooks.detach()
         self._claim(losses, None)
 
     def _on_entry(self, name: str) -> Any:

@@ -172,15 +172,15 @@ def _inputs_of_submodules(model: nn.Module, examples: list[Example]) -> dict[str
 
         return record
 
-    hooks = [compat.Hook(module, recorder(path)) for path, module in model.named_modules()]
+    hooks = compat.Hooks()
+    for path, module in model.named_modules():
+        hooks.add(module, recorder(path))
     try:
-        for hook in hooks:
-            hook.attach()
+        hooks.attach()
         for run in range(len(examples)):
             model(*tree.clone(examples[run]))
     finally:
-        for hook in hooks:
-            hook.detach()
+        hooks.detach()
     return {path: list(runs.values()) for path, runs in seen.items()}
 
 
