@@ -25,13 +25,17 @@ def main(overhead_path, catch_path, picture):
             [100 * abs(row["interval"][end] - row["ratio"]) for row in rows.values()]
             for end in (0, 1)
         ]
-        bars = axes.barh(list(rows), added, xerr=errors, color=colours(rows))
-        axes.bar_label(bars, fmt="%.1f", padding=4, fontsize=9)
+        axes.barh(list(rows), added, xerr=errors, color=colours(rows))
+        # Always to the right: noise makes some bars negative, and the names are on the left.
+        for place, (value, above) in enumerate(zip(added, errors[1])):
+            end = max(value + above, 0), place
+            axes.annotate(f"{value:.1f}", end, (4, -3), textcoords="offset points", fontsize=9)
         axes.axvline(target, color="#d62728", linestyle=":", label=f"target, {target}%")
         axes.set(title=f"{size} size, {overhead['hardware']}", xlabel="added step time, %")
         axes.set_xscale("symlog", linthresh=10)
         axes.set_xticks([0, 5, 10, 100], ["0", "5", "10", "100"])
-        axes.set_xlim(min(-1, *added) - 1, 4 * max(added))
+        lowest = min(value - below for value, below in zip(added, errors[0]))
+        axes.set_xlim(min(lowest, 0) - 1, 4 * max(added))
         axes.legend(loc="upper right", frameon=False)
     timing[1].set_yticklabels([])
     sound = [
