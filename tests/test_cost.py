@@ -108,8 +108,9 @@ def test_checking_a_batch_copies_nothing(guard, transposed):
 
 @needs_torch_2
 @pytest.mark.parametrize("name", [SYNC, ASYNC])
-def test_no_copy_of_the_gradients_is_made(name):
-    workload = Workload(Size(144, 1, 16, 2), "cpu")
+@pytest.mark.parametrize("width", [64, 144])
+def test_no_copy_of_the_gradients_is_made(name, width):
+    workload = Workload(Size(width, 1, 16, 2), "cpu")
     weights = sum(parameter.numel() * 4 for parameter in workload.model.parameters())
     plain = measure("unguarded", workload, MemoryMeter()).peak
     assert plain > weights and measure(name, workload, MemoryMeter()).peak - plain < weights / 20

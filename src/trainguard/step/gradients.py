@@ -16,7 +16,7 @@ from ..verdicts import beside
 
 # Gradients up to this size are measured together, in a temporary copy. Most parameters are biases
 # and norms, and on them the overhead of a norm each is all the cost there is.
-_SMALL = 4096
+_SMALL = 3072
 # One `cat` joins only those that agree after their first axis, and each `cat` is an op.
 _MOST_PILES = 4
 _gradient_of = operator.attrgetter("grad")
