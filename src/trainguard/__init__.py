@@ -5,7 +5,7 @@ from .guard import Guard
 from .incidents.dumps import replay
 from .incidents.record import GuardError, Incident
 from .settings import Limits
-from .tools.export import check_export
+from .tools.export.check import check_export
 from .tools.quarantine import quarantined
 
 __version__ = "0.1.0"

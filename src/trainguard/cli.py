@@ -96,8 +96,8 @@ def scan(
     """
     from .incidents.journal import to_line
     from .tools import terminal
-    from .tools.cut_checks import Options
-    from .tools.scan import Scan, require_other_file
+    from .tools.scan.cut_checks import Options
+    from .tools.scan.scan import Scan, require_other_file
 
     if subsampling is not None and tokens is None:
         raise UsageError("--subsampling checks alignability, which needs --tokens too.")
@@ -157,13 +157,13 @@ def _show_scan(shown: list[Incident], codes: Counter[str], many_files: bool) -> 
 @click.option("--html", type=_PATH, metavar="FILE", help="Also write one self-contained page.")
 def report(run_dir: Path, html: Path | None) -> None:
     """Summarise what the guard did in a run, over all ranks."""
-    from .tools.report import Report
+    from .tools.report.report import Report
     from .tools.terminal import say
 
     merged = Report(run_dir)
     merged.show()
     if html is not None:
-        from .tools.page import write_page
+        from .tools.report.page import write_page
 
         write_page(merged, html)
         say(f"Wrote {html}.")
@@ -173,6 +173,6 @@ def report(run_dir: Path, html: Path | None) -> None:
 @click.argument("dump", type=_PATH)
 def inspect(dump: Path) -> None:
     """Print the rows of a dumped batch, and mark the bad ones."""
-    from .tools.inspect import show_dump
+    from .tools.report.inspect import show_dump
 
     show_dump(dump)

@@ -11,20 +11,20 @@ from typing import Any, TypeVar, overload
 
 from torch import nn
 
-from .batch.checkpoint import NOTHING, BatchCheckpoint
+from .batch.guard import NOTHING, BatchGuard
 from .batch.layout import Layout
 from .batch.loader import GuardedLoader
+from .device import HostQueue
 from .incidents.record import Incident, UsageError
 from .incidents.reporter import Reporter
 from .incidents.summary import Summary
-from .loss.checkpoint import LossCheckpoint
 from .loss.decorator import decorate
-from .model.registry import Models
+from .loss.guard import LossGuard
+from .model.guard import ModelGuard
 from .settings import Limits, Settings, resolve
-from .step.checkpoint import StepCheckpoint
+from .step.guard import StepGuard
 from .step.optimizers import Optimizers
 from .step.window import Window
-from .verdicts import Verdicts
 
 Model = TypeVar("Model", bound=nn.Module)
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -68,14 +68,12 @@ class Guard:
             "on_incident": on_incident,
         }
         self._reporter = reporter = Reporter(_settings(self._arguments))
-        self._verdicts = Verdicts()
-        self._batches = BatchCheckpoint(reporter)
-        self._models = Models(reporter)
+        self._verdicts = HostQueue()
+        self._batches = BatchGuard(reporter)
+        self._models = ModelGuard(reporter)
         self._window = window = Window(self._models.parameters)
-        self._optimizers = Optimizers(
-            StepCheckpoint(reporter, self._models, window, self._verdicts)
-        )
-        self._losses = LossCheckpoint(self._batches, self._models, window, self._verdicts)
+        self._optimizers = Optimizers(StepGuard(reporter, self._models, window, self._verdicts))
+        self._losses = LossGuard(self._batches, self._models, window, self._verdicts)
         self._losses.on_backward = self._optimizers.warn_if_blind
         self._models.on_forward = self._optimizers.note_forward
         self._left_unguarded = False
@@ -206,13 +204,13 @@ def _with_arguments(arguments: dict[str, Any]) -> Guard:
     return Guard(**arguments)
 
 
-def _flush(verdicts: Verdicts, reporter: Reporter) -> None:
+def _flush(verdicts: HostQueue, reporter: Reporter) -> None:
     with reporter.log.survives("read the last verdicts"):
         verdicts.deliver(wait=True)
     reporter.log.flush()
 
 
-def _flush_if_alive(verdicts: weakref.ref[Verdicts], reporter: weakref.ref[Reporter]) -> None:
+def _flush_if_alive(verdicts: weakref.ref[HostQueue], reporter: weakref.ref[Reporter]) -> None:
     pending, alive = verdicts(), reporter()
     if alive is not None:
-        _flush(pending or Verdicts(), alive)
+        _flush(pending or HostQueue(), alive)

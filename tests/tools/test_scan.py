@@ -6,7 +6,7 @@ import sentencepiece
 from lhotse import CutSet, Fbank, FbankConfig, NumpyFilesWriter, Recording, SupervisionSegment
 
 from trainguard.incidents import journal
-from trainguard.tools.manifest import LINE_LIMIT
+from trainguard.tools.scan.manifest import LINE_LIMIT
 
 from ..helpers import SHARED, needs_shared
 from ..speech import loader_of, make_cut, make_cuts

@@ -14,8 +14,8 @@ from .. import compat, tree
 from ..incidents.record import Finding, GuardError, Ruling
 from ..incidents.text import describe_error, some
 from ..incidents.ticket import Ticket
-from .checkpoint import NOTHING, BatchCheckpoint
 from .fetch import Fetched, Fetcher, Notes, SampledStream, WorkerInit, unchanged
+from .guard import NOTHING, BatchGuard
 from .history import History
 
 
@@ -24,7 +24,7 @@ class GuardedLoader:
 
     _feed: _Feed
 
-    def __init__(self, loader: Any, batches: BatchCheckpoint, training: Callable[[], bool]) -> None:
+    def __init__(self, loader: Any, batches: BatchGuard, training: Callable[[], bool]) -> None:
         if isinstance(loader, GuardedLoader) and loader._feed.batches is batches:
             loader = loader._feed.loader
         vars(self)["_feed"] = _Feed(loader, batches, training)
@@ -64,7 +64,7 @@ class _Epoch(Iterator[Any]):
 
 
 class _Feed:
-    def __init__(self, loader: Any, batches: BatchCheckpoint, training: Callable[[], bool]) -> None:
+    def __init__(self, loader: Any, batches: BatchGuard, training: Callable[[], bool]) -> None:
         self.loader: Any = loader
         self.keeps_count = False
         self.batches = batches

@@ -9,7 +9,7 @@ from ..settings import Limits
 from .record import Finding
 from .ticket import Account
 
-# Verdicts can arrive out of order, by at most this many steps.
+# HostQueue can arrive out of order, by at most this many steps.
 _LATENESS = 512
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..batch.checkpoint import NOTHING, BatchCheckpoint, off_host
+from ..batch.guard import NOTHING, BatchGuard, off_host
 from ..batch.history import History
 from ..incidents.ticket import Ticket
 
@@ -12,7 +12,7 @@ from ..incidents.ticket import Ticket
 class Admission:
     """There is one for each guarded function."""
 
-    def __init__(self, batches: BatchCheckpoint) -> None:
+    def __init__(self, batches: BatchGuard) -> None:
         self._batches = batches
         self._reporter = batches.reporter
         self.history = History()

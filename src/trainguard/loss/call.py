@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .. import compat
-from ..batch.checkpoint import BatchCheckpoint
+from ..batch.guard import BatchGuard
+from ..device import Values
 from ..incidents.record import Action, Finding, GuardError
 from ..incidents.text import some
 from ..incidents.ticket import Ticket
-from ..verdicts import Values
 
 
 class RowFault(NamedTuple):
@@ -54,7 +54,7 @@ class Term(NamedTuple):
 
 
 class Call:
-    def __init__(self, batches: BatchCheckpoint, ticket: Ticket, quiet: bool = False) -> None:
+    def __init__(self, batches: BatchGuard, ticket: Ticket, quiet: bool = False) -> None:
         self.batches = batches
         self.reporter = batches.reporter
         self.ticket = ticket

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .. import compat, tree
-from ..batch.checkpoint import NOTHING
+from ..batch.guard import NOTHING
 from ..failures import is_fatal
 from ..incidents.record import GuardError, UsageError
 from ..model.state import ModelState
@@ -19,14 +19,14 @@ from ..randomness import RandomState
 from . import patches, retry
 from .admission import Admission
 from .call import Call, running
-from .checkpoint import LossCheckpoint
 from .exceptions import annotate, explain
+from .guard import LossGuard
 from .invocation import Conditions, Invocation, Signature
 from .results import find_losses
 from .run import Run
 
 
-def decorate(function: Callable[..., Any], batch: str | None, checkpoint: LossCheckpoint) -> Any:
+def decorate(function: Callable[..., Any], batch: str | None, checkpoint: LossGuard) -> Any:
     if not callable(function):
         raise UsageError('guard.loss takes a function. To name its batch: guard.loss(batch="...").')
     guarded = _GuardedLoss(function, Signature(function, batch), checkpoint)
@@ -56,7 +56,7 @@ def decorate(function: Callable[..., Any], batch: str | None, checkpoint: LossCh
 
 class _GuardedLoss:
     def __init__(
-        self, function: Callable[..., Any], signature: Signature, checkpoint: LossCheckpoint
+        self, function: Callable[..., Any], signature: Signature, checkpoint: LossGuard
     ) -> None:
         self._function, self._signature = function, signature
         self._checkpoint = checkpoint

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from ..diagnosis.frames import innermost_module
 from ..failures import add_note
 from ..incidents.record import Finding
 from ..incidents.text import describe_error, describe_module, printable, some
 from ..incidents.ticket import Ticket
-from ..model.frames import innermost_module
 
 
 def explain(error: Exception, ticket: Ticket, models: Iterable[nn.Module]) -> tuple[Finding, str]:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from .. import compat, tree
-from ..batch.checkpoint import NOTHING
+from ..batch.guard import NOTHING
 from ..incidents.record import UsageError
 from ..randomness import RandomState
 

@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from ..device import Values
 from ..incidents.record import Finding
 from ..incidents.reporter import Reporter
 from ..incidents.ticket import Ticket
 from ..model.findings import bad_statistics, blame
 from ..model.statistics import Snapshot
-from ..verdicts import Values
 from .blame import row_findings, utterances_of
 from .call import Rows
 

@@ -87,7 +87,9 @@ def release() -> None:
 @functools.cache
 def _patches(back_end: str) -> list[Patch]:
     try:
-        patches: list[Patch] = importlib.import_module(f"{__package__}.{back_end}").patches()
+        patches: list[Patch] = importlib.import_module(
+            f"{__package__}.backends.{back_end}"
+        ).patches()
         for patch in patches:
             patch.install()
             patch.remove()

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..batch.checkpoint import BatchCheckpoint
+from ..batch.guard import BatchGuard
+from ..diagnosis.causes import Diagnosis, diagnose
+from ..diagnosis.tracer import Tracer
 from ..incidents.ticket import Ticket
-from ..model.diagnosis import Diagnosis, diagnose
-from ..model.registry import Models
+from ..model.guard import ModelGuard
 from ..model.state import ModelState
-from ..model.tracer import Tracer
 from . import patches
 from .backward import leaves_of
 from .call import Call, running
@@ -35,7 +35,7 @@ def standing_in(call: Call) -> Iterator[None]:
 
 
 class Locator:
-    def __init__(self, batches: BatchCheckpoint, models: Models) -> None:
+    def __init__(self, batches: BatchGuard, models: ModelGuard) -> None:
         self._batches = batches
         self._reporter = batches.reporter
         self._models = models

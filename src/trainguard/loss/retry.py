@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from .. import compat
-from ..batch.checkpoint import NOTHING
+from ..batch.guard import NOTHING
 from ..batch.repair import Plan, rebuild
 from ..failures import is_fatal
 from ..incidents.record import Finding, Ruling

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import compat
-from ..verdicts import Values, beside
+from ..device import Values, to_device_of
 from .call import Call, RowFault, Rows
 
 
@@ -35,7 +35,7 @@ def rows_with_bad_tokens(targets: Tensor, safe: Tensor, lengths: Tensor) -> Tens
     """Where clamping changed a token that counts. Targets are padded, or flat if they are 1-D."""
     if not targets.numel():
         return torch.zeros_like(lengths, dtype=torch.bool)
-    wrong = beside(targets != safe, lengths)
+    wrong = to_device_of(targets != safe, lengths)
     if targets.dim() == 2:
         any_wrong, first = wrong.max(1)
         return any_wrong & (first < lengths)

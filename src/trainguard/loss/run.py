@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..batch.checkpoint import NOTHING, BatchCheckpoint, dump_of
+from ..batch.guard import NOTHING, BatchGuard, dump_of
 from ..batch.history import History
 from ..batch.view import View
 from ..incidents.dumps import Dump
@@ -43,7 +43,7 @@ class Run:
         return self.call.ticket
 
     @property
-    def batches(self) -> BatchCheckpoint:
+    def batches(self) -> BatchGuard:
         return self.call.batches
 
     def view(self) -> View | None:

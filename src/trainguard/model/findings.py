@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..diagnosis.causes import BAD_INPUT, BAD_MASK, Diagnosis
 from ..incidents.record import Finding
 from ..incidents.text import some
 from ..incidents.ticket import Ticket
-from .diagnosis import BAD_INPUT, BAD_MASK, Diagnosis
 from .statistics import Snapshot
 
 

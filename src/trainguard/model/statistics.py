@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..verdicts import Flag, beside
+from ..device import Flag, to_device_of
 
 _NAMES = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -85,7 +85,7 @@ class Snapshot:
         for group, old, new in zip(self._groups, self._flats, now):
             flat, parts = group.staging
             if isinstance(unless, Tensor):
-                torch.where(beside(unless, old), new, old, out=flat)
+                torch.where(to_device_of(unless, old), new, old, out=flat)
             else:
                 flat.copy_(old)
             compat.copy_each(group.views, parts)

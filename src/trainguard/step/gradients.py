@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import compat
-from ..verdicts import beside
+from ..device import to_device_of
 
 # Gradients up to this size are measured together, in a temporary copy. Most parameters are biases
 # and norms, and on them the overhead of a norm each is all the cost there is.
@@ -103,7 +103,9 @@ class Gradients:
     def squares(self, each: bool) -> Tensor:
         """Squared float32 norms, the same on every rank. Unless `each`, they may come summed."""
         parts = [self._squares_of(group, each) for group in self._plan.groups]
-        squares = parts[0] if len(parts) == 1 else torch.cat([beside(p, parts[0]) for p in parts])
+        squares = (
+            parts[0] if len(parts) == 1 else torch.cat([to_device_of(p, parts[0]) for p in parts])
+        )
         # The guard's only collective. Every rank steps a sharded model, so it is always matched.
         for ranks in self._shard_groups:
             dist.all_reduce(squares, group=ranks)
@@ -124,7 +126,7 @@ class Gradients:
     def zero(self, unless: Tensor) -> None:
         for group in self._plan.groups:
             gradients = list(map(self._gradients.__getitem__, group.order))
-            keep = beside(unless, gradients[0])
+            keep = to_device_of(unless, gradients[0])
             if group.zeros is None:
                 group.zeros = [] if self._plan.special else _zeros_like(gradients)
             if group.zeros:

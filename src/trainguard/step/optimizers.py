@@ -13,8 +13,8 @@ import torch
 
 from .. import compat
 from ..incidents.record import UsageError
-from .checkpoint import StepCheckpoint
 from .gradients import Gradients
+from .guard import StepGuard
 
 _ABSENT = object()
 
@@ -32,7 +32,7 @@ class _Stepping(threading.local):
 
 
 class Optimizers:
-    def __init__(self, checkpoint: StepCheckpoint) -> None:
+    def __init__(self, checkpoint: StepGuard) -> None:
         self._checkpoint = checkpoint
         self._reporter = checkpoint.reporter
         self._stepping = _Stepping()

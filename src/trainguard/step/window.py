@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..device import Flag, any_of
+from ..diagnosis.causes import Diagnosis
 from ..incidents.dumps import Dump
 from ..incidents.ticket import Ticket
-from ..model.diagnosis import Diagnosis
 from ..model.statistics import Snapshot
-from ..verdicts import Flag, any_of
 
 # More than any real accumulation. It bounds memory where no guarded optimizer ever steps.
 _MOST_BATCHES = 1024

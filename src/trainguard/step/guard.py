@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from .. import compat
+from ..device import Flag, HostQueue, Values, all_of, is_finite, to_device_of
 from ..incidents.record import Finding, Ruling
 from ..incidents.reporter import Reporter
 from ..incidents.text import some
 from ..incidents.ticket import Ticket
 from ..model.findings import bad_statistics, conclude
-from ..model.registry import Models
+from ..model.guard import ModelGuard
 from ..model.statistics import Snapshot
-from ..verdicts import Flag, Values, Verdicts, all_of, beside, is_finite
 from .gradients import Gradients
 from .window import Contribution, Evidence, Window
 
@@ -40,9 +40,9 @@ class _Docket:
     did: str = "Skipped the step."
 
 
-class StepCheckpoint:
+class StepGuard:
     def __init__(
-        self, reporter: Reporter, models: Models, window: Window, verdicts: Verdicts
+        self, reporter: Reporter, models: ModelGuard, window: Window, verdicts: HostQueue
     ) -> None:
         self.reporter = reporter
         self.models = models
@@ -121,7 +121,7 @@ class StepCheckpoint:
         if not fused:
             gradients.zero(unless=go)
         elif isinstance(overflow := vars(optimizer).get("found_inf"), Tensor):
-            optimizer.found_inf = (~go | beside(overflow != 0, go)).float()
+            optimizer.found_inf = (~go | to_device_of(overflow != 0, go)).float()
         else:
             optimizer.found_inf = (~go).float()
         return True
@@ -213,9 +213,9 @@ def _squares(optimizer: Any, gradients: Gradients, each: bool) -> Tensor:
     scale, overflow = vars(optimizer).get("grad_scale"), vars(optimizer).get("found_inf")
     if not isinstance(overflow, Tensor):
         return squares
-    excused = beside(overflow, squares) != 0
+    excused = to_device_of(overflow, squares) != 0
     if isinstance(scale, Tensor):
-        scale = beside(scale, squares)
+        scale = to_device_of(scale, squares)
         squares = squares / scale / scale
         # Under bfloat16 the scale grows until the squares of sound gradients overflow.
         excused = excused | (scale > 2.0**40)

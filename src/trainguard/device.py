@@ -20,7 +20,7 @@ _MOST_IN_FLIGHT = 256
 _HOST = torch.device("cpu")
 
 
-def beside(tensor: Tensor, other: Tensor) -> Tensor:
+def to_device_of(tensor: Tensor, other: Tensor) -> Tensor:
     """On the other's device. Only a copy to the host has to wait."""
     device = other.device
     return tensor if tensor.device == device else tensor.to(device, non_blocking=not other.is_cpu)
@@ -43,13 +43,17 @@ def _combine(flags: Iterable[Flag], operation: Callable[..., Tensor], neutral: b
     result: Flag = neutral
     for flag in flags:
         if isinstance(flag, Tensor):
-            result = operation(result, beside(flag, result)) if isinstance(result, Tensor) else flag
+            result = (
+                operation(result, to_device_of(flag, result))
+                if isinstance(result, Tensor)
+                else flag
+            )
         elif flag != neutral:
             return flag
     return result
 
 
-class _Parcel:
+class PendingCopy:
     """Some tensors on their way to the host, packed into one copy for each device."""
 
     def __init__(self, tensors: Sequence[Tensor], wait: bool) -> None:
@@ -95,18 +99,18 @@ def _pack(flat: list[Tensor], device: torch.device) -> Tensor:
     return torch.cat(flat, out=torch.empty(0, dtype=dtype, device=device))
 
 
-class Verdicts:
+class HostQueue:
     def __init__(self) -> None:
-        self._in_flight: deque[tuple[_Parcel, Callable[[Values], object]]] = deque()
+        self._in_flight: deque[tuple[PendingCopy, Callable[[Values], object]]] = deque()
 
     def read(self, tensors: Sequence[Tensor]) -> Values:
         """The one intended blocking read. Earlier verdicts are delivered first."""
-        parcel = _Parcel(tensors, wait=True)
+        parcel = PendingCopy(tensors, wait=True)
         self.deliver(wait=True)
         return parcel.open()
 
     def send(self, tensors: Sequence[Tensor], receive: Callable[[Values], object]) -> None:
-        self._in_flight.append((_Parcel(tensors, wait=False), receive))
+        self._in_flight.append((PendingCopy(tensors, wait=False), receive))
 
     def deliver(self, wait: bool = False) -> None:
         """Hand over, in order, what has arrived; with `wait`, everything."""

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import compat, tree
-from ..incidents.record import Finding, Incident, Ruling, UsageError, to_incident
-from ..incidents.text import count, describe_error, describe_module
-from ..model.attention import by_name, parameter_names
-from ..model.state import ModelState
-from ..randomness import RandomState
-from ..settings import choose
+from ... import compat, tree
+from ...incidents.record import Finding, Incident, Ruling, UsageError, to_incident
+from ...incidents.text import count, describe_error, describe_module
+from ...model.attention import by_name, parameter_names
+from ...model.state import ModelState
+from ...randomness import RandomState
+from ...settings import choose
 from .exporters import EXPORTERS, Example, require_exporter
 
 _LIBRARIES = ("torch", "onnx", "onnxscript", "onnxruntime", "onnx_ir", "trainguard")

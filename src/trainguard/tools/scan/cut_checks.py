@@ -14,15 +14,15 @@ from lhotse import CutSet
 from lhotse.dataset.speech_recognition import validate_for_asr
 from lhotse.utils import compute_num_frames, compute_num_samples, supervision_to_frames
 
-from ..batch.cuts import files_of
-from ..batch.pairing import check_pairing, check_spans
-from ..batch.recognise import LHOTSE_AUDIO, LHOTSE_FEATURES
-from ..batch.rules import Fault, Rules
-from ..batch.view import Fields, View
-from ..incidents.record import Finding, Origin
-from ..incidents.text import describe_error, some
-from ..loss.rows import ctc_frames_needed, unalignable
-from ..settings import Limits
+from ...batch.cuts import files_of
+from ...batch.pairing import check_pairing, check_spans
+from ...batch.recognise import LHOTSE_AUDIO, LHOTSE_FEATURES
+from ...batch.rules import Fault, Rules
+from ...batch.view import Fields, View
+from ...incidents.record import Finding, Origin
+from ...incidents.text import describe_error, some
+from ...loss.rows import ctc_frames_needed, unalignable
+from ...settings import Limits
 from . import tokens
 
 _OTHER_KINDS = {

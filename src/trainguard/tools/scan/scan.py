@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..incidents.record import Finding, Incident, Origin, Ruling, UsageError, to_incident
+from ...incidents.record import Finding, Incident, Origin, Ruling, UsageError, to_incident
 from . import manifest
 from .cut_checks import Checked, Options, check_records, checker_for
 

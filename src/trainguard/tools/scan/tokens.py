@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..incidents.record import UsageError
+from ...incidents.record import UsageError
 
 # Gives the tokens of a text, and how many of them are unknown.
 Tokenizer = Callable[[str], tuple[Sequence[Any], int]]

@@ -7,10 +7,10 @@ from typing import Any
 
 import jinja2
 
-from ..incidents import dumps
-from ..incidents.files import written_atomically
-from ..incidents.record import UsageError
-from ..incidents.text import printable, some
+from ...incidents import dumps
+from ...incidents.files import written_atomically
+from ...incidents.record import UsageError
+from ...incidents.text import printable, some
 from . import plots
 from .inspect import frames_of
 from .report import Report
@@ -21,7 +21,7 @@ _MOST_ROWS = 60
 
 def write_page(report: Report, path: Path) -> None:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("trainguard.tools", "."),
+        loader=jinja2.PackageLoader("trainguard.tools.report", "."),
         autoescape=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
         undefined=jinja2.StrictUndefined,

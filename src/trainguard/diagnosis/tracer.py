@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat, tree
-from . import attention
+from ..model import attention
 
 # Its square overflows float32, so the step guard counts it as non-finite.
 HUGE = 1.8e19

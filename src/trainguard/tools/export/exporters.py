@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import compat, tree
-from ..incidents.record import UsageError
+from ... import compat, tree
+from ...incidents.record import UsageError
 
 Example = tuple[Any, ...]
 

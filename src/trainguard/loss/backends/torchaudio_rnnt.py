@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..verdicts import Values, beside
-from .blame import utterances_of
-from .call import Call, Rows, Term, current
-from .patches import Patch
-from .rows import judge_rows, rows_with_bad_tokens
+from ...device import Values, to_device_of
+from ..blame import utterances_of
+from ..call import Call, Rows, Term, current
+from ..patches import Patch
+from ..rows import judge_rows, rows_with_bad_tokens
 
 _MOST_CUDA_LOGITS = 2**31
 
@@ -58,8 +58,8 @@ def _rnnt_loss(
     raw = result[0] if isinstance(result, tuple) else result
     left_out = call.rows_to_leave_out(
         {
-            "bad-token": rows_with_bad_tokens(targets, safe, beside(target_lengths, raw)),
-            "unalignable": raw.isposinf() | beside(logit_lengths <= 0, raw),
+            "bad-token": rows_with_bad_tokens(targets, safe, to_device_of(target_lengths, raw)),
+            "unalignable": raw.isposinf() | to_device_of(logit_lengths <= 0, raw),
         }
     )
     # No gradient mask: it would be a pass over the largest tensor of the step, and with clamped

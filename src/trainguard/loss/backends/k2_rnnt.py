@@ -16,11 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..verdicts import Values
-from .blame import utterances_of
-from .call import Call, Rows, Term, current
-from .patches import Patch
-from .rows import block_gradient, judge_rows, rows_with_bad_tokens, shielded
+from ...device import Values
+from ..blame import utterances_of
+from ..call import Call, Rows, Term, current
+from ..patches import Patch
+from ..rows import block_gradient, judge_rows, rows_with_bad_tokens, shielded
 
 _FIRST_STAGES = ("", "_smoothed", "_pruned", "_joint")
 _signature = functools.cache(inspect.signature)

@@ -20,7 +20,7 @@ from .statistics import Statistics
 _SURVEY_EVERY = 1000
 
 
-class Models:
+class ModelGuard:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self._declared: weakref.WeakKeyDictionary[nn.Module, dict[str, list[Declaration]]]
@@ -124,7 +124,7 @@ class Models:
             self.on_forward()
 
 
-def _release_buffers(reference: weakref.ref[Models]) -> None:
+def _release_buffers(reference: weakref.ref[ModelGuard]) -> None:
     """Lets go of a dead model's buffers."""
     models = reference()
     if models is not None:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from .. import tree
-from ..incidents import dumps
-from .terminal import say, show_table
+from ... import tree
+from ...incidents import dumps
+from ..terminal import say, show_table
 
 
 def frames_of(dump: dumps.Dump, index: int) -> Tensor | None:

@@ -27,7 +27,7 @@ from .view import View
 NOTHING: Any = object()
 
 
-class BatchCheckpoint:
+class BatchGuard:
     def __init__(self, reporter: Reporter) -> None:
         self.reporter = reporter
         self.handover = Handover()

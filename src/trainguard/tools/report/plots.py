@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from ..incidents.codes import CODES
+from ...incidents.codes import CODES
 
 _BINS = 60
 _WINDOW = 256

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..batch.checkpoint import BatchCheckpoint
+from ..batch.guard import BatchGuard
+from ..device import Flag, HostQueue, Values, all_of, any_of, is_finite, to_device_of
+from ..diagnosis.causes import Diagnosis
 from ..incidents.record import Ruling
-from ..model.diagnosis import Diagnosis
 from ..model.findings import conclude
-from ..model.registry import Models
+from ..model.guard import ModelGuard
 from ..model.statistics import Snapshot
 from ..step.window import Contribution, Evidence, Window
-from ..verdicts import Flag, Values, Verdicts, all_of, any_of, beside, is_finite
 from .backward import BackwardPasses, Undo, leaves_of, stand_in_again, zero_gradients
 from .call import Call
 from .judgement import Docket, Judgement
@@ -36,9 +36,9 @@ class _Outcome(NamedTuple):
     rulings: list[Ruling]
 
 
-class LossCheckpoint:
+class LossGuard:
     def __init__(
-        self, batches: BatchCheckpoint, models: Models, window: Window, verdicts: Verdicts
+        self, batches: BatchGuard, models: ModelGuard, window: Window, verdicts: HostQueue
     ) -> None:
         self.batches = batches
         self.reporter = batches.reporter
@@ -186,5 +186,7 @@ class LossCheckpoint:
 
 def _zeroed(loss: Tensor, bad: Flag) -> Tensor:
     if isinstance(bad, Tensor):
-        return loss.masked_fill(beside(bad, loss).squeeze() if bad.dim() else beside(bad, loss), 0)
+        return loss.masked_fill(
+            to_device_of(bad, loss).squeeze() if bad.dim() else to_device_of(bad, loss), 0
+        )
     return loss.masked_fill(torch.ones_like(loss, dtype=torch.bool), 0)

@@ -6,11 +6,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..incidents import journal
-from ..incidents.codes import CODES
-from ..incidents.record import Incident
-from ..incidents.text import count, some
-from .terminal import say, show_table
+from ...incidents import journal
+from ...incidents.codes import CODES
+from ...incidents.record import Incident
+from ...incidents.text import count, some
+from ..terminal import say, show_table
 
 _WORST = 15
 

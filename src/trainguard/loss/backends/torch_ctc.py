@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..verdicts import Values, beside
-from .call import Rows, Term, current
-from .patches import Patch
-from .rows import (
+from ...device import Values, to_device_of
+from ..call import Rows, Term, current
+from ..patches import Patch
+from ..rows import (
     block_gradient,
     ctc_frames_needed,
     judge_rows,
@@ -88,7 +88,7 @@ def _ctc_loss(
 
 def _as_vector(lengths: Any, losses: Tensor) -> Tensor:
     tensor = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)
-    return beside(tensor if tensor.dim() == 1 else tensor.flatten(), losses)
+    return to_device_of(tensor if tensor.dim() == 1 else tensor.flatten(), losses)
 
 
 def _is_well_formed(

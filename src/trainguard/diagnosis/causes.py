@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..incidents.text import describe_module, some
-from .attention import is_padding_mask, is_torch_attention
+from ..model.attention import is_padding_mask, is_torch_attention
 from .tracer import HUGE, Sighting, Tracer, Visit
 
 BAD_INPUT = "bad input"

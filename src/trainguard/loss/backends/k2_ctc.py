@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..incidents.text import count, some
-from ..verdicts import Values
-from .blame import utterances_of
-from .call import Call, RowFault, Rows, Term, current
+from ...device import Values
+from ...incidents.text import count, some
+from ..blame import utterances_of
+from ..call import Call, RowFault, Rows, Term, current
+from ..patches import Patch
+from ..rows import bad_token, unalignable
 from .k2_graphs import graph_count, shortest_path, stray_labels
-from .patches import Patch
-from .rows import bad_token, unalignable
 
 _signature = functools.cache(inspect.signature)
 # Only the segments lead from k2's sorted rows back to the batch, and k2 does not keep them.

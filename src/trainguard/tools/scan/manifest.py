@@ -13,8 +13,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from ..incidents.files import written_atomically
-from ..incidents.record import UsageError
+from ...incidents.files import written_atomically
+from ...incidents.record import UsageError
 
 LINE_LIMIT = 16 * 2**20
 _BLOCK = 2**16

@@ -1,0 +1,1 @@
+"""Explains a fault. Nothing here runs on a clean step."""

@@ -1,0 +1,1 @@
+"""`trainguard report` and `trainguard inspect`."""
