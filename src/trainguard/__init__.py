@@ -3,10 +3,10 @@
 from .batch.layout import Layout
 from .guard import Guard
 from .incidents.dumps import replay
+from .incidents.quarantine import quarantined
 from .incidents.record import GuardError, Incident
 from .settings import Limits
 from .tools.export.check import check_export
-from .tools.quarantine import quarantined
 
 __version__ = "0.1.0"
 

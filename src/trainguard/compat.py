@@ -8,6 +8,7 @@ import functools
 import itertools
 import os
 import sys
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -144,14 +145,34 @@ def after_backward(callback: Callable[[], None]) -> None:
     _torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def backward_id() -> int | None:
+    """Tells one backward pass from another. torch 1.13 does not."""
+    return int(_torch._C._current_graph_task_id()) if TORCH_2 else None
+
+
 def in_backward() -> bool:
     if TORCH_2:
-        return bool(_torch._C._current_graph_task_id() != -1)
+        return backward_id() != -1
     try:
         after_backward(lambda: None)
     except RuntimeError:
         return False
     return True
+
+
+def in_autograd_function() -> bool:
+    """Whether a `Function.forward` is running, as in reentrant checkpointing."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(code.co_name == "forward" and code.co_varnames[:1] == ("ctx",) for code in codes)
+
+
+def caller_variable(name: str, library: str) -> Any:
+    """A variable of the nearest function of `library` that is running, or `None`."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        inside = str(frame.f_globals.get("__name__")).startswith(f"{library}.")
+        if inside and name in frame.f_code.co_varnames:
+            return frame.f_locals.get(name)
+    return None
 
 
 def may_be_checkpointed() -> bool:
@@ -178,6 +199,11 @@ def autocast_state() -> list[tuple[str, torch.dtype]]:
 # Modules
 
 
+def counts_batches(module: nn.Module) -> bool:
+    """Whether it adds to `num_batches_tracked` each time that it updates its statistics."""
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
@@ -196,7 +222,7 @@ class Hooks:
         On torch 1.13 `kwargs` is always empty.
         """
         name = "_forward_hooks" if after else "_forward_pre_hooks"
-        # One key for good: torch.compile recompiles when the keys change.
+        # A hook keeps its key for good, because torch.compile recompiles when the keys change.
         key, table = next(self._keys), getattr(module, name)
         entries: list[tuple[Any, Any]]
         if TORCH_2:
@@ -205,10 +231,11 @@ class Hooks:
             entries = [(table, lambda m, a, *out: function(m, a, {}, *out))]
         for table, value in entries:
             self._entries.append((table, key, value))
-            # This stays: with no hook of the guard's in the table, it changes nothing.
+            # This override is never removed. Without the guard's hooks it changes nothing.
             table.__reduce_ex__ = functools.partial(_reduce_without_guard, table)
-            if TORCH_2 and not after:
-                # TorchScript compiles the `values()`, and a call runs the `items()`.
+            if TORCH_2:
+                # TorchScript finds hooks by `values()` and a call by `items()`, so this hides the
+                # guard's hooks from TorchScript alone.
                 table.values = functools.partial(_values_without_guard, table)
 
     def attach(self) -> None:
@@ -248,7 +275,7 @@ def norms(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
 
 def sum_segments(values: Tensor, sizes: Tensor) -> Tensor:
     reduce = getattr(torch, "segment_reduce", None) or _torch._segment_reduce
-    # Unless "unsafe", it reads the sizes back from the device to check them.
+    # Without `unsafe`, torch reads the sizes back from the device to check them.
     return reduce(values, "sum", lengths=sizes, unsafe=True, initial=0)  # type: ignore[no-any-return]
 
 
@@ -339,12 +366,16 @@ def unwrap_worker_dataset() -> None:
     object.__setattr__(info, "dataset", info.dataset.dataset)
 
 
-def portable_error(error: Exception) -> Any:
-    """From an `except` block: the error in a form that can leave a worker."""
+def portable_error(error: Exception, keep_frames: bool) -> Any:
+    """From an `except` block: the error in a form that can leave a worker.
+
+    A real traceback keeps every calling frame alive, the training loop's too, so it is made text.
+    """
     info = get_worker_info()
-    if info is None:
+    if info is None and keep_frames:
         return error
-    return _torch._utils.ExceptionWrapper(where=f"in DataLoader worker process {info.id}")
+    where = "in the dataset" if info is None else f"in DataLoader worker process {info.id}"
+    return _torch._utils.ExceptionWrapper(where=where)
 
 
 def reraise(error: Any) -> None:

@@ -1,4 +1,4 @@
-"""Brings numbers back from the device: in one blocking read, or later and without waiting."""
+"""Copies numbers from the device to the host: in one blocking read, or later without waiting."""
 
 from __future__ import annotations
 
@@ -12,60 +12,68 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Values = list[NDArray[np.float64]]
-# A verdict that has been read, or one that is still on the device.
+# An answer that the host knows, or a boolean tensor with no axes that is still on the device.
 Flag = Union[bool, Tensor]
+# It gets the values, and whether the training loop is the caller, so that the model may be run.
+Receiver = Callable[[list[Values], bool], object]
 
 # A device's own launch queue holds far fewer steps, so this bounds memory without ever blocking.
-_MOST_IN_FLIGHT = 256
+_MOST_PENDING = 256
 _HOST = torch.device("cpu")
 
 
 def to_device_of(tensor: Tensor, other: Tensor) -> Tensor:
-    """On the other's device. Only a copy to the host has to wait."""
+    """`tensor` on the device of `other`. Only a copy to the host has to wait."""
     device = other.device
     return tensor if tensor.device == device else tensor.to(device, non_blocking=not other.is_cpu)
 
 
-def is_finite(tensor: Tensor) -> Tensor:
-    # Two kernels, where `torch.isfinite` launches four.
-    return tensor.abs() < float("inf")
-
-
-def all_of(flags: Iterable[Flag]) -> Flag:
+def all_of(flags: Iterable[Any]) -> Flag:
     return _combine(flags, torch.logical_and, neutral=True)
 
 
-def any_of(flags: Iterable[Flag]) -> Flag:
+def any_of(flags: Iterable[Any]) -> Flag:
     return _combine(flags, torch.logical_or, neutral=False)
 
 
-def _combine(flags: Iterable[Flag], operation: Callable[..., Tensor], neutral: bool) -> Flag:
+def negate(flag: Any) -> Flag:
+    return ~flag if isinstance(flag, Tensor) else not flag
+
+
+def fails_or(holds: Any, flag: Any) -> Flag:
+    """`not holds or flag`, in one op if both are on the device."""
+    if isinstance(holds, Tensor) and isinstance(flag, Tensor):
+        return holds <= to_device_of(flag, holds)
+    return any_of([negate(holds), flag])
+
+
+def _combine(flags: Iterable[Any], operation: Callable[..., Tensor], neutral: bool) -> Flag:
     result: Flag = neutral
     for flag in flags:
-        if isinstance(flag, Tensor):
-            result = (
-                operation(result, to_device_of(flag, result))
-                if isinstance(result, Tensor)
-                else flag
-            )
-        elif flag != neutral:
-            return flag
+        if not isinstance(flag, Tensor):
+            if bool(flag) != neutral:
+                return not neutral
+        elif isinstance(result, Tensor):
+            result = operation(result, to_device_of(flag, result))
+        else:
+            result = flag
     return result
 
 
 class PendingCopy:
-    """Some tensors on their way to the host, packed into one copy for each device."""
+    """Groups of tensors on their way to the host, packed into one copy for each device."""
 
-    def __init__(self, tensors: Sequence[Tensor], wait: bool) -> None:
-        self._shapes = [(tensor.device, tensor.shape) for tensor in tensors]
+    def __init__(self, groups: Sequence[Sequence[Tensor]], wait: bool) -> None:
+        self._shapes = [[(tensor.device, tensor.shape) for tensor in group] for group in groups]
         self._copies: dict[torch.device, Tensor] = {}
         self._events: list[Any] = []
         parts: dict[torch.device, list[Tensor]] = {}
+        for group in groups:
+            for tensor in group:
+                parts.setdefault(tensor.device, []).append(tensor)
         with torch.no_grad():
-            for tensor, (device, shape) in zip(tensors, self._shapes):
-                parts.setdefault(device, []).append(tensor if len(shape) == 1 else tensor.flatten())
-            for device, flat in parts.items():
-                self._send(_pack(flat, device), device, wait)
+            for device, tensors in parts.items():
+                self._send(_pack(tensors, device), device, wait)
 
     def _send(self, packed: Tensor, device: torch.device, wait: bool) -> None:
         # A non-blocking copy lands in pinned memory, and an event tells when.
@@ -78,43 +86,53 @@ class PendingCopy:
     def has_arrived(self) -> bool:
         return all(event.query() for event in self._events)
 
-    def open(self) -> Values:
+    def values(self) -> list[Values]:
         for event in self._events:
             if not event.query():
                 event.synchronize()
         rest = {device: copy.numpy() for device, copy in self._copies.items()}
-        values = []
-        for device, shape in self._shapes:
-            size = shape.numel()
-            values.append(rest[device][:size].reshape(shape))
-            rest[device] = rest[device][size:]
-        return values
+        groups: list[Values] = []
+        for shapes in self._shapes:
+            groups.append([])
+            for device, shape in shapes:
+                size = shape.numel()
+                groups[-1].append(rest[device][:size].reshape(shape))
+                rest[device] = rest[device][size:]
+        return groups
 
 
-def _pack(flat: list[Tensor], device: torch.device) -> Tensor:
+def _pack(tensors: list[Tensor], device: torch.device) -> Tensor:
+    flat = [tensor if tensor.dim() == 1 else tensor.flatten() for tensor in tensors]
     if len(flat) == 1 and flat[0].dtype == torch.float32 and not flat[0].requires_grad:
         return flat[0]
-    # float64 holds token ids exactly; Apple's devices lack it.
+    # float64 holds token ids exactly, but Apple's devices lack it.
     dtype = torch.float32 if device.type == "mps" else torch.float64
     return torch.cat(flat, out=torch.empty(0, dtype=dtype, device=device))
 
 
+def read(tensors: Sequence[Tensor]) -> Values:
+    """A blocking read outside the queue, for the search after a fault."""
+    return PendingCopy([tensors], wait=True).values()[0]
+
+
 class HostQueue:
+    """Hands copies to their receivers in the order in which they were sent."""
+
     def __init__(self) -> None:
-        self._in_flight: deque[tuple[PendingCopy, Callable[[Values], object]]] = deque()
+        self._pending: deque[tuple[PendingCopy, Receiver]] = deque()
 
-    def read(self, tensors: Sequence[Tensor]) -> Values:
-        """The one intended blocking read. Earlier verdicts are delivered first."""
-        parcel = PendingCopy(tensors, wait=True)
-        self.deliver(wait=True)
-        return parcel.open()
+    def read(self, groups: Sequence[Sequence[Tensor]]) -> list[Values]:
+        """The blocking read of a clean step. Earlier copies are delivered first."""
+        copy = PendingCopy(groups, wait=True)
+        self.deliver(wait=True, in_loop=True)
+        return copy.values()
 
-    def send(self, tensors: Sequence[Tensor], receive: Callable[[Values], object]) -> None:
-        self._in_flight.append((PendingCopy(tensors, wait=False), receive))
+    def send(self, groups: Sequence[Sequence[Tensor]], receive: Receiver) -> None:
+        self._pending.append((PendingCopy(groups, wait=False), receive))
 
-    def deliver(self, wait: bool = False) -> None:
-        """Hand over, in order, what has arrived; with `wait`, everything."""
-        queue = self._in_flight
-        while queue and (wait or len(queue) > _MOST_IN_FLIGHT or queue[0][0].has_arrived()):
-            parcel, receive = queue.popleft()
-            receive(parcel.open())
+    def deliver(self, wait: bool = False, in_loop: bool = False) -> None:
+        """Hand over what has arrived, or with `wait` everything."""
+        queue = self._pending
+        while queue and (wait or len(queue) > _MOST_PENDING or queue[0][0].has_arrived()):
+            copy, receive = queue.popleft()
+            receive(copy.values(), in_loop)

@@ -1,4 +1,4 @@
-"""`Guard` wires the four checkpoints together."""
+"""`Guard` wires the batch, model, loss and step guards together."""
 
 from __future__ import annotations
 
@@ -6,25 +6,29 @@ import os
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import chain
 from multiprocessing.util import Finalize
 from typing import Any, TypeVar, overload
 
 from torch import nn
 
-from .batch.guard import NOTHING, BatchGuard
+from .batch.guard import BatchGuard
 from .batch.layout import Layout
-from .batch.loader import GuardedLoader
+from .batch.load_errors import LoadErrors
+from .batch.loader import LoaderParts, guard_loader
 from .device import HostQueue
 from .incidents.record import Incident, UsageError
 from .incidents.reporter import Reporter
 from .incidents.summary import Summary
 from .loss.decorator import decorate
+from .loss.forward import ForwardPasses
 from .loss.guard import LossGuard
 from .model.guard import ModelGuard
+from .policy import Policy
 from .settings import Limits, Settings, resolve
 from .step.guard import StepGuard
 from .step.optimizers import Optimizers
-from .step.window import Window
+from .tracker import BatchTracker
 
 Model = TypeVar("Model", bound=nn.Module)
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -67,15 +71,18 @@ class Guard:
             "locate": locate,
             "on_incident": on_incident,
         }
-        self._reporter = reporter = Reporter(_settings(self._arguments))
-        self._verdicts = HostQueue()
-        self._batches = BatchGuard(reporter)
-        self._models = ModelGuard(reporter)
-        self._window = window = Window(self._models.parameters)
-        self._optimizers = Optimizers(StepGuard(reporter, self._models, window, self._verdicts))
-        self._losses = LossGuard(self._batches, self._models, window, self._verdicts)
-        self._losses.on_backward = self._optimizers.warn_if_blind
-        self._models.on_forward = self._optimizers.note_forward
+        self._policy = policy = Policy(_settings(self._arguments))
+        self._reporter = reporter = Reporter(policy, BatchTracker(policy))
+        self._queue = queue = HostQueue()
+        batches = BatchGuard(reporter)
+        self._models = models = ModelGuard(reporter)
+        self._steps = steps = StepGuard(
+            reporter, models, queue, lambda: chain(models.parameters(), optimizers.parameters())
+        )
+        self._optimizers = optimizers = Optimizers(steps, models, reporter)
+        self._losses = LossGuard(reporter, queue, batches, models, steps, optimizers)
+        self._loader_parts = LoaderParts(reporter, batches, LoadErrors(reporter), models.training)
+        models.listen(ForwardPasses(reporter, models, steps, optimizers))
         self._left_unguarded = False
         self._closed = False
         self._process: int | None = None
@@ -88,11 +95,11 @@ class Guard:
         return model
 
     def loader(self, loader: Wrapped, *, training: bool | None = None) -> Wrapped:
-        """Stand in for a loader. With `training=None` it follows the guarded model's mode."""
+        """Stand in for a loader. With `training=None` the guard finds out whether it trains."""
         if not self._start():
             return loader
-        is_training = self._models.training if training is None else lambda: bool(training)
-        return GuardedLoader(loader, self._batches, is_training)  # type: ignore[return-value]
+        declared = None if training is None else bool(training)
+        return guard_loader(loader, self._loader_parts, declared)  # type: ignore[return-value]
 
     @overload
     def loss(self, function: Function, *, batch: str | None = None) -> Function: ...
@@ -108,7 +115,7 @@ class Guard:
             return function
         self._flush_at_exit()
         guarded = decorate(function, batch, self._losses)
-        self._models.hook_only_during_losses()
+        self._models.listen(None)
         return guarded
 
     def optimizer(self, optimizer: Wrapped) -> Wrapped:
@@ -121,24 +128,25 @@ class Guard:
     def incidents(self) -> list[Incident]:
         """The most recent incidents, oldest first. It never waits for the device."""
         self._reporter.folder()
-        self._verdicts.deliver()
+        self._queue.deliver()
         return list(self._reporter.recent)
 
     def summary(self) -> Summary:
         """Counts by code and action, and utterances seen and lost. Prints as a table."""
         self._reporter.folder()
-        self._verdicts.deliver(wait=True)
+        self._queue.deliver(wait=True)
         return self._reporter.summary()
 
     def configure(self, **arguments: Any) -> None:
         """Change any of `Guard`'s arguments, say once the command line is parsed."""
         merged = {**self._arguments, **arguments}
         settings = _settings(merged)
-        self._verdicts.deliver(wait=True)
+        self._queue.deliver(wait=True)
         self._arguments = merged
-        self._reporter.configure(replace(settings, mode="off") if self._closed else settings)
+        self._policy.configure(replace(settings, mode="off") if self._closed else settings)
+        self._reporter.follow_limits()
         self._models.follow_mode()
-        if self._left_unguarded and self._reporter.active:
+        if self._left_unguarded and self._policy.active:
             self._reporter.log.once(
                 "was off",
                 "What was wrapped while trainguard was off stays unguarded. "
@@ -147,25 +155,25 @@ class Guard:
 
     def state_dict(self) -> dict[str, Any]:
         """The counters and the budget, for a checkpoint."""
-        self._verdicts.deliver(wait=True)
+        self._queue.deliver(wait=True)
         return self._reporter.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._verdicts.deliver(wait=True)
+        self._queue.deliver(wait=True)
         self._reporter.load_state_dict(state)
 
     def close(self) -> None:
         """Report what is pending, and remove every hook. Wrappers then pass everything on."""
         try:
-            _flush(self._verdicts, self._reporter)
+            _flush(self._queue, self._reporter)
         finally:
             self._closed = True
             self._reporter.close_folder()
-            self._reporter.configure(replace(self._reporter.settings, mode="off"))
-            self._losses.passes.unwind()
+            self._policy.configure(replace(self._policy.settings, mode="off"))
+            self._losses.last_good.forget()
+            self._steps.close()
             self._optimizers.close()
             self._models.detach()
-            self._batches.spare, self._window.evidence = NOTHING, None
 
     def __enter__(self) -> Guard:
         return self
@@ -178,8 +186,8 @@ class Guard:
         return _with_arguments, (self._arguments,)
 
     def _is_on(self) -> bool:
-        self._left_unguarded |= not self._reporter.active and not self._closed
-        return self._reporter.active
+        self._left_unguarded |= not self._policy.active and not self._closed
+        return self._policy.active
 
     def _start(self) -> bool:
         self._flush_at_exit()
@@ -189,7 +197,7 @@ class Guard:
     def _flush_at_exit(self) -> None:
         if self._process != os.getpid():
             self._process = os.getpid()
-            parts = weakref.ref(self._verdicts), weakref.ref(self._reporter)
+            parts = weakref.ref(self._queue), weakref.ref(self._reporter)
             # Unlike atexit, this also runs when a multiprocessing child ends.
             Finalize(None, _flush_if_alive, parts, exitpriority=1)
 
@@ -204,13 +212,13 @@ def _with_arguments(arguments: dict[str, Any]) -> Guard:
     return Guard(**arguments)
 
 
-def _flush(verdicts: HostQueue, reporter: Reporter) -> None:
-    with reporter.log.survives("read the last verdicts"):
-        verdicts.deliver(wait=True)
+def _flush(queue: HostQueue, reporter: Reporter) -> None:
+    with reporter.log.survives("read the last results from the device"):
+        queue.deliver(wait=True)
     reporter.log.flush()
 
 
-def _flush_if_alive(verdicts: weakref.ref[HostQueue], reporter: weakref.ref[Reporter]) -> None:
-    pending, alive = verdicts(), reporter()
+def _flush_if_alive(queue: weakref.ref[HostQueue], reporter: weakref.ref[Reporter]) -> None:
+    pending, alive = queue(), reporter()
     if alive is not None:
         _flush(pending or HostQueue(), alive)

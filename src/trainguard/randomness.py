@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,35 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-# The Mersenne Twister's 624 words and its position.
-_TWISTER_BYTES = 625 * 4
-_last_numpy: tuple[bytes, Any] = (b"", None)
-
-
-def _numpy_state(quick: bool) -> Any:
-    """NumPy's own copy takes 50 times as long as seeing that nothing has been drawn."""
-    global _last_numpy
-    generator = np.random.get_bit_generator() if hasattr(np.random, "get_bit_generator") else None
-    if not quick or type(generator) is not np.random.MT19937:
-        return np.random.get_state()
-    raw = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
-    if raw != _last_numpy[0]:
-        _last_numpy = raw, np.random.get_state()
-    return _last_numpy[1]
-
 
 class RandomState(NamedTuple):
     python: Any
     numpy: Any
     cpu: torch.Tensor
-    # The current device only: asking about the others would open a context on each.
+    # Only the current GPU's state is kept, since asking another GPU would open a context on it.
     cuda: torch.Tensor | None
 
     @classmethod
-    def capture(cls, quick: bool = False) -> RandomState:
-        """`quick` is for every step: it may miss that NumPy used a normal value it had spare."""
+    def capture(cls) -> RandomState:
         cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-        return cls(random.getstate(), _numpy_state(quick), torch.get_rng_state(), cuda)
+        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda)
 
     def restore(self) -> None:
         random.setstate(self.python)

@@ -1,16 +1,15 @@
-"""Modes, limits and environment variables, and the one place that chooses an action."""
+"""`Limits`, and the checks on `Guard`'s arguments and on the environment variables."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .incidents.codes import CODES
-from .incidents.record import Action, Finding, Incident, Ruling, UsageError
+from .incidents.record import Incident, UsageError
 
 if TYPE_CHECKING:
     from .batch.layout import Layout
@@ -81,44 +80,6 @@ class Settings:
     locate: bool = True
     on_incident: Callable[[Incident], object] | None = None
 
-    @cached_property
-    def repairs(self) -> bool:
-        """Whether the guard may zero a gradient."""
-        return not {"repair", "skip"}.isdisjoint([self.mode, *self.overrides.values()])
-
-    @cached_property
-    def may_raise(self) -> bool:
-        return "strict" in (self.mode, *self.overrides.values())
-
-    def mode_for(self, code: str) -> str:
-        return self.overrides.get(code, self.mode)
-
-    def intervenes(self, code: str) -> bool:
-        """Whether a fault of this kind may be kept from taking its course."""
-        return self.mode_for(code) in ("repair", "skip", "strict")
-
-    def action(self, finding: Finding) -> Action | None:
-        """What to do about a finding; `None` to pass over it."""
-        mode = self.mode_for(finding.code)
-        remedy = finding.remedy
-        if mode in ("ignore", "off"):
-            return None
-        if mode == "log":
-            return "raised" if finding.fatal else "logged"
-        if remedy == "logged":
-            # Legitimate set-ups cause these, so only naming the code makes the guard act.
-            if finding.code not in self.overrides:
-                return "logged"
-            if mode != "strict" and finding.on_request is None:
-                return "logged"
-            remedy = finding.on_request or remedy
-        if mode == "strict":
-            return remedy if finding.handled and finding.code not in self.overrides else "raised"
-        return "skipped" if mode == "skip" and remedy != "raised" else remedy
-
-    def rule(self, findings: Iterable[Finding]) -> list[Ruling]:
-        return [Ruling(f, action) for f in findings if (action := self.action(f)) is not None]
-
 
 def resolve(arguments: Mapping[str, Any]) -> Settings:
     """Settings from `Guard`'s arguments and the environment, which wins."""
@@ -146,7 +107,7 @@ def resolve(arguments: Mapping[str, Any]) -> Settings:
         overrides=overrides,
         limits=arguments["limits"] or Limits(),
         layout=arguments["layout"],
-        sync=bool(arguments["sync"]) or "strict" in (mode, *overrides.values()),
+        sync=bool(arguments["sync"]),
         locate=bool(arguments["locate"]),
         on_incident=arguments["on_incident"],
     )

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 Path = tuple[Any, ...]
 _ATOMS = (Tensor, str, int, float, type(None))
+# The limits of `find_tensors`. A list with more entries than a batch has fields holds rows.
+_DEEPEST, _LONGEST, _MOST_FIELDS = 4, 256, 8
 
 
 def is_lhotse(value: object) -> bool:
@@ -48,6 +50,28 @@ def leaves(node: Any, root: bool = True) -> list[Any]:
 
 def tensors(node: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(node) if isinstance(leaf, Tensor)]
+
+
+def find_tensors(
+    node: Any, path: Path = (), root: bool = True, depth: int = _DEEPEST
+) -> list[tuple[Path, Tensor]]:
+    """The tensors near the top of `node`, with their paths, at a cost that suits every step.
+
+    It passes over long containers and lists of plain values, such as a vocabulary.
+    """
+    if isinstance(node, Tensor):
+        return [(path, node)]
+    if not depth or (isinstance(node, (dict, list, tuple)) and len(node) > _LONGEST):
+        return []
+    found = []
+    for key, child in children(node, root) or ():
+        if isinstance(child, Tensor):
+            found.append(((*path, key), child))
+        elif not isinstance(child, _ATOMS):
+            found += find_tensors(child, (*path, key), False, depth - 1)
+        elif isinstance(node, list) and isinstance(child, str) and len(node) > _MOST_FIELDS:
+            break
+    return found
 
 
 def get(node: Any, path: Path) -> Any:

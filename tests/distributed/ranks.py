@@ -90,7 +90,7 @@ def scenario(rank, fault, places, setup="", guard=None, steps=STEPS):
                 with torch.no_grad():
                     ddp.eval()
                     losses = [loss(model, each) for each in validation]
-                    assert len(losses) == 2 + 2 * rank - bool(guard)
+                    assert len(losses) == 2 + 2 * rank
                     ddp.train()
     result = {"model": state(model)[0], "optimizer": state(optimizer)[0], "trained": trained}
     if guard:

@@ -182,7 +182,8 @@ def test_loss_rows_that_are_not_batch_rows(make_guard, rows):
     assert same(clean, state(*train(batches(), loss=loss)))
     guard = make_guard()
     assert finite(train([with_fault(batch_of(), "unalignable")], guard, loss=loss)[0])
-    assert seen(guard) == [("unalignable", "dropped")]
+    # Only a batch that is repeated whole shows which row is whose.
+    assert seen(guard) == [("unalignable", "dropped", *["batch 1 row 1"] * (len(rows) == 8))]
     assert guard.incidents[0].details["loss_rows"] == [i for i, row in enumerate(rows) if row == 1]
 
 

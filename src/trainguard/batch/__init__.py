@@ -1,1 +1,1 @@
-"""The first checkpoint: batches, on the host."""
+"""The batch guard: reads, checks and repairs each batch on the host."""

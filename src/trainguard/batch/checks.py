@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,84 +11,83 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..incidents.record import Action, Finding
+from ..incidents.findings import Action, Fault, Finding, Utterance, group_faults, ids_of
 from ..incidents.text import some
+from .cuts.names import name_of_track
+from .cuts.noise import is_out_of_range
 from .pairing import check_pairing, check_spans
-from .rules import Fault, Rules
-from .view import View
+from .rules import Rules
+from .view import BatchView
 
-_DID: dict[tuple[str, Action], str] = {
-    ("bad-length", "repaired"): "Clamped the length.",
-    ("non-finite-input", "repaired"): "Rewrote the padding.",
-}
+# A fault in padding that belongs to no utterance is given this index.
+_NO_UTTERANCE = -1
+_REPAIRS = {"bad-length": "Clamped the length.", "non-finite-input": "Rewrote the padding."}
 
 
-def check(view: View, rules: Rules, position: str, empty_is_fatal: bool) -> list[Finding]:
-    faults: dict[int, list[Fault]] = {}
+def check(view: BatchView, rules: Rules, batch_name: str, needs_tokens: bool) -> list[Finding]:
+    """`needs_tokens` says that a loss is in use which rejects a batch with no token at all."""
+    faults: list[Fault] = []
     rows, width = view.row_count, view.width
     sound = []
-    for index, (row, start, length) in enumerate(zip(view.rows, view.starts, view.lengths)):
-        if not 0 <= row < rows:
-            found = f"points at row {row} of {rows}"
-            faults[index] = [Fault("supervision-mismatch", "dropped", found)]
+    for index, each in enumerate(view.utterances):
+        if not 0 <= each.row < rows:
+            found = f"points at row {each.row} of {rows}"
+            faults.append(Fault("supervision-mismatch", "dropped", found, index))
             continue
-        span = rules.span(start, length, width)
-        if view.texts:
-            text = rules.text(view.texts[index])
-        else:
-            text = (
-                rules.tokens(view.token_counts[index], view.token_width)
-                if view.token_counts
-                else None
-            )
+        span = None if view.lengths_guessed else rules.span(each.start, each.length, width)
+        text = None
+        if view.has_texts:
+            text = rules.text(each.transcript)
+        elif each.token_count is not None:
+            text = rules.tokens(each.token_count, view.token_width)
         if span or text:
-            faults[index] = [fault for fault in (span, text) if fault]
-        if length > 0 and 0 <= start < width:
+            faults += [fault._replace(at=index) for fault in (span, text) if fault]
+        if each.length > 0 and 0 <= each.start < width:
             sound.append(index)
-    for index, fault in _value_faults(view, rules, sound):
-        faults.setdefault(index, []).append(fault)
+    faults += _value_faults(view, rules, sound)
 
-    findings = _merge(view, faults) if faults else []
-    if faults and empty_is_fatal:
-        _condemn_if_all_empty(view, findings)
+    findings = _findings(view, rules, faults, needs_tokens) if faults else []
     if not view.one_to_one:
-        findings += check_pairing(view, position)
-    elif view.fields.starts is not None and len(sound) == len(view.lengths):
+        findings += check_pairing(view, batch_name)
+    elif view.fields.starts is not None and len(sound) == len(view.utterances):
         findings += check_spans(view, rules)
     return findings
 
 
 def has_nan(tensors: list[Tensor]) -> bool:
-    # Not inf: an unknown batch may hold an additive mask.
+    """An unknown batch may hold an additive mask, so inf does not count."""
     floats = [t for t in tensors if t.is_floating_point() and t.numel() and not t.is_sparse]
     return any(np.isnan(_number(tensor.detach().amax())) for tensor in floats)
 
 
-def _value_faults(view: View, rules: Rules, sound: list[int]) -> Iterator[tuple[int, Fault]]:
-    """Index -1 stands for padding that no utterance owns."""
+def _value_faults(view: BatchView, rules: Rules, sound: list[int]) -> Iterator[Fault]:
     if not view.inputs.numel() or view.inputs.is_complex():
         return
     inputs = view.inputs.detach() if view.inputs.requires_grad else view.inputs
-    # aminmax is the fastest, but copies what is not contiguous.
+    # aminmax is the fastest way, but it copies a tensor that is not contiguous.
     low, high = torch.aminmax(inputs) if inputs.is_contiguous() else (inputs.amin(), inputs.amax())
     clean = rules.in_range(_number(low), _number(high))
     data = _on_host(view.by_row_and_time(inputs))
-    spans = {i: (view.rows[i], view.starts[i], view.starts[i] + view.lengths[i]) for i in sound}
-    for index in _may_be_constant(data, spans) if clean else sound:
-        row, start, end = spans[index]
-        fault = rules.values(data[row, start:end])
+    utterances = {index: view.utterances[index] for index in sound}
+    for index in _may_be_constant(data, utterances) if clean else sound:
+        fault = rules.values(_frames(data, utterances[index]))
         if fault is not None:
-            yield index, fault
+            yield fault._replace(at=index)
     if clean:
         return
     for row, frames in enumerate(data):
         if rules.in_range(float(frames.min()), float(frames.max())):
             continue
-        own = [index for index in sound if spans[index][0] == row]
-        inside = (frames[spans[index][1] : spans[index][2]] for index in own)
+        own = [index for index, each in utterances.items() if each.row == row]
+        inside = (_frames(data, utterances[index]) for index in own)
         if all(rules.in_range(float(part.min()), float(part.max())) for part in inside):
             found = "has NaN, inf or a huge value in its padding"
-            yield own[0] if own else -1, Fault("non-finite-input", "repaired", found)
+            at = own[0] if own else _NO_UTTERANCE
+            yield Fault("non-finite-input", "repaired", found, at, own=False)
+
+
+def _frames(data: NDArray[Any], utterance: Utterance) -> NDArray[Any]:
+    return data[utterance.row, utterance.start : utterance.start + utterance.length]
 
 
 def _number(scalar: Any) -> float:
@@ -99,51 +99,65 @@ def _on_host(inputs: Tensor) -> NDArray[Any]:
     return (inputs.float() if inputs.dtype == torch.bfloat16 else inputs).numpy()
 
 
-def _may_be_constant(data: NDArray[Any], spans: dict[int, tuple[int, int, int]]) -> list[int]:
+def _may_be_constant(data: NDArray[Any], utterances: dict[int, Utterance]) -> list[int]:
     """One value from three frames of each utterance clears nearly all, without a second pass."""
     width, rest, value = data.shape[1], (0,) * (data.ndim - 2), data.item
     suspects = []
-    for index, (row, start, end) in spans.items():
-        last = min(end, width) - 1
+    for index, each in utterances.items():
+        row, start, last = each.row, each.start, min(each.start + each.length, width) - 1
         first = value(row, start, *rest)
         if first == value(row, (start + last) // 2, *rest) == value(row, last, *rest):
             suspects.append(index)
     return suspects
 
 
-def _merge(view: View, faults: dict[int, list[Fault]]) -> list[Finding]:
-    """One finding for each kind of fault."""
-    kinds: dict[tuple[str, Action], dict[int, str]] = {}
-    for index, own in sorted(faults.items()):
-        for fault in own:
-            kinds.setdefault((fault.code, fault.remedy), {})[index] = fault.found
+def _findings(
+    view: BatchView, rules: Rules, faults: list[Fault], needs_tokens: bool
+) -> list[Finding]:
+    utterances = {
+        **dict(enumerate(view.utterances)),
+        _NO_UTTERANCE: Utterance("a row", proven=False),
+    }
+    dropped = {fault.at for fault in faults if fault.remedy == "dropped"}
     findings = []
-    for (code, remedy), found in kinds.items():
-        rows = tuple(index for index in found if index >= 0)
-        origins = tuple(view.origins[index] for index in rows)
-        phrases = [f"{view.origins[i].id if i >= 0 else 'a row'} {s}" for i, s in found.items()]
-        dropped = "Dropped it." if len(rows) == 1 else f"Dropped these {len(rows)}."
-        innocent = remedy == "logged" or (code, remedy) == ("non-finite-input", "repaired")
-        findings.append(
-            Finding(
-                code,
-                some(phrases, separator="; ") + ".",
-                remedy,
-                _DID.get((code, remedy), dropped),
-                fix="Pad with a finite value." if innocent and remedy == "repaired" else None,
-                origins=origins,
-                culprits=() if innocent else origins,
-                rows=rows,
-                on_request="dropped" if remedy == "logged" else None,
-            )
+    for finding in group_faults(sorted(faults, key=lambda fault: fault.at), utterances):
+        code, remedy = finding.code, finding.remedy
+        rows = tuple(index for index in finding.rows if index != _NO_UTTERANCE)
+        wording: dict[Action, str] = {"dropped": f"Dropped these {len(rows)}."} if rows[1:] else {}
+        if remedy == "repaired":
+            wording["repaired"] = _REPAIRS[code]
+        finding = replace(
+            finding,
+            rows=rows,
+            wording=wording,
+            on_request="dropped" if remedy == "logged" else None,
         )
+        is_the_rest = len(dropped.union(rows)) == len(view.utterances)
+        if (code, remedy) == ("non-finite-input", "repaired"):
+            finding = replace(finding, fix="Pad with a finite value.")
+        elif code == "non-finite-input" and view.mixes:
+            finding = _with_noise_blamed(finding, view, rules.limits.max_abs)
+        elif (code, remedy) == ("empty-text", "logged") and needs_tokens and is_the_rest:
+            why = "That leaves no token in the batch, which k2's RNN-T loss rejects."
+            found = f"{finding.found} {why}"
+            finding = replace(finding, found=found, remedy="skipped", on_request=None)
+        findings.append(finding)
     return findings
 
 
-def _condemn_if_all_empty(view: View, findings: list[Finding]) -> None:
-    dropped = {row for finding in findings if finding.remedy == "dropped" for row in finding.rows}
-    for finding in findings:
-        covers_the_rest = len(dropped.union(finding.rows)) == len(view.lengths)
-        if (finding.code, finding.remedy) == ("empty-text", "logged") and covers_the_rest:
-            finding.found += " That leaves no token in the batch, which k2's RNN-T loss rejects."
-            finding.remedy, finding.on_request, finding.did = "skipped", None, ""
+def _with_noise_blamed(finding: Finding, view: BatchView, max_abs: float) -> Finding:
+    """A mixed row is blamed on those of its cuts that are non-finite when loaded alone."""
+    speech, noise = [], []
+    for index in finding.rows:
+        mix = view.mixes.get(index)
+        if mix is None or is_out_of_range(mix.speech, max_abs):
+            speech.append(view.utterances[index])
+        if mix is not None:
+            noise += [name_of_track(each) for each in mix.noise if is_out_of_range(each, max_abs)]
+    found = finding.found
+    if noise:
+        found += f" The mixed-in noise {some(ids_of(noise))} is non-finite by itself."
+    elif len(speech) < len(finding.rows):
+        found += " Some of that speech is finite by itself, so the cause is what was mixed in."
+    blamed = (*speech, *noise)
+    return replace(finding, found=found, named=blamed, culprits=blamed)

@@ -1,199 +1,209 @@
-"""Takes one batch through reading, checking, ruling and repair."""
+"""Takes one batch through reading, checking, deciding and repair."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .. import tree
 from ..incidents.dumps import Dump
-from ..incidents.record import Finding, Origin, Ruling, UsageError
+from ..incidents.findings import Finding, Utterance, sentence_for
+from ..incidents.record import UsageError
 from ..incidents.reporter import Reporter
-from ..incidents.ticket import Ticket
 from ..randomness import RandomState
+from ..tracker import BatchInfo
 from .checks import check, has_nan
-from .cuts import Provenance
-from .handover import Handover
-from .history import History
-from .recognise import read_view
+from .cuts.names import Provenance
+from .expected import ExpectedShape
+from .layouts import read_view
 from .repair import Plan, make_plan, rebuild
 from .rules import Rules
-from .view import View
+from .view import BatchView
 
-# Stands for a batch of which nothing is left. `None` could be a user's batch.
+# It stands for a batch of which nothing is left, since `None` could be a user's batch.
 NOTHING: Any = object()
+FILLED = "A copy of a good row takes the place of each, so that all ranks keep their shapes."
+
+
+class Checked(NamedTuple):
+    # The batch itself, a repaired one, or `NOTHING`.
+    batch: Any
+    utterances: tuple[Utterance, ...]
+
+
+class Options(NamedTuple):
+    """What the caller can do with a faulty batch."""
+
+    # If not, a batch of which nothing would be left runs as it is.
+    can_skip: bool = True
+    # If not, other arguments have a row for each of its rows, so it runs whole or not at all.
+    can_drop: bool = True
+    # This is evaluation on many ranks, which may gather a result for each row.
+    gathers: bool = False
+    # A sentence on what runs in place of a skipped batch.
+    replacement: str = ""
 
 
 class BatchGuard:
     def __init__(self, reporter: Reporter) -> None:
-        self.reporter = reporter
-        self.handover = Handover()
-        # The last good training batch.
-        self.spare: Any = NOTHING
-        # The loss function that it is good for: another may take other batches.
-        self.spare_owner: int | None = None
-        # A loss that rejects a batch with no token at all has been called.
-        self.empty_is_fatal = False
+        self._reporter, self._policy = reporter, reporter.policy
+        self._loss_needs_tokens = False
         self._told_of_spans = False
 
-    def spare_for(self, function: object) -> Any:
-        return self.spare if self.spare_owner == id(function) else NOTHING
+    def require_tokens(self) -> None:
+        """A loss is in use that rejects a batch with no token at all."""
+        self._loss_needs_tokens = True
 
     def read(
-        self, batch: Any, history: History, provenance: Provenance | None = None
-    ) -> View | None:
-        log = self.reporter.log
+        self, batch: Any, expected: ExpectedShape, provenance: Provenance | None = None
+    ) -> BatchView | None:
+        """`None` unless the layout is certain. Raises `UsageError` if a `Layout` does not fit."""
         try:
-            view = read_view(batch, self.reporter.settings.layout, provenance)
+            view = read_view(batch, self._policy.settings.layout, provenance)
         except UsageError:
             raise
         except Exception as error:
-            log.trouble("read a batch", error)
+            self._reporter.log.trouble("read a batch", error)
             return None
-        if view is not None and (not view.doubtful or history.knows(view)):
-            return view
-        log.once(
-            "layout",
-            f"trainguard does not know the layout of this {type(batch).__name__} batch, and "
-            "checks it only for NaN. Describe it with Guard(layout=trainguard.Layout(...)).",
-        )
-        return None
+        return view if view is None or not view.ambiguous or expected.settles(view) else None
 
-    def may_read(self, batch: Any) -> bool:
-        """Checking a batch on a device means waiting for the device."""
+    def may_read(self, batch: Any, warn: bool = True) -> bool:
+        """Checking a batch that is on a device means waiting for the device."""
         elsewhere = off_host(batch)
-        if not elsewhere or (self.reporter.settings.sync and not elsewhere[0].is_meta):
+        if not elsewhere or (self._policy.sync and not elsewhere[0].is_meta):
             return True
-        self.reporter.log.once(
-            "device",
-            "trainguard does not check batches that are already on a device when sync=False. "
-            "Wrap a loader that yields them on the host.",
-        )
+        if warn:
+            self._reporter.log.once(
+                "device",
+                "trainguard does not check batches that are already on a device when sync=False. "
+                "Wrap a loader that yields them on the host.",
+            )
         return False
 
-    def inspect(
+    def check(
         self,
         batch: Any,
-        view: View | None,
-        ticket: Ticket,
-        history: History,
-        can_skip: bool = True,
-    ) -> Any:
-        """The batch itself, a repaired one, or `NOTHING`. Fills in the ticket."""
-        rulings: list[Ruling] = []
-        result = batch
-        with self.reporter.log.survives("check a batch"):
-            result, rulings = self._rule(batch, view, ticket, history)
-        if result is NOTHING and not can_skip:
-            result, rulings = batch, [Ruling(finding, "logged") for finding, _ in rulings]
-        if rulings:
-            self.reporter.report(ticket, rulings, lambda: dump_of(batch, view))
-        return result
+        view: BatchView | None,
+        info: BatchInfo,
+        expected: ExpectedShape,
+        options: Options,
+    ) -> Checked:
+        """The utterances of `view` must have their names already."""
+        checked = Checked(batch, view.utterances if view else ())
+        findings: list[Finding] = []
+        with self._reporter.log.survives("check a batch"):
+            findings_so_far = self._find(batch, view, info, expected)
+            if findings_so_far:
+                decided = self._decide(findings_so_far, info, options)
+                checked, findings = self._apply(checked, view, decided, expected, options)
+        if findings:
+            self._reporter.report([info], findings, lambda _: dump_of(batch, view))
+        return checked
 
-    def _rule(
-        self, batch: Any, view: View | None, ticket: Ticket, history: History
-    ) -> tuple[Any, list[Ruling]]:
-        settings = self.reporter.settings
-        findings = self._find(batch, view, ticket, history)
-        if not findings:
-            return batch, []
-        rulings = [r for r in settings.rule(findings) if not self._is_old_news(r, ticket)]
-        actions = {action for _, action in rulings}
-        if "raised" in actions or actions <= {"logged"}:
-            return batch, rulings
-        if view is not None and "skipped" not in actions:
-            plan = make_plan(view, rulings, settings.limits.max_abs, history.tight)
-            if plan.keep:
-                return self.apply(batch, view, plan, ticket), rulings
-        return NOTHING, [Ruling(f, a if a == "logged" else "skipped") for f, a in rulings]
-
-    def apply(self, batch: Any, view: View, plan: Plan, ticket: Ticket) -> Any:
-        repaired = rebuild(batch, view, plan)
-        after = read_view(repaired, self.reporter.settings.layout, None)
-        if after is None or after.malformed:
+    def rebuilt(self, batch: Any, view: BatchView, plan: Plan, expected: ExpectedShape) -> Checked:
+        repaired = rebuild(batch, view, plan, expected)
+        after = read_view(repaired, self._policy.settings.layout)
+        if after is None or after.malformed or len(after.utterances) != len(plan.keep):
             raise ValueError("the repaired batch does not fit its own layout")
-        describe(ticket, replace(after, origins=[view.origins[index] for index in plan.keep]))
-        return repaired
+        names = (view.utterances[index] for index in plan.keep)
+        return Checked(repaired, tuple(map(Utterance.named_as, after.utterances, names)))
 
     def _find(
-        self, batch: Any, view: View | None, ticket: Ticket, history: History
+        self, batch: Any, view: BatchView | None, info: BatchInfo, expected: ExpectedShape
     ) -> list[Finding]:
         if view is None:
+            self._reporter.log.once(
+                "layout",
+                f"trainguard does not know the layout of this {type(batch).__name__} batch, and "
+                "checks it only for NaN. Describe it with Guard(layout=trainguard.Layout(...)).",
+            )
             if not has_nan(tree.tensors(batch)):
                 return []
-            return [Finding("non-finite-input", f"{ticket.position} holds NaN.", "skipped")]
-        describe(ticket, view)
-        bad_shape = history.check(view)
+            return [Finding("non-finite-input", f"{info.name} holds NaN.", "skipped")]
+        bad_shape = expected.check(view)
         if bad_shape is not None:
             return [bad_shape]
-        if not view.lengths and not view.row_count:
+        if not view.utterances and not view.row_count:
             return [Finding("bad-shape", "the batch has no rows.", "skipped")]
-        rules = Rules(self.reporter.settings.limits, view.kind)
-        findings = check(view, rules, ticket.position, self.empty_is_fatal)
+        rules = Rules(self._policy.limits, view.kind)
+        findings = check(view, rules, info.name, self._loss_needs_tokens)
         # Lengths that do not fit may mean that this batch's axes are the wrong way round.
-        if sum(len(f.rows) for f in findings if f.code == "bad-length") * 2 <= len(view.lengths):
-            history.learn(view)
+        if sum(len(f.rows) for f in findings if f.code == "bad-length") * 2 <= len(view.utterances):
+            expected.learn(batch, view)
         return findings
 
-    def _is_old_news(self, ruling: Ruling, ticket: Ticket) -> bool:
-        code = ruling.finding.code
-        if ruling.action != "logged":
+    def _decide(self, findings: list[Finding], info: BatchInfo, options: Options) -> list[Finding]:
+        if options.gathers:
+            decided = self._policy.decide_for_gather(findings)
+        else:
+            decided = self._policy.decide(findings, options.can_skip)
+        return [finding for finding in decided if not self._was_logged(finding, info)]
+
+    def _was_logged(self, finding: Finding, info: BatchInfo) -> bool:
+        if finding.action != "logged":
             return False
-        if code != "span-mismatch":
-            return code in ticket.reported
+        if finding.code != "span-mismatch":
+            return finding.code in info.reported
         told, self._told_of_spans = self._told_of_spans, True
         return told
 
+    def _apply(
+        self,
+        given: Checked,
+        view: BatchView | None,
+        findings: list[Finding],
+        expected: ExpectedShape,
+        options: Options,
+    ) -> tuple[Checked, list[Finding]]:
+        """The result, and the findings with the actions that were really taken."""
+        actions = {finding.action for finding in findings}
+        if "raised" in actions or actions <= {"logged"}:
+            return given, findings
+        if view is not None and "skipped" not in actions:
+            plan = make_plan(view, findings, self._policy.limits.max_abs, options.gathers)
+            if plan.keep and (options.can_drop or "dropped" not in actions):
+                repaired = self.rebuilt(given.batch, view, plan, expected)
+                note = FILLED if options.gathers else ""
+                return repaired, [_also(f, note) if f.drops else f for f in findings]
+        if not options.can_skip:
+            return given, [replace(finding, action="logged") for finding in findings]
+        skipped = [f if f.action == "logged" else replace(f, action="skipped") for f in findings]
+        return Checked(NOTHING, ()), [_also(f, options.replacement) for f in skipped]
+
+
+def _also(finding: Finding, sentence: str) -> Finding:
+    if not sentence or finding.action not in ("dropped", "skipped"):
+        return finding
+    return replace(finding, wording={finding.action: f"{sentence_for(finding)} {sentence}"})
+
 
 def off_host(batch: Any) -> list[Tensor]:
-    return [tensor for tensor in tree.tensors(batch) if not tensor.is_cpu]
+    return [tensor for _, tensor in tree.find_tensors(batch) if not tensor.is_cpu]
 
 
-def describe(ticket: Ticket, view: View) -> None:
-    """Give every utterance of the view an origin, and copy what the loss will need."""
-    known: Sequence[Origin] = view.origins
-    if len(known) != len(view.lengths):
-        known = [Origin("")] * len(view.lengths)
-    rows = view.rows if len(view.rows) == len(known) else range(len(known))
-    view.origins = ticket.origins = [
-        origin if origin.id else Origin(f"{ticket.position} row {row}", positional=True)
-        for origin, row in zip(known, rows)
-    ]
-    ticket.rows, ticket.starts = view.rows, view.starts
-    ticket.lengths, ticket.token_counts = view.lengths, view.token_counts
+def with_utterances(view: BatchView, utterances: Sequence[Utterance]) -> BatchView:
+    return replace(view, utterances=tuple(utterances))
 
 
-def dump_of(batch: Any, view: View | None, random_state: RandomState | None = None) -> Dump:
-    dump = Dump(batch, random_state or RandomState.capture())
+def dump_of(batch: Any, view: BatchView | None, random_state: RandomState | None = None) -> Dump:
+    random_state = random_state or RandomState.capture()
     if view is None or view.malformed:
-        return dump
-    dump.inputs = {
+        return Dump(batch, random_state)
+    inputs = {
         "path": list(view.fields.inputs),
         "batch_axis": view.batch_axis,
         "time_axis": view.time_axis,
     }
-    for index, origin in enumerate(view.origins):
-        dump.utterances.append(
-            {
-                "id": origin.id,
-                "row": view.rows[index],
-                "start": view.starts[index],
-                "length": view.lengths[index],
-                "text": view.texts[index] if view.texts else _tokens(batch, view, index),
-            }
-        )
-    return dump
+    utterances = [
+        {"id": u.id, "row": u.row, "start": u.start, "length": u.length, "text": _text(view, u)}
+        for u in view.utterances
+    ]
+    return Dump(batch, random_state, utterances, inputs)
 
 
-def _tokens(batch: Any, view: View, index: int) -> str | None:
-    if view.fields.targets is None or not view.token_counts:
-        return None
-    targets, count = tree.get(batch, view.fields.targets), view.token_counts[index]
-    if getattr(targets, "ndim", None) == 1:
-        tokens = targets[sum(view.token_counts[:index]) :][:count]
-    else:
-        tokens = targets[index][: max(count, 0)]
-    return " ".join(map(str, tokens.tolist() if hasattr(tokens, "tolist") else tokens))
+def _text(view: BatchView, utterance: Utterance) -> Any:
+    transcript = utterance.transcript
+    return transcript if view.has_texts or transcript is None else " ".join(map(str, transcript))

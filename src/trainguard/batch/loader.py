@@ -5,18 +5,31 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
-from typing import Any
-
-from torch.utils.data import IterableDataset
+from typing import Any, NamedTuple
 
 from .. import compat, tree
-from ..incidents.record import Finding, GuardError, Ruling
-from ..incidents.text import describe_error, some
-from ..incidents.ticket import Ticket
-from .fetch import Fetched, Fetcher, Notes, SampledStream, WorkerInit, unchanged
-from .guard import NOTHING, BatchGuard
-from .history import History
+from ..incidents.findings import Action, Finding
+from ..incidents.record import GuardError
+from ..incidents.reporter import Reporter
+from ..incidents.text import describe_error
+from ..tracker import BatchInfo, Source
+from .cuts.manifests import Manifests
+from .expected import ExpectedShape
+from .fetch import Fetched, FetchOptions, Notes, with_fetcher
+from .guard import FILLED, NOTHING, BatchGuard, Checked, Options, with_utterances
+from .load_errors import LoadErrors
+from .repair import Plan
+from .replacement import LastGoodBatch
+from .select import select
+
+
+class LoaderParts(NamedTuple):
+    """What all the loaders of one guard share."""
+
+    reporter: Reporter
+    batches: BatchGuard
+    load_errors: LoadErrors
+    model_in_training: Callable[[], bool]
 
 
 class GuardedLoader:
@@ -24,10 +37,8 @@ class GuardedLoader:
 
     _feed: _Feed
 
-    def __init__(self, loader: Any, batches: BatchGuard, training: Callable[[], bool]) -> None:
-        if isinstance(loader, GuardedLoader) and loader._feed.batches is batches:
-            loader = loader._feed.loader
-        vars(self)["_feed"] = _Feed(loader, batches, training)
+    def __init__(self, loader: Any, parts: LoaderParts, training: bool | None) -> None:
+        vars(self)["_feed"] = _Feed(loader, parts, training)
 
     def __iter__(self) -> Iterator[Any]:
         return self._feed.start()
@@ -44,177 +55,251 @@ class GuardedLoader:
         setattr(self._feed.loader, name, value)
 
 
+class GuardedIterator(GuardedLoader):
+    """For a loader that is its own iterator, such as a generator or `iter(loader)`."""
+
+    def __iter__(self) -> Iterator[Any]:
+        # Some loaders, such as DALI's, start their next epoch here.
+        vars(self)["_epoch"] = self._feed.start(continues=vars(self).get("_epoch"))
+        return self
+
+    def __next__(self) -> Any:
+        if "_epoch" not in vars(self):
+            iter(self)
+        return next(vars(self)["_epoch"])
+
+
+def guard_loader(loader: Any, parts: LoaderParts, training: bool | None) -> GuardedLoader:
+    if isinstance(loader, GuardedLoader) and loader._feed.parts is parts:
+        loader = loader._feed.loader
+    kind = GuardedIterator if isinstance(loader, Iterator) else GuardedLoader
+    return kind(loader, parts, training)
+
+
 def keep_count(loader: Any) -> Any:
     """For trainers that plan by `len(loader)`: a lost training batch still takes its turn."""
     if isinstance(loader, GuardedLoader):
-        # lhotse's loaders have no length, and so nobody can plan by it.
-        with suppress(TypeError, NotImplementedError):
-            loader._feed.keeps_count = len(loader) > 0
+        loader._feed.keep_count()
     return loader
 
 
-class _Epoch(Iterator[Any]):
-    """Not a generator, which would end the epoch in silence for a user who catches an error."""
-
-    def __init__(self, advance: Callable[[], Any]) -> None:
-        self._advance = advance
-
-    def __next__(self) -> Any:
-        return self._advance()
+class _Loaded(NamedTuple):
+    info: BatchInfo
+    checked: Checked
+    # How many rows the user's loader meant it to have, if that is known.
+    rows: int | None = None
+    # What the user's loader gave, if the checks left nothing of it.
+    original: Any = NOTHING
 
 
 class _Feed:
-    def __init__(self, loader: Any, batches: BatchGuard, training: Callable[[], bool]) -> None:
+    """What one guarded loader keeps from epoch to epoch."""
+
+    def __init__(self, loader: Any, parts: LoaderParts, training: bool | None) -> None:
         self.loader: Any = loader
+        self.parts = parts
+        self.source = Source(training, Manifests(loader).look_up)
+        self.expected = ExpectedShape()
+        self.last_good = LastGoodBatch(parts.reporter.log)
         self.keeps_count = False
-        self.batches = batches
-        self._reporter = batches.reporter
-        self._training = training
-        self._history = History()
         self._inner: Any = None
-        self._spare: tuple[Any, Ticket] | None = None
 
-    def start(self) -> Iterator[Any]:
-        if not self._reporter.active:
+    def keep_count(self) -> None:
+        # lhotse's loaders have no length, and so nobody can plan by it.
+        with suppress(TypeError, NotImplementedError):
+            self.keeps_count = len(self.loader) > 0
+
+    def start(self, continues: Iterator[Any] | None = None) -> Iterator[Any]:
+        reporter = self.parts.reporter
+        if not reporter.policy.active:
             return iter(self.loader)  # type: ignore[no-any-return]
-        self.batches.handover.forget_waiting()
-        self._inner = _with_fetcher(self.loader, self._inner)
-        return _Epoch(partial(self._advance, iter(self._inner), [], deque()))
+        raises = not reporter.policy.intervenes("load-error")
+        options = FetchOptions(reporter.policy.limits.max_abs, raises)
+        self._inner = with_fetcher(self.loader, self._inner, options)
+        batches = iter(self._inner)
+        if isinstance(continues, _Epoch) and continues.batches is batches:
+            return continues
+        self.parts.load_errors.read_journals()
+        reporter.tracker.handouts.start_epoch(self.source)
+        return _Epoch(self, batches)
 
-    def _advance(
-        self, source: Iterator[Any], owed: list[Ticket], ready: deque[tuple[Any, Ticket]]
-    ) -> Any:
-        # Every rank must run as many steps as its peers, and cannot ask them: a collective would
-        # hang where only some ranks iterate. So a lost batch is replaced, never left out.
-        many_ranks = compat.world_size() > 1
-        replaces = self._reporter.settings.repairs and (many_ranks or self.keeps_count)
-        while not ready:
-            checked = self._next(source)
-            if checked is None:
-                if owed and many_ranks:
-                    self._give_up(owed[-1])
+
+class _Epoch(Iterator[Any]):
+    """A generator would end the epoch in silence for a user who catches an error."""
+
+    def __init__(self, feed: _Feed, batches: Iterator[Any]) -> None:
+        self.batches = batches
+        self._feed, self._parts = feed, feed.parts
+        self._reporter = feed.parts.reporter
+        self._policy, self._tracker = self._reporter.policy, self._reporter.tracker
+        self._ready: deque[_Loaded] = deque()
+        # The lost batches that wait for a good one to take their place.
+        self._owed: list[_Loaded] = []
+        self._good_rows: int | None = None
+        # How many batches in a row failed to load at all, and the ids quarantined for them.
+        self._failed = 0
+        self._blamed: list[str] = []
+
+    def __next__(self) -> Any:
+        if not self._policy.active and not self._ready:
+            return self._unguarded()
+        while not self._ready:
+            loaded = self._load()
+            if loaded is not None:
+                self._queue(loaded)
+            elif self._owed and compat.world_size() > 1:
+                self._without_good_batch()
+            else:
+                self._tracker.handouts.end_epoch(self._feed.source)
                 raise StopIteration
-            batch, ticket = checked
-            if replaces and ticket.account.training:
-                if batch is NOTHING:
-                    owed.append(ticket)
-                else:
-                    self._spare = self._copy(batch, many_ranks), ticket
-                    self.batches.spare = self._spare[0]
-                while owed and self._spare is not None:
-                    repeat = self._spare[1].again(owed.pop(0).account)
-                    repeat.void = not many_ranks
-                    ready.append((self._copy(self._spare[0], many_ranks), repeat))
-            if batch is not NOTHING:
-                ready.append(checked)
-        batch, ticket = ready.popleft()
-        self.batches.handover.give(batch, ticket)
-        self._reporter.begin(ticket)
+        info, (batch, utterances), *_ = self._ready.popleft()
+        self._tracker.hand_out(info, batch, utterances)
+        self._reporter.note_in_flight(info.step, utterances)
         return batch
 
-    def _copy(self, batch: Any, trains_again: bool) -> Any:
-        with self._reporter.log.survives("keep a copy of a batch"):
-            # A forward pass may change its batch in place.
-            return tree.clone(batch) if trains_again else tree.copy(batch)
-        return batch
+    def _unguarded(self) -> Any:
+        item = next(self.batches)
+        if isinstance(item, Fetched) and item.notes.failures:
+            compat.reraise(item.notes.error)
+        return item.batch if isinstance(item, Fetched) else item
 
-    def _give_up(self, ticket: Ticket) -> None:
-        found = "this rank has no good batch to train on, and the others would wait for it."
-        fix = "Fix the data that the earlier incidents name."
-        self._reporter.report(
-            ticket, [Ruling(Finding("budget", found, "raised", fix=fix), "raised")]
+    def _options(self, training: bool) -> Options:
+        # Every rank must run as many batches as its peers, and cannot ask them, since a collective
+        # would hang where only some ranks iterate. So there a lost batch is replaced.
+        if compat.world_size() > 1:
+            replacement = "A good batch is repeated in its place, so that no rank waits."
+            return Options(gathers=not training, replacement=replacement)
+        if training and self._feed.keeps_count:
+            return Options(replacement="A good batch takes its turn, and trains nothing.")
+        return Options()
+
+    def _queue(self, loaded: _Loaded) -> None:
+        """A lost batch is left out, or replaced by a repeat of a good one or by a dummy."""
+        lost, last_good = loaded.checked.batch is NOTHING, self._feed.last_good
+        options = self._options(loaded.info.training)
+        if options.replacement and self._policy.repairs:
+            dummy = compat.world_size() == 1
+            if lost:
+                self._owed.append(loaded)
+            elif dummy:
+                last_good.keep(
+                    loaded.checked._replace(batch=tree.copy(loaded.checked.batch)), False
+                )
+            else:
+                last_good.keep(loaded.checked, copy=True)
+                self._good_rows = loaded.rows
+            while self._owed and last_good:
+                owed, checked = self._owed.pop(0), last_good.take()
+                if options.gathers:
+                    checked = self._with_rows(checked, self._good_rows, owed.rows)
+                self._ready.append(_Loaded(self._tracker.replace(owed.info, dummy), checked))
+            if options.gathers and len(self._owed) > self._policy.limits.max_lost_batches:
+                self._without_good_batch()
+        if not lost:
+            self._ready.append(loaded)
+
+    def _without_good_batch(self) -> None:
+        owed, self._owed = self._owed, []
+        runs = all(not each.info.training and each.original is not NOTHING for each in owed)
+        finding = Finding(
+            "budget",
+            "this rank has no good batch to repeat, and the others would wait for it.",
+            "raised",
+            action="logged" if runs else "raised",
+            wording={"logged": "Ran the skipped batches after all, as they are."},
+            fix="Fix the data that the earlier incidents name.",
         )
+        self._reporter.report([owed[-1].info], [finding])
+        self._ready.extend(_Loaded(each.info, Checked(each.original, ())) for each in owed)
 
-    def _next(self, source: Iterator[Any]) -> tuple[Any, Ticket] | None:
-        batches, reporter = self.batches, self._reporter
+    def _with_rows(self, checked: Checked, has: int | None, wanted: int | None) -> Checked:
+        """The batch cut to `wanted` rows, or filled up to them with copies of its last."""
+        has = len(checked.utterances) or has
+        if not has or not wanted or has == wanted:
+            return checked
+        picks = [min(row, has - 1) for row in range(wanted)]
+        batches, expected = self._parts.batches, self._feed.expected
+        with self._reporter.log.survives("fill a batch up"):
+            view = batches.read(checked.batch, expected) if checked.utterances else None
+            if view is None:
+                return Checked(select(checked.batch, picks, has), ())
+            view = with_utterances(view, checked.utterances)
+            return batches.rebuilt(checked.batch, view, Plan(picks), expected)
+        return checked
+
+    def _load(self) -> _Loaded | None:
+        """The next batch of the user's loader, counted and checked. `None` ends the epoch."""
+        feed, batches, tracker = self._feed, self._parts.batches, self._tracker
         try:
-            item = next(source)
+            item = next(self.batches)
         except StopIteration:
             return None
         except Exception as error:
             self._stop(error)
             raise
         batch, notes = item if isinstance(item, Fetched) else (item, Notes())
+        if notes.trouble is not None:
+            self._reporter.log.trouble("name the cuts of a batch", notes.trouble)
         readable = not notes.nothing_left and batches.may_read(batch)
-        view = batches.read(batch, self._history, notes.provenance) if readable else None
-        size = sum(failure.lost for failure in notes.failures)
-        if not notes.nothing_left:
-            size += 1 if view is None else view.size()
-        ticket = reporter.open(size, self._training())
-        ticket.from_loader = True
-        if notes.failures and not self._report_failures(notes, ticket):
-            batch = NOTHING
-        elif readable:
-            batch = batches.inspect(batch, view, ticket, self._history)
-        reporter.enforce_budget(ticket)
-        return batch, ticket
+        view = batches.read(batch, feed.expected, notes.provenance) if readable else None
+        failed = sum(failure.lost for failure in notes.failures)
+        size = failed + (0 if notes.nothing_left else 1 if view is None else view.size())
+        info = tracker.load(size, feed.source, self._parts.model_in_training())
+        options = self._options(info.training)
+        rows = notes.items if view is None else failed + len(view.utterances)
 
-    def _report_failures(self, notes: Notes, ticket: Ticket) -> bool:
-        """Returns whether anything of the batch is left."""
-        settings = self._reporter.settings
-        findings = []
-        for code in dict.fromkeys(failure.code for failure in notes.failures):
-            failures = [failure for failure in notes.failures if failure.code == code]
-            origins = tuple(failure.origin for failure in failures if failure.origin)
-            lost = sum(failure.lost for failure in failures)
-            findings.append(
-                Finding(
-                    code,
-                    some((failure.found for failure in failures), 3, "; ") + ".",
-                    "skipped" if notes.nothing_left else "dropped" if lost else "repaired",
-                    ""
-                    if notes.nothing_left
-                    else "Loaded the rest."
-                    if lost
-                    else "Loaded it again.",
-                    origins=origins,
-                    culprits=origins,
-                    lost=lost,
+        checked = Checked(batch, ())
+        if not self._survives_loading(notes, info, options):
+            checked, batch = Checked(NOTHING, ()), NOTHING
+        elif readable:
+            view = view and with_utterances(view, tracker.identify(info, view.utterances))
+            checked = batches.check(batch, view, info, feed.expected, options)
+        if failed and options.gathers and checked.batch is not NOTHING:
+            checked = self._with_rows(checked, rows and rows - failed, rows)
+        self._reporter.enforce_budget(info)
+        return _Loaded(info, checked, rows, batch)
+
+    def _survives_loading(self, notes: Notes, info: BatchInfo, options: Options) -> bool:
+        """Reports the items that failed to load, and returns whether any of the batch is left."""
+        wording: dict[Action, str] = {
+            "skipped": f"Skipped the batch. {options.replacement}".strip()
+        }
+        if options.gathers:
+            wording["dropped"] = f"Loaded the rest. {FILLED}"
+        load_errors = self._parts.load_errors
+        incidents = load_errors.report(notes, info, wording)
+        if not notes.nothing_left:
+            self._failed, self._blamed = 0, []
+            return all(incident.action != "skipped" for incident in incidents)
+        self._failed += 1
+        errors = (incident for incident in incidents if incident.code == "load-error")
+        self._blamed += [name for each in errors for name in each.details.get("quarantine", ())]
+        if self._failed >= self._policy.limits.max_lost_batches:
+            # A cut that loaded from a cache or an open file may have hidden the outage so far.
+            found = f"{self._failed} batches in a row failed to load, which is an outage."
+            load_errors.clear(self._blamed, found, info)
+            self._failed, self._blamed = 0, []
+            if not info.training:
+                # Evaluation has no budget, but this may be training that has never had a step.
+                self._reporter.report(
+                    [info], self._policy.decide([Finding("budget", found, "raised")])
                 )
-            )
-        rulings = settings.rule(findings)
-        if not all(settings.intervenes(finding.code) for finding in findings):
-            self._reporter.record(ticket, [Ruling(finding, "logged") for finding, _ in rulings])
-            compat.reraise(notes.error)
-        self._reporter.report(ticket, rulings)
-        return all(action != "skipped" for _, action in rulings)
+        return False
 
     def _stop(self, error: Exception) -> None:
-        """An error that no item is to blame for. Going on would silently cut the epoch short."""
+        """For an error that no item is to blame for. Going on would cut the epoch short."""
         finding = Finding(
             "load-error",
             f"the loader cannot go on: {describe_error(error, 2000)}.",
             "raised",
+            wording={"logged": "Let the error through."},
             fix="Look for a worker that died or ran out of memory, or an error in the sampler or "
             "an iterable dataset. Then resume from a checkpoint.",
         )
-        ticket = Ticket(self._reporter.upcoming(self._training()), "")
-        for incident in self._reporter.record(ticket, self._reporter.settings.rule([finding])):
+        training = self._tracker.expects_training(
+            self._feed.source, self._parts.model_in_training()
+        )
+        info = self._tracker.upcoming(training)
+        for incident in self._reporter.record([info], self._policy.decide([finding])):
             if incident.action == "raised":
                 raise GuardError(incident.message, incident) from error
-
-
-def _with_fetcher(loader: Any, previous: Any) -> Any:
-    """A copy of the loader whose workers survive a broken item, where that can be had."""
-    if not compat.is_plain_loader(loader):
-        return loader
-    dataset, collate = loader.dataset, loader.collate_fn
-    batched = loader.batch_sampler is not None
-    wrapped = {"collate_fn": unchanged, "worker_init_fn": WorkerInit(loader.worker_init_fn)}
-    if not isinstance(dataset, IterableDataset):
-        return compat.altered_loader(
-            loader,
-            previous,
-            dataset=Fetcher(dataset, collate, batched),
-            sampler=loader.batch_sampler if batched else loader.sampler,
-            batch_sampler=None,
-            **wrapped,
-        )
-    if batched:
-        return compat.altered_loader(
-            loader, previous, collate_fn=Fetcher(None, collate, batched).__getitem__
-        )
-    if tree.is_lhotse(dataset) and type(dataset).__name__ == "IterableDatasetWrapper":
-        stream = SampledStream(dataset, collate)
-        return compat.altered_loader(loader, previous, dataset=stream, **wrapped)
-    return loader

@@ -2,165 +2,146 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .. import tree
-from ..incidents.record import Ruling
-from .recognise import HUGGING_FACE, LHOTSE_FEATURES
-from .view import View
+from ..incidents.findings import Finding
+from .companions import Companion, companions_of, has_subsampled_companion, targets_have_companion
+from .expected import ExpectedShape
+from .select import select, take
+from .view import BatchView
 
-# What lhotse pads features with: log(1e-10).
-_LOG_EPSILON = -23.025850929940457
 
-
-@dataclass
-class Plan:
-    # The utterances to keep, in their new order.
+class Plan(NamedTuple):
+    # The utterances to keep, in their new order. One may come several times.
     keep: list[int]
     clamp: bool = False
     # Give each utterance a row of its own, which starts with it.
     crop: bool = False
-    drop_bare_rows: bool = False
-    # Overwrite the values past this size. Only padding can still hold any.
+    drop_unsupervised: bool = False
+    # Overwrite the values past this size. Only the padding can still hold any.
     scrub_above: float | None = None
-    # Whether the batch was tight, if its own lengths cannot tell.
-    assume_tight: bool = False
 
 
-def make_plan(view: View, rulings: Sequence[Ruling], max_abs: float, assume_tight: bool) -> Plan:
-    """Also sets how many utterances each finding loses."""
-    plan = Plan([], assume_tight=assume_tight)
-    dropped: set[int] = set()
-    for finding, action in rulings:
-        if action not in ("repaired", "dropped"):
-            continue
-        if "rows_without_supervision" in finding.details:
-            plan.drop_bare_rows = True
-            plan.crop |= bool(finding.rows)
-        elif action == "dropped":
-            finding.lost = len(set(finding.rows) - dropped)
-            dropped.update(finding.rows)
-        plan.crop |= finding.code == "span-mismatch"
-        plan.clamp |= finding.code == "bad-length"
-        if finding.code == "non-finite-input":
-            plan.scrub_above = max_abs
-    plan.keep = [index for index in range(len(view.lengths)) if index not in dropped]
-    if plan.crop and not view.one_to_one:
+def make_plan(view: BatchView, findings: Sequence[Finding], max_abs: float, fill: bool) -> Plan:
+    """With `fill`, each dropped utterance is replaced by a copy of its nearest good neighbour."""
+    acted = [finding for finding in findings if finding.action in ("repaired", "dropped")]
+    pairing = [finding for finding in acted if "rows_without_supervision" in finding.details]
+    dropped = {row for f in acted if f.action == "dropped" and f not in pairing for row in f.rows}
+    codes = {finding.code for finding in acted}
+    crop = "span-mismatch" in codes or any(finding.rows for finding in pairing)
+    every = range(len(view.utterances))
+    keep = [index for index in every if index not in dropped]
+    if fill and keep:
+        keep = [min(keep, key=lambda good: abs(good - index)) for index in every]
+    if crop and not view.one_to_one:
         # lhotse sorts its rows by length, and k2 and packed RNNs count on it.
-        plan.keep.sort(key=lambda i: -min(view.lengths[i], view.width - view.starts[i]))
-    return plan
+        spans = view.utterances
+        keep.sort(key=lambda i: -min(spans[i].length, view.width - spans[i].start))
+    scrub_above = max_abs if "non-finite-input" in codes else None
+    return Plan(keep, "bad-length" in codes, crop, bool(pairing), scrub_above)
 
 
-def rebuild(batch: Any, view: View, plan: Plan) -> Any:
-    fields, keep = view.fields, plan.keep
-    starts = [view.starts[index] for index in keep]
-    lengths = [view.lengths[index] for index in keep]
+def rebuild(batch: Any, view: BatchView, plan: Plan, expected: ExpectedShape) -> Any:
+    fields, kept = view.fields, [view.utterances[index] for index in plan.keep]
+    starts, lengths = [each.start for each in kept], [each.length for each in kept]
     if plan.clamp or plan.crop:
         lengths = [min(length, view.width - start) for start, length in zip(starts, lengths)]
-    rows = [view.rows[index] for index in keep]
-    if plan.crop:
-        sources, rows = rows, list(range(len(keep)))
-        inputs = _cropped(view, sources, starts, lengths)
-        starts = [0] * len(keep)
-    else:
-        bare = [] if plan.drop_bare_rows else view.bare_rows()
-        sources = sorted({*rows, *bare} & set(range(view.row_count)))
-        renumbered = {row: new for new, row in enumerate(sources)}
-        rows = [renumbered.get(row, row) for row in rows]
-        end = max(start + length for start, length in zip(starts, lengths))
-        width = min(end, view.width) if end > 0 and _arrived_tight(view, plan) else view.width
-        inputs = _take(view.inputs.narrow(view.time_axis, 0, width), sources, view.batch_axis)
-    if plan.scrub_above is not None:
-        bad = ~torch.isfinite(inputs) | (inputs.abs().double() > plan.scrub_above)
-        inputs = inputs.masked_fill(bad, _padding_value(view))
+    # `sources` are the old rows that the new batch is made of, and `rows` is its `sequence_idx`.
+    sources, rows = [each.row for each in kept], list(range(len(kept)))
+    if not plan.crop and not view.one_to_one:
+        empty = [] if plan.drop_unsupervised else view.unsupervised_rows()
+        old_rows, sources = sources, sorted({*sources, *empty} & set(range(view.row_count)))
+        rows = [sources.index(row) if row in sources else row for row in old_rows]
 
-    result = _select(batch, sources, view.row_count, skip=fields.per_utterance, root=True)
+    inputs = Companion(fields.inputs, view.inputs, view.batch_axis, (view.time_axis,))
+    timed = [inputs, *companions_of(batch, view, expected.first(view))]
+    if plan.crop:
+        spans = list(zip(sources, starts, lengths))
+        tensors = [_cropped(each, spans, view.kind.padding, each is inputs) for each in timed]
+        starts = [0] * len(kept)
+    else:
+        end = max(start + length for start, length in zip(starts, lengths))
+        width = end if 0 < end < view.width and _may_trim(batch, view, expected) else view.width
+        tensors = [_trimmed(each, sources, width) for each in timed]
+    if plan.scrub_above is not None:
+        bad = ~torch.isfinite(tensors[0]) | (tensors[0].abs().double() > plan.scrub_above)
+        tensors[0] = tensors[0].masked_fill(bad, view.kind.padding)
+
+    result = select(batch, sources, view.row_count, skip=fields.per_utterance)
     if fields.per_utterance is not None:
-        group = _select(batch[fields.per_utterance], keep, len(view.lengths), root=True)
+        group = select(batch[fields.per_utterance], plan.keep, len(view.utterances))
         result = tree.with_children(result, {fields.per_utterance: group})
     for path, value in (
-        (fields.inputs, inputs),
+        *zip((each.path for each in timed), tensors),
         (fields.lengths, lengths),
         (fields.starts, starts),
         (fields.rows, rows),
-        (fields.targets, _targets(batch, view, keep)),
+        (fields.targets, _targets(batch, view, plan.keep)),
     ):
         if path is not None and value is not None:
             result = tree.with_value(result, path, _like(tree.get(batch, path), value))
     return result
 
 
-def _arrived_tight(view: View, plan: Plan) -> bool:
-    if view.kind == HUGGING_FACE:
+def _may_trim(batch: Any, view: BatchView, expected: ExpectedShape) -> bool:
+    """Recipes that get batches as wide as their longest row may assert that, so it is kept so."""
+    if not view.kind.trims or has_subsampled_companion(batch, view):
         return False
-    if plan.assume_tight and min(view.lengths) <= 0:
+    # A length of zero may be the longest row's, and then only earlier batches can tell.
+    if expected.padded_to_longest and min(each.length for each in view.utterances) <= 0:
         return True
-    return any(start + length >= view.width for start, length in zip(view.starts, view.lengths))
+    return any(each.start + each.length >= view.width for each in view.utterances)
 
 
-def _padding_value(view: View) -> float:
-    return _LOG_EPSILON if view.kind == LHOTSE_FEATURES else 0.0
+def _trimmed(timed: Companion, rows: list[int], width: int) -> Tensor:
+    tensor = timed.tensor
+    for axis in timed.time_axes:
+        tensor = tensor.narrow(axis, 0, width)
+    return take(tensor, rows, timed.batch_axis)
 
 
-def _cropped(view: View, rows: list[int], starts: list[int], lengths: list[int]) -> Tensor:
-    shape = list(view.inputs.shape)
-    shape[view.batch_axis], shape[view.time_axis] = len(rows), max(*lengths, 1)
-    cropped = view.inputs.new_full(shape, _padding_value(view))
-    source, target = view.by_row_and_time(view.inputs), view.by_row_and_time(cropped)
-    for new, (row, start, length) in enumerate(zip(rows, starts, lengths)):
+def _cropped(
+    timed: Companion, spans: list[tuple[int, int, int]], padding: float, is_inputs: bool
+) -> Tensor:
+    shape, batch_axis = list(timed.tensor.shape), timed.batch_axis
+    shape[batch_axis] = len(spans)
+    for axis in timed.time_axes:
+        shape[axis] = max(1, *(length for _, _, length in spans))
+    cropped = timed.tensor.new_full(shape, padding if is_inputs else 0)
+    for new, (row, start, length) in enumerate(spans):
         # A fault that the user only logs may still be here.
-        if length > 0 and start >= 0 and 0 <= row < view.row_count:
-            target[new, :length] = source[row, start : start + length]
+        if length <= 0 or start < 0 or not 0 <= row < timed.tensor.shape[batch_axis]:
+            continue
+        source, whole = timed.tensor.narrow(batch_axis, row, 1), cropped.narrow(batch_axis, new, 1)
+        target = whole
+        for axis in timed.time_axes:
+            source, target = source.narrow(axis, start, length), target.narrow(axis, 0, length)
+        if timed.is_mask and not is_inputs:
+            # A mask marks padding by the opposite of what it holds inside an utterance.
+            whole.fill_(source.flatten()[0] == 0)
+        target.copy_(source)
     return cropped
 
 
-def _targets(batch: Any, view: View, keep: list[int]) -> Tensor | None:
+def _targets(batch: Any, view: BatchView, keep: list[int]) -> Tensor | None:
     """The new targets, if they need more than a choice of rows."""
-    if view.fields.targets is None or not view.token_counts:
-        return None
-    targets = tree.get(batch, view.fields.targets)
-    if not isinstance(targets, Tensor):
+    counts = [each.token_count for each in view.utterances if each.token_count is not None]
+    targets = None if view.fields.targets is None else tree.get(batch, view.fields.targets)
+    if not counts or not isinstance(targets, Tensor):
         return None
     if targets.dim() == 1:
-        parts = targets.split(list(view.token_counts))
+        parts = targets.split(counts)
         return torch.cat([parts[index] for index in keep])
-    if view.kind != HUGGING_FACE and max(view.token_counts) >= targets.shape[1]:
-        targets = targets[:, : max(0, *(view.token_counts[index] for index in keep))]
-    return _take(targets, keep)
-
-
-def _select(node: Any, picks: list[int], size: int, skip: Any = None, root: bool = False) -> Any:
-    """Filter whatever has `size` entries, at any depth, and keep the rest."""
-    if isinstance(node, Tensor):
-        fits = node.dim() > 0 and node.shape[0] == size
-        return tree.pinned_like(_take(node, picks), node) if fits else node
-    if isinstance(node, np.ndarray):
-        return node[picks] if node.ndim > 0 and len(node) == size else node
-    if tree.is_lhotse(node) and hasattr(node, "from_cuts"):
-        cuts = list(node)
-        return node.from_cuts([cuts[pick] for pick in picks]) if len(cuts) == size else node
-    if not root and type(node) in (list, tuple) and len(node) == size:
-        columns = all(isinstance(i, Tensor) and i.shape[:1] == (size,) for i in node)
-        # A pair such as (features, lengths) in a batch of two is not a list of rows.
-        if not (columns and isinstance(node, tuple)):
-            return type(node)(node[pick] for pick in picks)
-    items = tree.children(node, root)
-    if items is None:
-        return node
-    skipped = skip is not None and isinstance(node, Mapping)
-    return tree.with_children(
-        node, {k: _select(v, picks, size) for k, v in items if not (skipped and k == skip)}
-    )
-
-
-def _take(tensor: Tensor, picks: list[int], axis: int = 0) -> Tensor:
-    return tensor.index_select(axis, torch.tensor(picks, dtype=torch.long, device=tensor.device))
+    width = targets.shape[1]
+    if view.kind.trims and max(counts) >= width and not targets_have_companion(batch, view, width):
+        targets = targets[:, : max(0, *(counts[index] for index in keep))]
+    return take(targets, keep)
 
 
 def _like(old: Any, new: Any) -> Any:

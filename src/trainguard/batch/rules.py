@@ -2,36 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..incidents.record import Action
+from ..incidents.findings import Fault
 from ..settings import Limits
-from .recognise import LHOTSE_AUDIO, LHOTSE_FEATURES
-
-# Two stride-2 convolutions leave nothing of fewer frames.
-_LHOTSE_MIN_FRAMES = 9
-# 10 ms at 16 kHz: lhotse lets a supervision end 2 ms after its cut.
-_SAMPLES_IN_A_FRAME = 160
-
-
-class Fault(NamedTuple):
-    code: str
-    remedy: Action
-    # Follows the utterance's name in a sentence.
-    found: str
+from .view import Kind
 
 
 class Rules:
-    def __init__(self, limits: Limits, kind: str) -> None:
+    def __init__(self, limits: Limits, kind: Kind) -> None:
         self.limits = limits
-        default = _LHOTSE_MIN_FRAMES if kind == LHOTSE_FEATURES else 1
-        self.min_frames = default if limits.min_frames is None else limits.min_frames
-        audio = kind == LHOTSE_AUDIO
-        self.overshoot = limits.max_overshoot * (_SAMPLES_IN_A_FRAME if audio else 1)
-        self.unit = "samples" if audio else "frames"
+        self.min_frames = kind.min_frames if limits.min_frames is None else limits.min_frames
+        self.overshoot = limits.max_overshoot * kind.frame_size
+        self.unit = kind.unit
 
     def span(self, start: int, length: int, width: int) -> Fault | None:
         unit, most = self.unit, self.limits.max_frames
@@ -56,7 +42,7 @@ class Rules:
         if count < 0 or (width is not None and count > width):
             return Fault("bad-length", "dropped", f"has a target length of {count}, in {width}")
         if count == 0:
-            return Fault("empty-text", "logged", "has an empty transcript")
+            return Fault("empty-text", "logged", "has an empty transcript", own=False)
         if most is not None and count > most:
             return Fault("too-long", "dropped", f"has {count} {unit}, over {most} tokens")
         return None
@@ -66,7 +52,7 @@ class Rules:
             return Fault("empty-text", "dropped", "has None for a transcript")
         if not isinstance(text, str):
             return None
-        # With no tokenizer at hand, words are a lower bound on tokens.
+        # The guard has no tokenizer, so it counts words, of which there are at most as many.
         words = len(text.split()) if self.limits.max_tokens is not None else len(text.strip())
         return self.tokens(words, unit="words")
 
@@ -77,7 +63,8 @@ class Rules:
             worst = high if not high <= self.limits.max_abs else low
             return Fault("non-finite-input", "dropped", f"holds {worst:.3g}")
         if len(frames) > 1 and np.array_equal(frames.min(0), frames.max(0)):
-            return Fault("constant-input", "logged", f"is constant for {len(frames)} {self.unit}")
+            found = f"is constant for {len(frames)} {self.unit}"
+            return Fault("constant-input", "logged", found, own=False)
         return None
 
     def in_range(self, low: float, high: float) -> bool:

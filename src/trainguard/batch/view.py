@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..incidents.record import Origin
+from ..incidents.findings import Utterance
 from ..tree import Path
 
 
-@dataclass(frozen=True)
-class Fields:
+class Kind(NamedTuple):
+    """What differs between layouts, apart from where they keep their fields."""
+
+    name: str
+    unit: str = "frames"
+    min_frames: int = 1
+    # How many units count as one frame in `Limits.max_overshoot`.
+    frame_size: int = 1
+    padding: float = 0.0
+    # Whether a repair may cut off padding that no row needs any more.
+    trims: bool = True
+
+
+class Fields(NamedTuple):
     """Where a batch keeps each thing. All but `inputs` have one entry for each utterance."""
 
     inputs: Path
@@ -22,33 +34,41 @@ class Fields:
     rows: Path | None = None
     targets: Path | None = None
     target_lengths: Path | None = None
-    # The key under which all is for each utterance. Elsewhere, all is for each row.
+    # Under this key everything has one entry for each utterance, and elsewhere one for each row.
     per_utterance: str | None = None
 
 
-@dataclass
-class View:
-    """An utterance is a span of one row of `inputs`. The lists have one entry for each."""
+class Mix(NamedTuple):
+    """The cuts that were mixed into one utterance's row."""
 
-    kind: str
+    speech: Any
+    noise: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class BatchView:
+    kind: Kind
     fields: Fields
     inputs: Tensor
-    rows: Sequence[int] = ()
-    starts: Sequence[int] = ()
-    lengths: Sequence[int] = ()
-    texts: Sequence[Any] = ()
-    token_counts: Sequence[int] = ()
+    utterances: tuple[Utterance, ...] = ()
+    # The transcripts are texts, so `None` among them is a missing one.
+    has_texts: bool = False
     token_width: int | None = None
-    origins: Sequence[Origin] = ()
-    # Those of the rows that hold no utterance, where known.
-    bare_origins: Sequence[Origin] = ()
+    # The cuts of the rows that hold no utterance, where they are known.
+    unsupervised: tuple[Utterance, ...] = ()
+    # By the index of the utterance. Workers send them only for a batch that is not finite.
+    mixes: Mapping[int, Mix] = field(default_factory=dict)
     batch_axis: int = 0
     time_axis: int = 1
     feature_axis: int | None = None
+    # The layout fixes which axis is time, so the lengths need not show it.
+    axes_given: bool = False
+    # Nothing shows which axis is time, so the lengths are a guess.
+    lengths_guessed: bool = False
     # Why the fields do not fit together, if they do not.
     malformed: str | None = None
     # It may as well be a valid batch of another layout, unless earlier batches say otherwise.
-    doubtful: bool = False
+    ambiguous: bool = False
 
     @property
     def width(self) -> int:
@@ -59,18 +79,21 @@ class View:
         return self.inputs.shape[self.batch_axis]
 
     @property
+    def longest(self) -> int:
+        return max([each.length for each in self.utterances], default=0)
+
+    @property
     def one_to_one(self) -> bool:
-        return list(self.rows) == list(range(self.row_count))
+        return [each.row for each in self.utterances] == list(range(self.row_count))
 
     def by_row_and_time(self, inputs: Tensor) -> Tensor:
         axes = (self.batch_axis, self.time_axis)
         return inputs if axes == (0, 1) else inputs.movedim(axes, (0, 1))
 
-    def bare_rows(self) -> list[int]:
-        return sorted(set(range(self.row_count)).difference(self.rows))
+    def unsupervised_rows(self) -> list[int]:
+        return sorted(set(range(self.row_count)).difference(each.row for each in self.utterances))
 
     def size(self) -> int:
         """How many utterances it counts as."""
-        if self.malformed:
-            return max(len(self.lengths), len(self.origins))
-        return len(self.lengths) + (0 if self.one_to_one else len(self.bare_rows()))
+        extra = 0 if self.malformed or self.one_to_one else len(self.unsupervised_rows())
+        return len(self.utterances) + extra

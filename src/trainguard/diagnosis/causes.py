@@ -2,41 +2,45 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from ..incidents.text import describe_module, some
 from ..model.attention import is_padding_mask, is_torch_attention
+from .reordering import Reordering
 from .tracer import HUGE, Sighting, Tracer, Visit
 
 BAD_INPUT = "bad input"
 BAD_MASK = "bad-mask"
+BAD_WEIGHTS = "bad weights"
 _FLOAT16_ROOT = 255.0
 _FIXES = {
     BAD_INPUT: "Check what happens to the batch between the loader and the model.",
-    "bad weights": "Resume from a checkpoint with finite weights.",
+    BAD_WEIGHTS: "Resume from a checkpoint with finite weights.",
     "half-precision overflow": "Run that module in float32 or bfloat16, or scale its inputs down.",
     BAD_MASK: "True must mean hidden, and every query must keep at least one key.",
     "computation": "Look there for log, sqrt, exp or a division that can leave its range.",
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class Diagnosis:
     cause: str
     found: str
     module: str | None = None
-    # Of the batch. Empty if all are affected, or if they cannot be told.
-    rows: tuple[int, ...] = ()
+    # For each number of rows that the bad tensor can have: which of them are bad, unless all are.
+    rows: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    reordering: Reordering = field(default_factory=Reordering)
 
     @property
     def fix(self) -> str:
         return _FIXES[self.cause]
 
 
-def diagnose(tracer: Tracer, batch_size: int) -> Diagnosis | None:
+def diagnose(tracer: Tracer) -> Diagnosis | None:
     sighting = tracer.in_forward
     backward = tracer.in_backward
     if backward is not None:
@@ -45,29 +49,29 @@ def diagnose(tracer: Tracer, batch_size: int) -> Diagnosis | None:
         sighting = tracer.first if masked and tracer.first else backward
     if sighting is None:
         return None
-    visit = sighting.visit
+    visit, moved = sighting.visit, sighting.reordering
     if visit is None:
         found = (
             f"It began in the backward pass of the loss function itself, in {sighting.operation}."
         )
         return Diagnosis("computation", found)
     place = f"{describe_module(visit.name)} ({type(visit.module).__name__})"
-    rows = _rows(sighting, visit, batch_size)
+    rows = _rows(sighting, visit)
     if sighting.arrived:
         found = f"The cause is bad input: it was already there on entry to {place}."
-        return Diagnosis(BAD_INPUT, found, rows=rows)
+        return Diagnosis(BAD_INPUT, found, None, rows, moved)
     if sighting.operation is not None:
         found = f"It began in the backward pass of {place}, in {sighting.operation}."
-        return Diagnosis("computation", found, visit.name, rows)
-    cause, why = _cause(sighting, visit, rows)
-    rows = () if cause == "bad weights" else rows
-    return Diagnosis(cause, f"It began in {place}{why}.", visit.name, rows)
+        return Diagnosis("computation", found, visit.name, rows, moved)
+    cause, why = _cause(sighting, visit, list(rows.values()))
+    rows = {} if cause == BAD_WEIGHTS else rows
+    return Diagnosis(cause, f"It began in {place}{why}.", visit.name, rows, moved)
 
 
-def _cause(sighting: Sighting, visit: Visit, rows: tuple[int, ...]) -> tuple[str, str]:
+def _cause(sighting: Sighting, visit: Visit, rows: list[tuple[int, ...]]) -> tuple[str, str]:
     weights = [name for name, p in visit.module.named_parameters() if not p.isfinite().all()]
     if weights:
-        return "bad weights", f", from bad weights: {some(weights)} is already non-finite"
+        return BAD_WEIGHTS, f", from bad weights: {some(weights)} is already non-finite"
     mask = _blinding_mask(visit, rows)
     if mask is not None:
         return BAD_MASK, f", from a bad-mask: {mask}"
@@ -88,7 +92,7 @@ def _cause(sighting: Sighting, visit: Visit, rows: tuple[int, ...]) -> tuple[str
     return "computation", f", whose inputs were finite, at most {largest:.3g} in size"
 
 
-def _blinding_mask(visit: Visit, rows: tuple[int, ...]) -> str | None:
+def _blinding_mask(visit: Visit, rows: list[tuple[int, ...]]) -> str | None:
     """Describes a mask that leaves some query no key."""
     masks = {name: _hidden(mask) for name, mask in visit.masks().items()}
     padding, plane = masks.get("key_padding_mask"), masks.get("attn_mask")
@@ -100,13 +104,13 @@ def _blinding_mask(visit: Visit, rows: tuple[int, ...]) -> str | None:
         if name not in masks and isinstance(value, Tensor) and value.is_floating_point():
             masks[f"the mask applied to {name}"] = value == float("-inf")
     for name, hidden in masks.items():
-        # In other masks True may as well mean "keep", so there the rows must bear it out.
+        # In other masks True may mean "keep", so they count only if they hide the bad rows.
         sure = is_padding_mask(name) or is_torch_attention(visit.module) or " " in name
         for blind in (hidden,) if sure else (hidden, ~hidden):
             if blind.dim() < 2 or not blind.all(-1).any():
                 continue
             affected = blind.all(-1).reshape(len(blind), -1).any(1).nonzero().flatten().tolist()
-            if sure or tuple(affected) == rows:
+            if sure or tuple(affected) in rows:
                 inverted = sure and blind.dim() == 2 and blind[:, 0].all() and not blind.all()
                 hint = ", and looks inverted" if inverted else ""
                 return f"{name} hides every key from some query{hint}"
@@ -117,18 +121,16 @@ def _hidden(mask: Tensor) -> Tensor:
     return mask == float("-inf") if mask.is_floating_point() else mask.bool()
 
 
-def _rows(sighting: Sighting, visit: Visit, batch_size: int) -> tuple[int, ...]:
+def _rows(sighting: Sighting, visit: Visit) -> dict[int, tuple[int, ...]]:
+    """The batch axis is the first or the second. If they have one size, they must agree."""
     values = sighting.values
     # The gradient of a weight has no batch axis, whatever its sizes are.
-    if not batch_size or values.shape not in visit.shapes:
-        return ()
+    if values.shape not in visit.shapes:
+        return {}
     bad = ~(values.float().abs() < (HUGE if sighting.operation else float("inf")))
-    candidates = {
-        tuple(bad.movedim(axis, 0).reshape(batch_size, -1).any(1).nonzero().flatten().tolist())
-        for axis, size in enumerate(values.shape[:2])
-        if size == batch_size
-    }
-    if len(candidates) != 1:
-        return ()
-    rows = candidates.pop()
-    return rows if len(rows) < batch_size or batch_size == 1 else ()
+    found: dict[int, tuple[int, ...]] = {}
+    for axis, size in enumerate(values.shape[:2]):
+        rows = tuple(bad.movedim(axis, 0).reshape(size, -1).any(1).nonzero().flatten().tolist())
+        telling = len(rows) < size or size == 1
+        found[size] = rows if telling and found.get(size, rows) == rows else ()
+    return found

@@ -20,7 +20,8 @@ class Place(NamedTuple):
 def innermost_module(error: BaseException, models: Iterable[nn.Module]) -> Place | None:
     calls: list[tuple[nn.Module, list[object]]] = []
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        module = frame.f_locals.get("self")
+        # Reading the variables of the guard's own frame, which holds the error, would make a cycle.
+        module = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames[:1] else None
         # A module's first frame is torch's `__call__`, where the arguments are still as passed.
         if isinstance(module, nn.Module) and not (calls and calls[-1][0] is module):
             calls.append((module, list(frame.f_locals.values())))

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from .. import compat, tree
 from ..model import attention
+from .reordering import Reordering, RowWatch
 
-# Its square overflows float32, so the step guard counts it as non-finite.
+# The square of a larger gradient overflows float32, so the step guard counts it as non-finite.
 HUGE = 1.8e19
 
 
@@ -26,6 +27,8 @@ class Visit:
     parent: Visit | None
     # Its inputs that held NaN or +inf on entry.
     bad_inputs: list[Tensor]
+    # How rows had been moved by the time that it was entered, and then by the time it returned.
+    reordering: Reordering
     shapes: set[torch.Size] = field(default_factory=set)
 
     def lineage(self) -> Iterable[Visit]:
@@ -47,17 +50,20 @@ class Sighting:
     # `None` is code outside the guarded models.
     visit: Visit | None
     values: Tensor
-    # Set if the values were already bad on their way in.
+    # How rows had been moved before these values were made.
+    reordering: Reordering
+    # The values were already bad when they entered the model.
     arrived: bool = False
-    # Set in a backward pass.
+    # The autograd node that made them, if that was in the backward pass.
     operation: str | None = None
 
 
 class Tracer:
-    def __init__(self, models: Iterable[nn.Module], backward: bool) -> None:
+    def __init__(self, models: Iterable[nn.Module], backward: bool, rows: RowWatch) -> None:
+        self._rows = rows
         self.in_forward: Sighting | None = None
         self.in_backward: Sighting | None = None
-        # The first sighting, even if a later module masked it away.
+        # This is the first sighting, even if a later module masked it away.
         self.first: Sighting | None = None
         self._minus_inf: Sighting | None = None
         self._visit: Visit | None = None
@@ -80,8 +86,8 @@ class Tracer:
         self.stop_forward([])
         for handle in self._handles:
             handle.remove()
-        self._nodes.clear()
-        self._tainted.clear()
+        # The hooks and the tracer refer to each other, and that must not keep the graph alive.
+        vars(self).clear()
 
     def stop_forward(self, losses: list[Tensor]) -> None:
         self._hooks.detach()
@@ -95,9 +101,10 @@ class Tracer:
             inputs = _floats(arguments)
             self._claim(inputs, self._visit)
             bad = [tensor for tensor in inputs if _has_nan_or_plus_inf(tensor)]
-            visit = Visit(name, module, arguments, self._visit, bad, {t.shape for t in inputs})
+            moved, shapes = self._rows.so_far, {tensor.shape for tensor in inputs}
+            visit = Visit(name, module, arguments, self._visit, bad, moved, shapes)
             if bad and visit.parent is None and self.in_forward is None:
-                self._saw(Sighting(visit, bad[0].detach().clone(), arrived=True))
+                self._saw(Sighting(visit, bad[0].detach().clone(), moved, arrived=True))
             self._visit = visit
 
         return on_entry
@@ -109,22 +116,23 @@ class Tracer:
         # Checkpointing, or a module that catches an error, can leave calls unfinished.
         visit = next((each for each in visit.lineage() if each.module is module), visit)
         self._visit = visit.parent
-        outputs = _floats(output)
+        outputs, moved = _floats(output), self._rows.so_far
+        visit.reordering = moved
         self._claim(outputs, visit)
         visit.shapes.update(tensor.shape for tensor in outputs)
         bad = next((tensor for tensor in outputs if _has_nan_or_plus_inf(tensor)), None)
-        sunk = next((tensor for tensor in outputs if _has_stray_minus_inf(tensor)), None)
+        minus_inf = next((tensor for tensor in outputs if _has_stray_minus_inf(tensor)), None)
         fed_minus_inf = any(map(_has_stray_minus_inf, _floats(visit.arguments)))
         if bad is not None:
             if self.in_forward is None and not visit.bad_inputs:
                 earlier = self._minus_inf if fed_minus_inf else None
-                self._saw(earlier or Sighting(visit, bad.detach().clone()))
+                self._saw(earlier or Sighting(visit, bad.detach().clone(), moved))
         elif self.in_forward and self.in_forward.visit and visit in self.in_forward.visit.lineage():
             self.in_forward = None
-        elif sunk is not None and not visit.masks():
+        elif minus_inf is not None and not visit.masks():
             if self._minus_inf is None or not (fed_minus_inf or self._is_inside(visit)):
                 arrived = fed_minus_inf and visit.parent is None
-                self._minus_inf = Sighting(visit, sunk.detach().clone(), arrived)
+                self._minus_inf = Sighting(visit, minus_inf.detach().clone(), moved, arrived)
             if visit.parent is None and self.in_forward is None:
                 self._saw(self._minus_inf)
         if self.in_forward is None:
@@ -155,7 +163,8 @@ class Tracer:
             inherited = self._tainted.get(node) if any(map(_is_bad_gradient, received)) else None
             for gradient, (following, _) in zip(produced, node.next_functions):
                 if following is not None and _is_bad_gradient(gradient):
-                    source = inherited or Sighting(visit, gradient, operation=node.name())
+                    moved = visit.reordering if visit else self._rows.so_far
+                    source = inherited or Sighting(visit, gradient, moved, operation=node.name())
                     self._tainted.setdefault(following, source)
                     if hasattr(following, "variable") and self.in_backward is None:
                         self.in_backward = source
@@ -182,9 +191,9 @@ def _has_nan_or_plus_inf(tensor: Tensor) -> bool:
 
 
 def _has_stray_minus_inf(tensor: Tensor) -> bool:
-    """Nothing but 0 and -inf is an additive mask, made on purpose."""
-    sunk = tensor.detach() == float("-inf")
-    return bool(sunk.any()) and not bool((sunk | (tensor == 0)).all())
+    """A tensor that holds only 0 and -inf is an additive mask, and so does not count."""
+    minus_inf = tensor.detach() == float("-inf")
+    return bool(minus_inf.any()) and not bool((minus_inf | (tensor == 0)).all())
 
 
 def _is_bad_gradient(gradient: Tensor | None) -> bool:

@@ -2,86 +2,89 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from ..settings import Limits
-from .record import Finding
-from .ticket import Account
+from .findings import Finding
 
-# HostQueue can arrive out of order, by at most this many steps.
+# With sync=False or a prefetcher, a batch is found to be lost up to this many batches late.
 _LATENESS = 512
+# Under heavy accumulation `budget_window` holds only a step or two, so it is widened to this many.
+_FEWEST_STEPS = 10
+
+
+@dataclass
+class _Entry:
+    seen: int
+    lost: int = 0
+    causes: dict[str, int] = field(default_factory=dict)
 
 
 class Budget:
+    """Its entries are training batches, by step number."""
+
     def __init__(self) -> None:
-        self._window: deque[Account] = deque()
-        self._seen = 0
-        self._lost = 0
+        self._entries: dict[int, _Entry] = {}
         self._seen_ever = 0
-        self._lost_whole: dict[int, Account] = {}
-        self._streak: list[Account] = []
+        self._step_size = 0
+        # Only a new loss can spend the budget, so a clean batch does no counting.
+        self._unchecked = False
 
-    def open(self, account: Account, limits: Limits) -> None:
-        self._window.append(account)
-        self.adjust(account, account.seen, account.lost, limits)
-        while self._seen - self._window[0].seen >= limits.budget_window:
-            oldest = self._window.popleft()
-            self._seen -= oldest.seen
-            self._lost -= oldest.lost
-
-    def cancel(self, account: Account) -> None:
-        """The newest batch turned out not to be training."""
-        if self._window and self._window[-1] is account:
-            self._window.pop()
-            self._seen -= account.seen
-            self._seen_ever -= account.seen
-            self._lost -= account.lost
-            self._lost_whole.pop(account.step, None)
-
-    def adjust(self, account: Account, seen: int, lost: int, limits: Limits) -> None:
-        """`account` has just grown by so many utterances seen and lost."""
+    def add(self, step: int, seen: int, limits: Limits) -> None:
+        """Count a batch, or more utterances of one."""
+        self._entries.setdefault(step, _Entry(0)).seen += seen
         self._seen_ever += seen
-        if self._window and account.step >= self._window[0].step:
-            self._seen += seen
-            self._lost += lost
-        if lost and account.lost >= account.seen:
-            self._note_lost_whole(account, limits.max_lost_batches)
+        if len(self._entries) > limits.budget_window + limits.max_lost_batches + _LATENESS:
+            del self._entries[next(iter(self._entries))]
 
-    def _note_lost_whole(self, account: Account, most: int) -> None:
-        lost = self._lost_whole
-        lost[account.step] = account
-        first = last = account.step
-        while first - 1 in lost and last - first + 1 < most:
-            first -= 1
-        while last + 1 in lost and last - first + 1 < most:
-            last += 1
-        if last - first + 1 >= most:
-            self._streak = [lost[step] for step in range(first, last + 1)]
-        if len(lost) > most + _LATENESS:
-            del lost[next(iter(lost))]
+    def remove(self, step: int) -> None:
+        """Forget a batch that turned out to be evaluation."""
+        self._seen_ever -= self._entries.pop(step, _Entry(0)).seen
+
+    def lose(self, step: int, code: str, number: int) -> None:
+        entry = self._entries.get(step)
+        if entry is not None:
+            entry.lost += number
+            entry.causes[code] = entry.causes.get(code, 0) + number
+            self._unchecked = True
+
+    def note_step(self, utterances: int) -> None:
+        self._step_size = utterances
+
+    def count_as_one(self, steps: Sequence[int]) -> None:
+        """Move what one skipped optimizer step lost to the last of its batches."""
+        *earlier, last = [step for step in sorted(set(steps)) if step in self._entries] or [0]
+        for step in earlier:
+            entry, self._entries[step] = self._entries[step], _Entry(0)
+            self._entries[last].seen += entry.seen
+            for code, number in entry.causes.items():
+                self.lose(last, code, number)
 
     def overrun(self, limits: Limits) -> Finding | None:
-        """If a budget is spent, say so once, and start counting afresh."""
-        if self._streak:
-            accounts = self._streak
-            found = f"{len(accounts)} batches in a row were lost whole."
-        elif (
-            self._lost > limits.max_lost_share * self._seen
-            and self._seen_ever >= limits.budget_warmup
-        ):
-            accounts = list(self._window)
-            found = (
-                f"{self._lost} of the last {self._seen} utterances were lost, "
-                f"more than {limits.max_lost_share:.0%}."
-            )
-        else:
+        """If the budget is spent, say so once, and start counting afresh."""
+        if not self._unchecked:
             return None
+        self._unchecked = False
+        entries = self._streak(limits.max_lost_batches)
+        found = f"{len(entries)} batches in a row were lost whole."
+        if not entries:
+            entries = list(self._window(limits).values())
+            seen, lost = sum(each.seen for each in entries), sum(each.lost for each in entries)
+            # The share must also be exceeded without the worst step, so that one cannot end a run.
+            worst, share = max(entries, key=lambda each: each.lost), limits.max_lost_share
+            exceeded = lost > share * seen and lost - worst.lost > share * (seen - worst.seen)
+            if not exceeded or self._seen_ever < limits.budget_warmup:
+                return None
+            found = f"{lost} of the last {seen} utterances were lost, more than {share:.0%}."
         causes: Counter[str] = Counter()
-        for account in accounts:
-            causes.update(account.causes)
+        for entry in entries:
+            causes.update(entry.causes)
         cause, number = causes.most_common(1)[0]
-        self.load([], 0, limits)
+        self._entries, self._seen_ever = {}, 0
         return Finding(
             "budget",
             f"{found} The commonest cause is {cause}, which lost {number} utterances.",
@@ -89,18 +92,44 @@ class Budget:
             details={"cause": cause, "causes": dict(causes)},
         )
 
-    def state(self) -> dict[str, Any]:
-        accounts = {**self._lost_whole, **{account.step: account for account in self._window}}
+    def _streak(self, most: int) -> list[_Entry]:
+        """`most` consecutive batches that were lost whole, if there are so many."""
+        streak: list[_Entry] = []
+        for age, (step, entry) in enumerate(reversed(self._entries.items())):
+            if entry.lost < entry.seen or step + 1 not in self._entries:
+                if age > _LATENESS:
+                    break
+                streak.clear()
+            # An empty entry was moved to a later one by `count_as_one`.
+            if entry.lost >= entry.seen > 0:
+                streak.append(entry)
+                if len(streak) >= most:
+                    return streak
+        return []
+
+    def _window(self, limits: Limits) -> dict[int, _Entry]:
+        room = max(limits.budget_window, _FEWEST_STEPS * self._step_size)
+        window = {}
+        for step, entry in reversed(self._entries.items()):
+            if room <= 0:
+                break
+            window[step] = entry
+            room -= entry.seen
+        return window
+
+    def state(self, limits: Limits) -> dict[str, Any]:
+        recent = islice(reversed(self._entries.items()), limits.max_lost_batches + _LATENESS)
+        kept = {step: entry for step, entry in recent if entry.lost >= entry.seen}
+        entries = sorted({**kept, **self._window(limits)}.items())
         return {
             "seen": self._seen_ever,
-            "batches": [[step, a.seen, dict(a.causes)] for step, a in sorted(accounts.items())],
+            "batches": [[step, entry.seen, dict(entry.causes)] for step, entry in entries],
         }
 
-    def load(self, batches: list[Any], seen_ever: int, limits: Limits) -> None:
-        self._window.clear()
-        self._lost_whole.clear()
-        self._seen = self._lost = 0
-        for step, seen, causes in batches:
-            self.open(Account(step, True, seen, sum(causes.values()), dict(causes)), limits)
-        self._streak = []
-        self._seen_ever = seen_ever
+    @classmethod
+    def from_state(cls, state: Any) -> Budget:
+        budget = cls()
+        for step, seen, causes in state["batches"]:
+            budget._entries[step] = _Entry(seen, sum(causes.values()), dict(causes))
+        budget._seen_ever = state["seen"]
+        return budget

@@ -16,8 +16,8 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import IO, Any
 
+from .findings import Finding, Utterance
 from .journal import require_version
-from .record import Finding, Origin
 from .text import some
 
 VERSION = 1
@@ -44,8 +44,7 @@ class FlightRecord:
         _open[path.name] = _traceback_path(path).open("w")
         faulthandler.enable(_open[path.name])
 
-    def write(self, step: int, origins: Sequence[Origin]) -> None:
-        ids = [origin.id for origin in origins]
+    def write(self, step: int, ids: Sequence[str]) -> None:
         entry = {"version": VERSION, "rank": self._rank, "step": step, "ids": ids}
         # One write that covers the old text. The page cache outlives the process, so no fsync.
         content = json.dumps(entry).encode().ljust(self._size)
@@ -96,7 +95,7 @@ def _finding(ids: list[str], traceback: Path) -> Finding:
         "crash",
         f"an earlier process died at this step.{batch} {how}",
         "logged",
-        origins=tuple(map(Origin, ids)),
+        named=tuple(map(Utterance, ids)),
         details={"traceback": traceback.name} if text else {},
     )
 

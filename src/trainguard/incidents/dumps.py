@@ -6,7 +6,8 @@ import io
 import json
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ import torch
 from ..randomness import RandomState
 from ..settings import Limits
 from .encoding import decode, encode
-from .files import written_atomically
+from .files import write_new
 from .journal import require_version
 from .record import Incident, UsageError
 from .text import describe_error
@@ -24,7 +25,7 @@ VERSION = 1
 Result = TypeVar("Result")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Dump:
     batch: Any
     random_state: RandomState
@@ -41,12 +42,15 @@ class Dump:
 
 
 class DumpFolder:
-    """One rank's dumps. Those of earlier processes count toward the caps."""
+    """One rank's dumps. Those that are there when the first is needed count toward the caps."""
 
     def __init__(self, run_dir: Path, rank: int) -> None:
-        self._run_dir, self._rank = run_dir, rank
-        self._sizes = {p.name: p.stat().st_size for p in run_dir.glob(f"dumps/rank{rank}-*.pt")}
+        self._folder, self._rank = run_dir / "dumps", rank
         self._full = False
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        return {p.name: p.stat().st_size for p in self._folder.glob(f"rank{self._rank}-*.pt")}
 
     def has_room(self, code: str, limits: Limits) -> bool:
         if self._full or len(self._sizes) >= limits.max_dumps:
@@ -55,27 +59,28 @@ class DumpFolder:
 
     def save(self, dump: Dump, incidents: Sequence[Incident], limits: Limits) -> str | None:
         """Returns the file's path within the run folder, or `None` if it would not fit."""
-        dump.incidents = [
+        described = [
             {"code": i.code, "step": i.step, "ids": list(i.ids), "message": i.message}
             | {"rows": i.details.get("rows", [])}
             for i in incidents
         ]
+        fields = vars(replace(dump, incidents=described))
         store: list[torch.Tensor] = []
-        parts = {name: encode(part, store, name == "batch") for name, part in vars(dump).items()}
+        parts = {name: encode(part, store, name == "batch") for name, part in fields.items()}
         content = io.BytesIO()
         # torch 1.13's safe loader refuses even floats, so all but the tensors is one string.
         torch.save({"version": VERSION, "json": json.dumps(parts), "tensors": store}, content)
         if sum(self._sizes.values()) + content.tell() > limits.max_dump_bytes:
             self._full = True
             return None
-        run_dir, rank = self._run_dir, self._rank
-        number, first = len(self._sizes) + 1, incidents[0]
-        while (name := f"rank{rank}-{number:03}-step{first.step}-{first.code}.pt") in self._sizes:
+        number, first = len(self._sizes), incidents[0]
+        while True:
+            # Another job on the same folder may have taken a name.
             number += 1
-        with written_atomically(run_dir / "dumps" / name) as file:
-            file.write(content.getbuffer())
-        self._sizes[name] = content.tell()
-        return f"dumps/{name}"
+            name = f"rank{self._rank}-{number:03}-step{first.step}-{first.code}.pt"
+            if write_new(self._folder / name, content.getbuffer()):
+                self._sizes[name] = content.tell()
+                return f"dumps/{name}"
 
 
 def load(path: str | os.PathLike[str], live: bool = False) -> Dump:

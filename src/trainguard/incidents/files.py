@@ -22,3 +22,21 @@ def written_atomically(path: Path) -> Iterator[BinaryIO]:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_new(path: Path, content: memoryview) -> bool:
+    """Write `path` atomically, unless it exists or another process is writing it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    claim = path.with_name(f".{path.name}.claim")
+    try:
+        claim.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    try:
+        if path.exists():
+            return False
+        with written_atomically(path) as file:
+            file.write(content)
+        return True
+    finally:
+        claim.unlink()

@@ -10,19 +10,20 @@ from ..settings import Limits
 from . import journal
 from .crash import FlightRecord, claim_crashes
 from .dumps import Dump, DumpFolder
+from .findings import Finding, Utterance, ids_of
 from .log import Log
-from .record import Finding, Incident
-from .ticket import Ticket
+from .record import Incident
 
 
 class RunFolder:
     def __init__(self, path: Path, rank: int, log: Log) -> None:
         self.place = (path, rank, os.getpid())
         self._path, self._rank, self._log = path, rank, log
-        self._dumps: DumpFolder | None = None
+        self._dumps = DumpFolder(path, rank)
+        self._load_errors = journal.Follower(path, "load-error")
         self._flight: FlightRecord | None = None
         self._flight_tried = False
-        self._in_flight: Ticket | None = None
+        self._in_flight: tuple[int, Sequence[Utterance]] | None = None
 
     def crashes(self, ranks: int) -> list[tuple[Finding, int, int]]:
         found = []
@@ -31,26 +32,36 @@ class RunFolder:
                 found.append(crash)
         return found
 
-    def note_in_flight(self, ticket: Ticket) -> None:
-        if ticket is self._in_flight:
+    def new_load_errors(self) -> list[tuple[float, Incident]]:
+        """What any rank or earlier run has written since the last call."""
+        with self._log.survives(f"read the journals in {self._path}"):
+            return list(self._load_errors.read_new())
+        return []
+
+    def note_in_flight(self, step: int, utterances: Sequence[Utterance]) -> None:
+        if (step, utterances) == self._in_flight:
             return
-        self._in_flight = ticket
+        self._in_flight = step, utterances
         with self._log.survives(f"keep a crash record in {self._path}"):
             if not self._flight_tried:
                 self._flight_tried = True
                 self._flight = FlightRecord(self._path, self._rank)
             if self._flight is not None:
-                self._flight.write(ticket.account.step, ticket.origins)
+                self._flight.write(step, ids_of(utterances))
 
     def append(self, incident: Incident) -> None:
         with self._log.survives(f"write the journal in {self._path}"):
             journal.append(self._path, incident)
 
+    def has_room(self, code: str, limits: Limits) -> bool:
+        with self._log.survives(f"save a batch in {self._path}"):
+            return self._dumps.has_room(code, limits)
+        return False
+
     def dump(
         self, make: Callable[[], Dump], incidents: Sequence[Incident], limits: Limits
     ) -> str | None:
         with self._log.survives(f"save a batch in {self._path}"):
-            self._dumps = self._dumps or DumpFolder(self._path, self._rank)
             if self._dumps.has_room(incidents[0].code, limits):
                 return self._dumps.save(make(), incidents, limits)
         return None

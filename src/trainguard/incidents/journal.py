@@ -6,12 +6,14 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from .record import Incident, UsageError
 
 VERSION = 1
+_FILES = "incidents-rank*.jsonl"
 _FIELDS = {"code": str, "action": str, "step": int, "rank": int, "message": str, "details": dict}
 
 
@@ -33,18 +35,42 @@ def append(run_dir: Path, incident: Incident) -> None:
 
 def read(run_dir: Path, unreadable: Callable[[str], object]) -> Iterator[Incident]:
     """The incidents of all ranks. `unreadable` hears of each line that holds none."""
+    return (incident for _, incident in read_with_times(run_dir, unreadable))
+
+
+def read_with_times(
+    run_dir: Path, unreadable: Callable[[str], object]
+) -> Iterator[tuple[float, Incident]]:
     if not run_dir.is_dir():
         raise UsageError(f"{run_dir} is not a folder. Give the run_dir that the Guard was given.")
-    for path in sorted(run_dir.glob("incidents-rank*.jsonl")):
+    for path in sorted(run_dir.glob(_FILES)):
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             for number, line in enumerate(file, 1):
                 if not line.strip():
                     continue
-                incident = _parse(line, path)
-                if incident is None:
+                parsed = _parse(line, path)
+                if parsed is None:
                     unreadable(f"{path.name} line {number} is cut off or damaged, and left out.")
                 else:
-                    yield incident
+                    yield parsed
+
+
+class Follower:
+    """Reads the incidents of one code as the ranks add them, and parses no other line."""
+
+    def __init__(self, run_dir: Path, code: str) -> None:
+        self._run_dir, self._marker = run_dir, json.dumps(code).encode()
+        self._offsets: dict[Path, int] = {}
+
+    def read_new(self) -> Iterator[tuple[float, Incident]]:
+        for path in filter(Path.is_file, self._run_dir.glob(_FILES)):
+            with open(path, "rb") as file:
+                file.seek(self._offsets.setdefault(path, 0))
+                # A line with no end is still being written.
+                for line in takewhile(lambda line: line.endswith(b"\n"), file):
+                    self._offsets[path] += len(line)
+                    if self._marker in line and (parsed := _parse(line, path)):
+                        yield parsed
 
 
 def require_version(version: object, newest: int, what: object) -> None:
@@ -55,7 +81,7 @@ def require_version(version: object, newest: int, what: object) -> None:
         )
 
 
-def _parse(line: str, path: Path) -> Incident | None:
+def _parse(line: str | bytes, path: Path) -> tuple[float, Incident] | None:
     try:
         entry: Any = json.loads(line)
     except (ValueError, RecursionError):
@@ -65,7 +91,8 @@ def _parse(line: str, path: Path) -> Incident | None:
     require_version(entry["version"], VERSION, path)
     if not all(isinstance(entry.get(k), kind) for k, kind in {**_FIELDS, "ids": list}.items()):
         return None
-    return Incident(
+    written = entry.get("time")
+    return written if isinstance(written, (int, float)) else 0.0, Incident(
         ids=tuple(map(str, entry["ids"])),
         module=entry.get("module"),
         **{key: entry[key] for key in _FIELDS},

@@ -52,12 +52,13 @@ class Log:
         """The guard's own troubles cost a warning, never the run."""
         return _Survival(self, task)
 
-    def trouble(self, task: str, error: Exception) -> None:
-        self.once(task, f"trainguard could not {task}: {describe_error(error)}. Training goes on.")
+    def trouble(self, task: str, error: Exception | str) -> None:
+        why = error if isinstance(error, str) else describe_error(error)
+        self.once(task, f"trainguard could not {task}: {why}. Training goes on.")
 
 
 class _Survival:
-    """A class, not `contextmanager`, since every step enters several."""
+    """This is a class because `contextmanager` is slower, and every step enters several."""
 
     def __init__(self, log: Log, task: str) -> None:
         self._log, self._task = log, task

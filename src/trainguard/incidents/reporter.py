@@ -1,4 +1,4 @@
-"""Counts batches, and takes each ruling to the log, the callback, the run folder and the budget."""
+"""Takes each decided finding to the tracker, the log, the callback and the run folder."""
 
 from __future__ import annotations
 
@@ -6,61 +6,49 @@ import os
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from .. import compat
-from ..settings import Settings
-from .budget import Budget
+from ..policy import Policy
+from ..tracker import BatchInfo, BatchTracker
 from .dumps import Dump
+from .findings import Finding, Utterance, to_incident
 from .folder import RunFolder
 from .journal import require_version
 from .log import Log
-from .record import GuardError, Incident, Ruling, UsageError, to_incident
+from .record import GuardError, Incident, UsageError
 from .summary import Summary
-from .ticket import Account, Ticket
 
 STATE_VERSION = 1
+# It makes the dump of one of the batches that a report is about.
+Dumper = Callable[[BatchInfo], Dump]
 
 
 class Reporter:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, policy: Policy, tracker: BatchTracker) -> None:
+        self.policy, self.tracker = policy, tracker
         self.log = Log()
-        self.recent: deque[Incident] = deque(maxlen=settings.limits.max_incidents)
-        # The batch being worked on, as far as the guard can tell.
-        self.current: Ticket | None = None
-        # While a loss function runs: how to dump its batch.
-        self.dump_current: Callable[[], Dump] | None = None
-        self.step = 0
-        self._evaluated = 0
-        self._seen = 0
-        self._lost = 0
+        self.recent: deque[Incident] = deque(maxlen=policy.limits.max_incidents)
         self._counts: dict[str, dict[str, int]] = {}
-        self._budget = Budget()
         self._folder: RunFolder | None = None
         self._rank = 0
 
-    @property
-    def active(self) -> bool:
-        return self.settings.mode != "off"
-
-    def configure(self, settings: Settings) -> None:
-        self.settings = settings
-        self.recent = deque(self.recent, maxlen=settings.limits.max_incidents)
+    def follow_limits(self) -> None:
+        self.recent = deque(self.recent, maxlen=self.policy.limits.max_incidents)
 
     def folder(self) -> RunFolder | None:
         """The run folder. It is opened late, since a Guard is made before its rank is known."""
-        path = self.settings.run_dir
-        if path is None or not self.active:
+        path = self.policy.settings.run_dir
+        if path is None or not self.policy.active:
             return None
         self._rank = compat.rank(self._rank)
         if self._folder is None or self._folder.place != (path, self._rank, os.getpid()):
             self.close_folder()
             self._folder = RunFolder(path, self._rank, self.log)
             for finding, step, rank in self._folder.crashes(compat.world_size()):
-                if self.settings.action(finding):
-                    ruling = Ruling(finding, "logged")
-                    self._publish(to_incident(ruling, f"step {step}", step, rank))
+                if not self.policy.ignores(finding.code):
+                    self._publish(to_incident(finding, f"step {step}", step, rank))
         return self._folder
 
     def close_folder(self) -> None:
@@ -68,140 +56,102 @@ class Reporter:
             self._folder.close()
             self._folder = None
 
-    def open(self, seen: int, training: bool) -> Ticket:
-        """Count a new batch."""
-        account = Account(self.step, False, max(seen, 1))
-        self._seen += account.seen
-        if training:
-            self.set_training(account, True)
-            return Ticket(account, f"batch {self.step}")
-        self._evaluated += 1
-        return Ticket(account, f"evaluation batch {self._evaluated}")
-
-    def upcoming(self, training: bool) -> Account:
-        """For a batch that never arrived, and so is not counted."""
-        return Account(self.step + training, training, 0)
-
-    def current_or_upcoming(self) -> Ticket:
-        ticket = self.current
-        return ticket if ticket and not ticket.stepped else Ticket(self.upcoming(True), "")
-
-    def set_training(self, account: Account, training: bool) -> None:
-        """Only the loss can tell for sure, so the first guess may need correcting."""
-        if training and not account.training:
-            self.step += 1
-            account.step, account.training = self.step, True
-            self._budget.open(account, self.settings.limits)
-        elif account.training and not training and account.step == self.step:
-            self._budget.cancel(account)
-            self.step -= 1
-            account.step, account.training = self.step, False
-
-    def resize(self, account: Account, seen: int) -> None:
-        """A batch of unknown layout counts as one utterance until a loss shows its rows."""
-        if seen > account.seen and not account.lost:
-            more, account.seen = seen - account.seen, seen
-            self._seen += more
-            if account.training:
-                self._budget.adjust(account, more, 0, self.settings.limits)
-
-    def begin(self, ticket: Ticket) -> None:
-        self.current = ticket
+    def note_in_flight(self, step: int, utterances: Sequence[Utterance]) -> None:
         folder = self.folder()
         if folder is not None:
-            folder.note_in_flight(ticket)
+            folder.note_in_flight(step, utterances)
 
     def report(
-        self,
-        ticket: Ticket,
-        rulings: Sequence[Ruling],
-        dump: Callable[[], Dump] | None = None,
-        together: Sequence[Ticket] = (),
+        self, batches: Sequence[BatchInfo], findings: Sequence[Finding], dump: Dumper | None = None
     ) -> None:
-        """Record the rulings, and raise if one says so."""
-        for incident in self.record(ticket, rulings, dump, together):
+        """Record the findings, and raise if that is the action of one."""
+        self.raise_any(self.record(batches, findings, dump))
+
+    def raise_any(self, incidents: Sequence[Incident]) -> None:
+        for incident in incidents:
             if incident.action == "raised":
                 raise GuardError(incident.message, incident)
 
     def record(
-        self,
-        ticket: Ticket,
-        rulings: Sequence[Ruling],
-        dump: Callable[[], Dump] | None = None,
-        together: Sequence[Ticket] = (),
+        self, batches: Sequence[BatchInfo], findings: Sequence[Finding], dump: Dumper | None = None
     ) -> list[Incident]:
-        """A skip also loses the batches that were to be stepped `together` with this one."""
-        if not rulings:
+        """`batches` are those of one call or one optimizer step, and a skip loses them all."""
+        if not findings:
             return []
         folder = self.folder()
         self._rank = compat.rank(self._rank)
-        if any(action == "raised" for _, action in rulings):
+        if any(finding.action == "raised" for finding in findings):
             # The run stops here, so no other remedy is carried out.
-            rulings = [ruling for ruling in rulings if ruling.action in ("raised", "logged")]
-        incidents = []
-        for ruling in rulings:
-            lost = sum(self._lose(each.account, ruling) for each in (ticket, *together))
-            step = ticket.account.step
-            incidents.append(to_incident(ruling, ticket.where, step, self._rank, lost=lost))
-            ticket.reported.add(ruling.finding.code)
-        serious = [
-            incident
-            for incident, (finding, action) in zip(incidents, rulings)
-            if finding.remedy != "logged" or action != "logged"
-        ]
-        if folder and dump and serious:
-            path = folder.dump(dump, serious, self.settings.limits)
-            if path is not None:
-                incidents = [replace(i, details={**i.details, "dump": path}) for i in incidents]
-        for incident in incidents:
+            findings = [each for each in findings if each.action in ("raised", "logged")]
+        by_batch: dict[BatchInfo, list[Finding]] = {}
+        for finding in findings:
+            by_batch.setdefault(_owner(finding, batches), []).append(finding)
+        recorded = []
+        for info, own in by_batch.items():
+            incidents = [self._incident(finding, info, batches) for finding in own]
+            serious = [i for i, f in zip(incidents, own) if not f.remedy == f.action == "logged"]
+            if folder and dump and serious:
+                path = folder.dump(partial(dump, info), serious, self.policy.limits)
+                if path is not None:
+                    incidents = [replace(i, details={**i.details, "dump": path}) for i in incidents]
+            recorded += incidents
+        for incident in recorded:
             self._publish(incident)
-        return incidents
+        return recorded
 
-    def enforce_budget(self, ticket: Ticket) -> None:
-        finding = self._budget.overrun(self.settings.limits)
+    def enforce_budget(self, info: BatchInfo) -> None:
+        finding = self.tracker.overrun()
         if finding is not None:
-            self.report(ticket, self.settings.rule([finding]))
+            self.report([info], self.policy.decide([finding]))
 
-    def _lose(self, account: Account, ruling: Ruling) -> int:
-        finding, action = ruling
-        left = account.seen - account.lost
-        lost = left if action == "skipped" else min(finding.lost, left) * (action == "dropped")
-        if lost:
-            account.lost += lost
-            account.causes[finding.code] = account.causes.get(finding.code, 0) + lost
-            self._lost += lost
-            if account.training:
-                self._budget.adjust(account, 0, lost, self.settings.limits)
-        return lost
+    def _incident(
+        self, finding: Finding, info: BatchInfo, batches: Sequence[BatchInfo]
+    ) -> Incident:
+        lost = self.tracker.charge(finding, info, batches)
+        if info.source is not None and any(each.traces for each in finding.culprits):
+            with self.log.survives("look a cut up in its manifest"):
+                finding = _with_manifest_ids(finding, info.source.in_manifest)
+        return to_incident(finding, info.where, info.step, self._rank, lost=lost)
 
     def _publish(self, incident: Incident) -> None:
+        settings = self.policy.settings
         self.recent.append(incident)
         actions = self._counts.setdefault(incident.code, {})
         actions[incident.action] = actions.get(incident.action, 0) + 1
-        if self._folder is not None and self.settings.run_dir is not None:
+        if self._folder is not None and settings.run_dir is not None:
             self._folder.append(incident)
-        self.log.incident(incident, self.settings.limits)
-        if self.settings.on_incident is not None:
+        self.log.incident(incident, settings.limits)
+        if settings.on_incident is not None:
             with self.log.survives("call on_incident"):
-                self.settings.on_incident(incident)
+                settings.on_incident(incident)
 
     def summary(self) -> Summary:
         counts = {code: dict(actions) for code, actions in self._counts.items()}
-        return Summary(self.step, self._seen, self._lost, counts)
+        return Summary(self.tracker.step, self.tracker.seen, self.tracker.lost, counts)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, **vars(self.summary()), "budget": self._budget.state()}
+        budget = self.tracker.budget_state()
+        return {"version": STATE_VERSION, **vars(self.summary()), "budget": budget}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        budget = Budget()
         try:
             require_version(state["version"], STATE_VERSION, "This state_dict")
-            totals = int(state["steps"]), int(state["seen"]), int(state["lost"])
             counts = {code: dict(actions) for code, actions in state["counts"].items()}
-            budget.load(state["budget"]["batches"], state["budget"]["seen"], self.settings.limits)
+            self.tracker.load_state(state)
         except (KeyError, TypeError, AttributeError) as error:
             raise UsageError(
                 f"This is not a guard's state ({error!r}). Pass what guard.state_dict() returned."
             ) from error
-        self.step, self._seen, self._lost = totals
-        self._counts, self._budget = counts, budget
+        self._counts = counts
+
+
+def _owner(finding: Finding, batches: Sequence[BatchInfo]) -> BatchInfo:
+    """The batch whose utterances the finding is about, or else the latest."""
+    serials = {each.key[0] for each in (*finding.drops, *finding.named) if each.key is not None}
+    return next((info for info in batches if info.serial in serials), batches[-1])
+
+
+def _with_manifest_ids(finding: Finding, look_up: Callable[[Utterance], Utterance]) -> Finding:
+    found = {each.id: look_up(each) for each in finding.culprits}
+    named = tuple(found.get(each.id, each) for each in finding.named)
+    return replace(finding, named=named, culprits=tuple(found.values()))

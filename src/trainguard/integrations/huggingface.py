@@ -44,5 +44,5 @@ class _Attach(TrainerCallback):
         self._guard.optimizer(inner)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        # Reports the verdicts that are still on their way.
+        # This reports the results that are still on their way from the device.
         self._guard.summary()

@@ -24,7 +24,7 @@ class GuardCallback(Callback):
         self.guard = guard_from(guard, arguments)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        # On the strategy, so that the user's module can still be copied and pickled.
+        # The strategy is patched, so that the user's module can still be copied and pickled.
         strategy = trainer.strategy
         self._unpatch(trainer)
         if stage != "fit":
@@ -53,7 +53,7 @@ class GuardCallback(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._unpatch(trainer)
-        # Reports the verdicts that are still on their way.
+        # This reports the results that are still on their way from the device.
         self.guard.summary()
 
     def state_dict(self) -> dict[str, Any]:

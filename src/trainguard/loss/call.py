@@ -1,131 +1,271 @@
-"""One call of a guarded loss function, as the stand-ins for the loss libraries see it."""
+"""One call of a guarded loss function, as the back ends see it. They never read the settings."""
 
 from __future__ import annotations
 
 import functools
 import operator
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .. import compat
 from ..batch.guard import BatchGuard
 from ..device import Values
-from ..incidents.record import Action, Finding, GuardError
+from ..incidents.findings import Finding, batch_holds, ids_of
+from ..incidents.record import GuardError
+from ..incidents.reporter import Dumper, Reporter
 from ..incidents.text import some
-from ..incidents.ticket import Ticket
+from ..tracker import CallBatch, certain_utterances
+from . import patches
+from .naming import LossRows, RowNames
 
 
-class RowFault(NamedTuple):
-    row: int
+class Purpose(Enum):
+    # Bad rows are left out.
+    TRAINING = 1
+    # Only rows whose data is at fault are left out, and if none is left the loss is infinite.
+    VALIDATION = 2
+    # The caller compares rows, so an infinite loss is the right answer and stays.
+    SCORING = 3
+
+
+class BadRows(NamedTuple):
     code: str
-    remedy: Action
-    # Follows the utterance's name in a sentence.
-    found: str
-    details: Mapping[str, int] = {}
-    # The utterance's own data is at fault.
+    # One flag for each row, on the device.
+    rows: Tensor
+    # Their own data is at fault, and not the model's scores.
     own: bool = True
 
 
-@dataclass
-class Rows:
-    """What the host learned about the rows of one loss."""
+class Screened(NamedTuple):
+    """What a back end has computed, before anything is left out."""
 
-    frames: Sequence[int]
-    token_counts: Sequence[int] = ()
-    faults: list[RowFault] = field(default_factory=list)
-    with_nan: Sequence[int] = ()
-    # k2 sorts its rows. For each: the row of the model's output, and the frame where it starts.
-    segments: Sequence[tuple[int, int]] | None = None
-    output_rows: int | None = None
-
-
-class Term(NamedTuple):
-    """One loss computed during the call. `judge` gets `evidence` once that is on the host."""
-
-    evidence: list[Tensor]
-    judge: Callable[[Values], Rows]
-    trains: bool
-    # The user's own `zero_infinity=True` leaves its infinite rows out.
+    losses: Tensor
+    # The rows with a token outside the vocabulary, if any can have one.
+    bad_tokens: Tensor | None
+    infinite: Tensor
+    # The codes that an infinite row can get, and how to tell them apart if that matters.
+    codes: tuple[str, ...]
+    causes: Callable[[], list[BadRows]]
+    # What `explain` needs on the host. The first has one number for each row, NaN where it is.
+    numbers: list[Tensor]
+    explain: Callable[[Values], LossRows]
+    # Whether the caller gets each row's loss, and not their sum or mean.
+    per_row: Callable[[], bool]
+    # The user's own `zero_infinity=True` leaves the infinite rows out.
     zero_infinity: bool = False
+    # The library's own reduction, if the back end has to apply it.
+    reduce: Callable[[Tensor], Tensor] = lambda losses: losses
 
 
-class Call:
-    def __init__(self, batches: BatchGuard, ticket: Ticket, quiet: bool = False) -> None:
-        self.batches = batches
-        self.reporter = batches.reporter
-        self.ticket = ticket
-        # A second run, which protects as the first did and reports nothing.
-        self.quiet = quiet
-        self.terms: list[Term] = []
-        # Flags on the device: rows that the guard left out, and those that cost the whole batch.
-        self.left_out: list[Tensor] = []
-        self.skipping: list[Tensor] = []
-        # Set once the verdict is read and is good.
-        self.known_clean = False
+class RowLosses(NamedTuple):
+    """One loss that the call computed."""
+
+    explain: Callable[[Values], LossRows]
+    purpose: Purpose
+    zero_infinity: bool
+    numbers: Sequence[Tensor] = ()
+    left_out: Tensor | None = None
+    # The rows that cost the whole batch, in skip mode.
+    skipping: Tensor | None = None
+    # What the back end returned.
+    result: Tensor | None = None
+
+    def without_tensors(self) -> RowLosses:
+        """For a report that outlives the call, and must not keep its graph."""
+        return RowLosses(self.explain, self.purpose, self.zero_infinity)
+
+
+class _GradientMask:
+    """Masking a row's loss is not enough, since its gradient would be zero times NaN."""
+
+    def __init__(self, rows: Tensor, axis: int) -> None:
+        self._rows: Tensor | None = rows
+        self._axis = axis
+
+    def cancel(self) -> None:
+        self._rows = None
+
+    def __call__(self, gradient: Tensor | None) -> None:
+        if gradient is not None and self._rows is not None:
+            # The loss's backward pass has just made this tensor, so it can be changed in place.
+            gradient.masked_fill_(self._rows.view(-1, *[1] * (gradient.dim() - 1 - self._axis)), 0)
+
+
+class CallContext(NamedTuple):
+    """What a rerun of a call shares with the first run."""
+
+    reporter: Reporter
+    batch_guard: BatchGuard
+    names: RowNames
+    batches: tuple[CallBatch, ...]
+    # The call is expected to train. Only its result and a backward pass will tell.
+    training: bool
+    has_model: bool
+
+
+class LossCall:
+    def __init__(self, context: CallContext, dump: Dumper | None = None) -> None:
+        """With no `dump`, this is a second run, which protects as the first did and is silent."""
+        self.context, self._dump = context, dump
+        self._policy, self.log = context.reporter.policy, context.reporter.log
+        self.row_losses: list[RowLosses] = []
         # Checkpointing may compute one of its losses again in the backward pass.
         self.may_recur = False
-        # For stand-ins that work in two stages.
+        # For back ends that work in two stages.
         self.scratch: dict[str, Any] = {}
+        self._masks: list[_GradientMask] = []
 
-    def rows_to_leave_out(self, bad: Mapping[str, Tensor]) -> Tensor | None:
-        """Of the rows that are bad for each code, those that the mode lets the guard touch."""
-        settings = self.reporter.settings
-        self.skipping += [rows for code, rows in bad.items() if settings.mode_for(code) == "skip"]
-        masks = [rows for code, rows in bad.items() if settings.intervenes(code)]
-        if not masks:
-            return None
-        self.left_out.append(functools.reduce(operator.or_, masks))
-        return self.left_out[-1]
+    def leave_out(self, screened: Screened, inputs: Sequence[tuple[Tensor, int]] = ()) -> Tensor:
+        """The losses with the bad rows left out. `inputs` are the loss's, with their batch axes."""
+        losses, purpose = screened.losses, self._purpose(screened)
+        bad = self._bad_rows(screened, purpose)
+        intervenes, skips = self._policy.intervenes, self._policy.skips
+        left_out = _either([each.rows for each in bad if intervenes(each.code)])
+        skipping = _either([each.rows for each in bad if skips(each.code)])
+        masked = _either([left_out, screened.infinite if screened.zero_infinity else None])
+        if masked is not None:
+            losses = losses.masked_fill(masked, 0)
+            for tensor, axis in inputs:
+                if tensor.grad_fn is not None:
+                    self._masks.append(_GradientMask(masked, axis))
+                    tensor.register_hook(self._masks[-1])
+        if left_out is not None and purpose is not Purpose.TRAINING:
+            # Zero would be the best possible score.
+            if purpose is Purpose.SCORING:
+                losses = losses.masked_fill(left_out, float("inf"))
+            elif not screened.zero_infinity:
+                losses = losses.masked_fill(left_out.all(), float("inf"))
+        result, plain = screened.reduce(losses), (screened.explain, purpose, screened.zero_infinity)
+        self.row_losses.append(RowLosses(*plain, screened.numbers, left_out, skipping, result))
+        return result
+
+    def observe(
+        self, scores: Tensor, numbers: list[Tensor], explain: Callable[[Values], LossRows]
+    ) -> None:
+        """For a lattice that the user scores, and so is reported on and never altered."""
+        purpose = Purpose.TRAINING if _trains(scores) else Purpose.SCORING
+        self.row_losses.append(RowLosses(explain, purpose, False, numbers))
+
+    def is_clean(self) -> None:
+        """The host has seen that no row was left out, which saves masking the gradients."""
+        for mask in self._masks:
+            mask.cancel()
 
     def forget(self) -> None:
-        for kept in (self.terms, self.left_out, self.skipping, self.scratch):
-            kept.clear()
+        self.row_losses, self.scratch, self._masks = [], {}, []
+
+    def require_tokens(self) -> None:
+        self.context.batch_guard.require_tokens()
 
     def refuse(
-        self, code: str, found: str, utterances: Sequence[int] | None, own: bool = False
+        self,
+        code: str,
+        found: str,
+        rows: LossRows | None = None,
+        bad: Sequence[int] = (),
+        own: bool = False,
     ) -> None:
-        """Raise before a native call that would crash. `None` for utterances means the batch."""
-        known = self.ticket.origins
-        origins = tuple(known) if utterances is None else tuple(known[i] for i in utterances)
-        if origins:
-            what = "The batch holds" if utterances is None else "That is"
-            found += f" {what} {some(origin.id for origin in origins)}."
+        """Raise before a native call that would crash. `bad` are the `rows` that would cause it."""
+        reporter, _, names, batches, *_ = self.context
+        known = names.utterances(rows, batches, bad) if rows is not None else {}
+        proven = bool(bad) and len(known) == len(set(bad))
+        named = tuple(known.values()) if proven else certain_utterances(batches)
+        found += f" That is {some(ids_of(named))}." if proven else batch_holds(named)
         finding = Finding(
             code,
             found,
             "raised",
-            origins=origins,
-            culprits=origins if own and utterances is not None else (),
-            rows=tuple(utterances or ()),
+            named=named,
+            culprits=named if own and proven else (),
+            rows=places_of(named, batches) if proven else (),
             fatal=True,
         )
-        rulings = self.reporter.settings.rule([finding])
-        if rulings and self.quiet:
+        decided = self._policy.decide([finding])
+        if decided and self._dump is None:
             raise GuardError(found)
-        self.reporter.report(self.ticket, rulings, self.reporter.dump_current)
+        reporter.report([batch.info for batch in batches], decided, self._dump)
+
+    def _purpose(self, screened: Screened) -> Purpose:
+        trains = _trains(screened.losses)
+        if not self.context.training:
+            return Purpose.SCORING if not trains and screened.per_row() else Purpose.VALIDATION
+        # With no model in sight, nothing says that scores without a gradient were detached.
+        unknown = torch.is_grad_enabled() and not self.context.has_model
+        return Purpose.TRAINING if trains or unknown else Purpose.SCORING
+
+    def _bad_rows(self, screened: Screened, purpose: Purpose) -> list[BadRows]:
+        policy = self._policy
+        tokens = [] if screened.bad_tokens is None else [BadRows("bad-token", screened.bad_tokens)]
+        if purpose is Purpose.SCORING:
+            return tokens
+        if screened.zero_infinity and not any(map(policy.skips, screened.codes)):
+            return tokens
+        treatments = {(policy.intervenes(code), policy.skips(code)) for code in screened.codes}
+        if purpose is Purpose.TRAINING and len(treatments) == 1:
+            return [*tokens, BadRows(screened.codes[0], screened.infinite)]
+        return [*tokens, *(b for b in screened.causes() if b.own or purpose is Purpose.TRAINING)]
 
 
-class _Running(threading.local):
-    def __init__(self) -> None:
-        self.calls: list[Call] = []
+def places_of(utterances: Sequence[Any], batches: Sequence[CallBatch]) -> tuple[int, ...]:
+    """The index of each utterance within the batch that holds it."""
+    places = {id(u): index for batch in batches for index, u in enumerate(batch.utterances)}
+    return tuple(dict.fromkeys(places[id(each)] for each in utterances if id(each) in places))
 
 
-running = _Running()
-# Calls whose backward pass is under way. Checkpointing computes the loss again there, maybe on
-# one of autograd's own threads, and it must be the same loss.
-in_backward: list[Call] = []
+def _trains(tensor: Tensor) -> bool:
+    # Reentrant checkpointing computes a loss without gradients first, and with them in backward.
+    return tensor.requires_grad or (not torch.is_grad_enabled() and compat.in_autograd_function())
 
 
-def current(tensor: Any) -> Call | None:
+def _either(flags: Sequence[Tensor | None]) -> Tensor | None:
+    present = [each for each in flags if each is not None]
+    return functools.reduce(operator.or_, present) if present else None
+
+
+# The calls that are running, each with the thread that runs it. A call that is only waiting for
+# checkpointing to compute its loss again in the backward pass has `None` for a thread.
+_running: dict[LossCall, int | None] = {}
+
+
+def start(call: LossCall, in_backward: bool = False) -> None:
+    _running[call] = None if in_backward else threading.get_ident()
+    patches.acquire(call)
+
+
+def stop(call: LossCall) -> None:
+    _running.pop(call, None)
+    patches.release(call)
+
+
+@contextmanager
+def standing_in(call: LossCall) -> Iterator[None]:
+    try:
+        start(call)
+        yield
+    finally:
+        stop(call)
+
+
+def running() -> list[LossCall]:
+    """The calls that this code runs within, the innermost last."""
+    if not _running:
+        return []
+    calls, thread = list(_running.items()), threading.get_ident()
+    own = [call for call, owner in calls if owner == thread]
+    # A backward pass on an accelerator runs on that device's own thread.
+    return own or ([call for call, _ in calls] if compat.in_backward() else [])
+
+
+def current(tensor: Any) -> LossCall | None:
     """The call that a loss on this tensor belongs to. Other threads' losses belong to none."""
-    if not isinstance(tensor, Tensor) or compat.is_traced(tensor):
+    calls = running() if isinstance(tensor, Tensor) and not compat.is_traced(tensor) else []
+    if not calls:
         return None
-    if running.calls:
-        call = running.calls[-1]
-        call.may_recur |= compat.may_be_checkpointed()
-        return call
-    return in_backward[-1] if in_backward and compat.in_backward() else None
+    calls[-1].may_recur |= compat.may_be_checkpointed()
+    return calls[-1]

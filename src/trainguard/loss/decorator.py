@@ -2,191 +2,247 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import compat, tree
-from ..batch.guard import NOTHING
+from ..batch.guard import Checked
+from ..device import any_of, negate
+from ..diagnosis import exceptions
 from ..failures import is_fatal
 from ..incidents.record import GuardError, UsageError
+from ..model.batchnorm import largest_values, statistics_are_finite
 from ..model.state import ModelState
 from ..randomness import RandomState
-from . import patches, retry
-from .admission import Admission
-from .call import Call, running
-from .exceptions import annotate, explain
-from .guard import LossGuard
-from .invocation import Conditions, Invocation, Signature
+from ..step.accumulation import GradientMark, MicroBatch, next_order
+from ..step.backward import Attachments
+from ..tracker import CallBatch, certain_utterances
+from . import call as calls
+from . import recovery
+from .arguments import Arguments, Signature
+from .call import CallContext, LossCall
+from .guard import LossGuard, Returned
+from .inputs import CallInputs, Prepared
+from .naming import RowNames
 from .results import find_losses
-from .run import Run
+from .saved import SavedCall, closes_over_graph, with_batches_copied, without_graph
 
 
-def decorate(function: Callable[..., Any], batch: str | None, checkpoint: LossGuard) -> Any:
+def decorate(function: Callable[..., Any], batch: str | None, guard: LossGuard) -> Any:
     if not callable(function):
         raise UsageError('guard.loss takes a function. To name its batch: guard.loss(batch="...").')
-    guarded = _GuardedLoss(function, Signature(function, batch), checkpoint)
+    guarded = _GuardedLoss(function, Signature(function, batch), guard)
     # If the user compiles the wrapper, only their own function is compiled.
-    begin, leave = compat.eager(guarded.begin), compat.eager(guarded.leave)
-    recover, finish = compat.eager(guarded.recover), compat.eager(guarded.finish)
+    prepare, finish = compat.eager(guarded.prepare), compat.eager(guarded.finish)
+    enter, leave = compat.eager(guarded.enter), compat.eager(guarded.leave)
+    recover = compat.eager(guarded.recover)
 
     @functools.wraps(function, updated=("__dict__",) if inspect.isfunction(function) else ())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        run = begin(args, kwargs)
+        run = prepare(args, kwargs)
         if run is None:
             return function(*args, **kwargs)
         try:
             try:
-                result = function(*run.invocation.args, **run.invocation.kwargs)
+                enter(run)
+                result = function(*run.inputs.arguments.args, **run.inputs.arguments.kwargs)
             finally:
-                leave()
+                leave(run)
         except Exception as error:
             recovered = recover(run, error)
             if recovered is None:
                 raise
-            run, result = recovered
+            result = recovered.result
         return finish(run, result)
 
     return wrapper
 
 
+@dataclass
+class _Run:
+    """One call, from its arguments to its result. Only `_GuardedLoss` assigns to it."""
+
+    inputs: Prepared
+    saved: SavedCall
+    call: LossCall
+    micro_batch: MicroBatch
+    dummy: bool
+    # The tensors of its batches, and how often they had been written to before the call.
+    tensors: Sequence[Tensor]
+    writes: int
+    gradients: GradientMark
+    attached: Attachments
+    # It is kept only if the call may be retried.
+    model_state: ModelState | None
+    stepped: bool = False
+
+
 class _GuardedLoss:
     def __init__(
-        self, function: Callable[..., Any], signature: Signature, checkpoint: LossGuard
+        self, function: Callable[..., Any], signature: Signature, guard: LossGuard
     ) -> None:
-        self._function, self._signature = function, signature
-        self._checkpoint = checkpoint
-        self._batches, self._models = checkpoint.batches, checkpoint.models
-        self._reporter = checkpoint.reporter
-        self._admission = Admission(checkpoint.batches)
-        # Whether the function changes its batch in place. `None` until the first call shows.
+        self._function, self._guard = function, guard
+        self._reporter, self._policy = guard.reporter, guard.reporter.policy
+        self._models, self._steps = guard.models, guard.steps
+        self._inputs = CallInputs(function, signature, guard)
+        self._names = RowNames()
+        # Whether the function changes its batch in place. It is `None` until the first call shows.
         self._mutates: bool | None = None
-        self._trains_in_eval_mode = False
 
-    def begin(self, args: Any, kwargs: Any) -> Run | None:
+    def prepare(self, args: Any, kwargs: Any) -> _Run | None:
         """`None` if this call needs no guarding: the guard is off, or it is inside another."""
-        reporter, batches, settings = self._reporter, self._batches, self._reporter.settings
-        if not reporter.active or any(call.batches is batches for call in running.calls):
+        guard, reporter = self._guard, self._reporter
+        nested = any(call.context.reporter is reporter for call in calls.running())
+        # In a backward pass, checkpointing is running it again, and the first decision stands.
+        if not self._policy.active or nested or self._steps.passes.under_way():
             return None
-        if self._checkpoint.passes.under_way():
-            # Checkpointing runs it again. The first run's verdict stands.
-            return None
-        self._checkpoint.passes.unwind()
-        self._checkpoint.verdicts.deliver()
-        invocation = Invocation(self._function, self._signature, args, kwargs)
-        given = invocation.batch
-        batch, ticket = self._admission.admit(given, self._expects_training(invocation))
-        void = batch is NOTHING and given is not NOTHING
-        asked, spare = invocation, batches.spare_for(self._function)
-        if void:
-            batch = given if spare is NOTHING else tree.clone(spare)
-        if batch is not given:
-            invocation = invocation.with_batch(batch)
-        reporter.begin(ticket)
-        self._models.enter_loss()
-        call = Call(batches, ticket)
-        history, statistics = self._admission.history, self._models.statistics.snapshot()
-        run = Run(call, invocation, invocation, history, statistics, void=void or ticket.void)
-        run.displaced = asked if void and spare is not NOTHING else None
+        self._steps.passes.end()
+        guard.queue.deliver(in_loop=True)
+        inputs = self._inputs.prepare(Arguments(args, kwargs))
+        batches = inputs.batches
+        reporter.note_in_flight(batches[-1].info.step, certain_utterances(batches))
+        self._models.before_loss()
+        context = CallContext(
+            reporter, guard.batches, self._names, batches, inputs.training, inputs.has_model
+        )
+        located = inputs.tensors
+        saved = self._save(context, inputs)
+        before = self._models.statistics.before_forward()
+        tensors = [tensor for _, tensor in located]
+        retries = recovery.will_retry(self._policy)
+        return _Run(
+            inputs,
+            saved,
+            LossCall(context, None if inputs.dummy else saved.dump),
+            MicroBatch(batches, next_order(), before, function=self._inputs.key),
+            inputs.dummy,
+            tensors,
+            sum(map(compat.write_count, tensors)),
+            self._steps.probes.mark(),
+            Attachments(),
+            ModelState([*self._models, *saved.modules()]) if retries else None,
+        )
 
-        retries = retry.wanted(settings)
-        looks_back = settings.run_dir is not None or (settings.locate and bool(self._models))
-        if retries or (settings.sync and looks_back):
-            run.conditions = Conditions(RandomState.capture(quick=not retries))
-        if retries:
-            run.model_state = ModelState([*self._models, *invocation.modules()])
-        if batch is not NOTHING:
-            with reporter.log.survives("keep a copy of a batch"):
-                copied = retries or (run.conditions is not None and self._mutates is not False)
-                kept = tree.clone(batch) if copied else tree.copy(batch)
-                run.pristine = invocation.with_batch(kept)
-            run.tensors = tree.tensors(batch)
-            run.write_count = _write_count(run)
-        reporter.dump_current = run.dump
-        patches.acquire()
-        running.calls.append(call)
-        return run
+    def _save(self, context: CallContext, inputs: Prepared) -> SavedCall:
+        policy, arguments = self._policy, inputs.arguments
+        retries = recovery.will_retry(policy)
+        looks_back = policy.settings.run_dir is not None or (
+            policy.settings.locate and self._models
+        )
+        random_state = RandomState.capture() if retries or (policy.sync and looks_back) else None
+        # A function that is given the model's outputs cannot run the model again.
+        given_graph = any(tensor.grad_fn is not None for _, tensor in inputs.tensors)
+        if given_graph:
+            arguments = without_graph(arguments, inputs.tensors)
+        with self._reporter.log.survives("keep a copy of a batch"):
+            clones = retries or (random_state is not None and self._mutates is not False)
+            arguments = with_batches_copied(
+                arguments, context.batches, tree.clone if clones else tree.copy
+            )
+        function = None if given_graph or closes_over_graph(self._function) else self._function
+        return SavedCall(context, function, arguments, self._guard.rerunner, random_state)
 
-    def leave(self) -> None:
-        running.calls.pop()
-        patches.release()
+    def enter(self, run: _Run) -> None:
+        self._models.enter_loss(run.saved.batches, run.saved.dump)
+        self._steps.enter_call(functools.partial(_so_far, run))
+        if run.dummy:
+            # The function may run its own backward pass, as under manual optimization.
+            modules = (*self._models, *run.saved.modules())
+            run.attached.zero_gradients({p for module in modules for p in module.parameters()})
+        calls.start(run.call)
+
+    def leave(self, run: _Run) -> None:
+        calls.stop(run.call)
+        run.attached.end()
+        run.stepped = self._steps.leave_call()
         self._models.leave_loss()
-        self._reporter.dump_current = None
 
-    def recover(self, run: Run, error: Exception) -> tuple[Run, Any] | None:
-        reporter, settings, ticket = self._reporter, self._reporter.settings, run.ticket
-        fatal = is_fatal(error)
-        # The user may catch the error and train on.
-        mends = settings.intervenes("non-finite-buffer") and not fatal
-        if mends and run.statistics.again().non_finite_modules():
-            run.statistics.restore()
-        if isinstance(error, GuardError):
-            return None
+    def recover(self, run: _Run, error: Exception) -> recovery.Recovered | None:
+        saved, fatal = run.saved, is_fatal(error)
+        run.call.forget()
+        for batch in saved.batches:
+            self._reporter.tracker.computed(batch, self._inputs.key, None)
         try:
-            finding, where = explain(error, ticket, self._models)
+            # The user may catch the error and train on.
+            if not fatal and self._policy.intervenes("non-finite-buffer"):
+                statistics = self._models.statistics
+                finite = statistics_are_finite(largest_values(statistics.after_forward()))
+                statistics.restore(run.micro_batch.statistics, negate(finite))
+            if isinstance(error, GuardError):
+                return None
+            held = certain_utterances(saved.batches)
+            finding, where = exceptions.explain(error, held, self._models)
         except Exception as trouble:
-            reporter.log.trouble("explain an exception", trouble)
+            self._reporter.log.trouble("explain an exception", trouble)
             return None
-        if retry.wanted(settings) and not fatal:
-            recovered = retry.retry(run, copy.copy(finding), ticket.account.training)
+        if run.model_state is not None and not (fatal or run.dummy or run.stepped):
+            path = saved.batches[0].path or ()
+            retry = recovery.Retry(saved, run.model_state, self._inputs.expected(path))
+            recovered = retry.recover(finding, self._guard.last_good.of(self._function, path))
             if recovered is not None:
+                run.saved, run.call, run.dummy = recovered.saved, recovered.call, recovered.dummy
                 return recovered
-        for incident in reporter.record(ticket, settings.rule([finding]), run.dump):
-            dump = incident.details.get("dump")
-            annotate(error, ticket, where, dump and f"{settings.run_dir}/{dump}")
+        recovery.report(error, saved, finding, where)
         return None
 
-    def finish(self, run: Run, result: Any) -> Any:
-        reporter, ticket = self._reporter, run.ticket
-        found = find_losses(result)
-        if not found and result is not None:
-            reporter.log.once(
+    def finish(self, run: _Run, result: Any) -> Any:
+        losses = find_losses(result)
+        if not losses and result is not None:
+            self._reporter.log.once(
                 "no loss",
                 f"trainguard finds no loss in the {type(result).__name__} that the function "
                 'returns. Return a tensor, a tuple that holds it, or a mapping with a "loss".',
             )
-        trains = any(loss.requires_grad for _, loss in found)
-        training = trains and self._expects_training(run.invocation, trains=True)
-        if found and (training or not ticket.from_loader):
-            reporter.set_training(ticket.account, training)
-        if run.pristine.batch is not NOTHING:
-            self._mutates = self._mutates or _write_count(run) != run.write_count
-        run.tensors = ()
-        if run.displaced is not None and not training:
-            # It looked like training and was not. Evaluation never repeats a batch.
-            return self._function(*run.displaced.args, **run.displaced.kwargs)
-        run.void &= training
-
-        def on_backward() -> None:
-            ticket.trained_by.add(id(self._admission))
-            if not training:
-                self._trains_in_eval_mode = True
-                reporter.set_training(ticket.account, True)
-
-        result = self._checkpoint.settle(run, result, found, training, on_backward)
-        # With many ranks the loader has just put its own copy there.
-        own_copy = ticket.from_loader and compat.world_size() > 1
-        if training and not (run.void or ticket.had_bad_loss):
-            self._batches.spare_owner = id(self._function)
-            if not own_copy:
-                self._batches.spare = run.pristine.batch
+        ran_backward = run.stepped or _has_new_gradients(run.gradients)
+        trains = any(loss.requires_grad for _, loss in losses)
+        training = ran_backward or (trains and run.inputs.may_train)
+        if run.tensors:
+            self._mutates = self._mutates or sum(map(compat.write_count, run.tensors)) != run.writes
+        requested = run.inputs.requested
+        if requested is not None and not training and losses:
+            # It looked like training and was not, and evaluation must score its own batch.
+            return self._function(*requested.args, **requested.kwargs)
+        # With no model in sight, a loss without a gradient need not mean evaluation.
+        evident = run.inputs.has_model or not run.inputs.training or not _from_loader(run.saved)
+        returned = Returned(
+            run.saved,
+            run.call,
+            run.micro_batch,
+            result,
+            losses,
+            training if training or (losses and evident) else None,
+            run.dummy and (training or not losses),
+            ran_backward,
+            run.stepped,
+        )
+        result, good = self._guard.finish(returned, self._inputs.on_backward(training))
+        if training and good and not run.dummy:
+            for batch in run.saved.batches:
+                self._keep(run.saved, batch)
         return result
 
-    def _expects_training(self, invocation: Invocation, trains: bool = False) -> bool:
-        """A guess before the call. After it, `trains` says that the loss needs a gradient."""
-        declared = invocation.argument("is_training")
-        if isinstance(declared, bool):
-            return declared
-        if not (trains or torch.is_grad_enabled()):
-            return False
-        # A validation loop may forget `no_grad`, but hardly `eval`.
-        models = self._models.alive() or invocation.modules()
-        return self._trains_in_eval_mode or not models or any(model.training for model in models)
+    def _keep(self, saved: SavedCall, batch: CallBatch) -> None:
+        if batch.path is not None:
+            checked = Checked(saved.arguments.get(batch.path), batch.utterances)
+            self._guard.last_good.keep(self._function, batch.path, checked)
 
 
-def _write_count(run: Run) -> int:
-    return sum(map(compat.write_count, run.tensors))
+def _so_far(run: _Run) -> MicroBatch:
+    """For an optimizer that steps before the function has returned."""
+    masks = (each.left_out for each in run.call.row_losses)
+    masked = any_of([run.dummy, *(mask.any() for mask in masks if mask is not None)])
+    return run.micro_batch._replace(grad_masked=masked)
+
+
+def _from_loader(saved: SavedCall) -> bool:
+    return any(batch.info.source is not None for batch in saved.batches)
+
+
+def _has_new_gradients(before: GradientMark) -> bool:
+    return torch.is_grad_enabled() and bool(before.present()) and before.has_changed()

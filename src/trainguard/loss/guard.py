@@ -1,192 +1,272 @@
-"""After the loss function has returned: judges the result, and keeps a bad one from training."""
+"""Decides on the result of a loss function, and keeps a bad one from training."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..batch.guard import BatchGuard
-from ..device import Flag, HostQueue, Values, all_of, any_of, is_finite, to_device_of
-from ..diagnosis.causes import Diagnosis
-from ..incidents.record import Ruling
-from ..model.findings import conclude
+from ..batch.replacement import LastGoodArguments
+from ..device import Flag, HostQueue, Values, to_device_of
+from ..diagnosis.rerun import Rerunner
+from ..incidents.findings import Finding
+from ..incidents.reporter import Reporter
+from ..model.batchnorm import Snapshot, bad_statistics, largest_values, statistics_are_finite
 from ..model.guard import ModelGuard
-from ..model.statistics import Snapshot
-from ..step.window import Contribution, Evidence, Window
-from .backward import BackwardPasses, Undo, leaves_of, stand_in_again, zero_gradients
-from .call import Call
-from .judgement import Docket, Judgement
-from .rerun import Locator
+from ..policy import Policy
+from ..step.accumulation import MicroBatch
+from ..step.backward import BackwardPass, leaves_of
+from ..step.guard import StepGuard
+from ..step.optimizers import Optimizers
+from ..tracker import BatchInfo
+from . import call as calls
+from . import findings, naming
+from .call import CallContext, LossCall, Purpose, RowLosses
+from .decision import Decision, LossNumbers, decide_loss
 from .results import with_loss
-from .run import Run
+from .saved import SavedCall
+
+_DUMMY = Decision(skip=True, restore_statistics=True, grad_masked=True)
 
 
-class _Outcome(NamedTuple):
-    """The flags are bools if the verdict was read at once, and otherwise still on the device."""
+class Returned(NamedTuple):
+    """One call that has returned."""
 
-    loss_bad: Flag
-    statistics_ok: Flag
-    # The guard zeroed some or all of the gradient.
-    touched: Flag
-    restore_to: Snapshot
-    rulings: list[Ruling]
+    saved: SavedCall
+    call: LossCall
+    # Its `batches` may still be guesses, and its `grad_masked` is not known yet.
+    micro_batch: MicroBatch
+    result: Any
+    losses: list[tuple[Any, Tensor]]
+    # Whether it trains, or `None` if it returned no loss to tell by.
+    training: bool | None
+    dummy: bool
+    # The function ran its own backward pass, and maybe the optimizer too.
+    ran_backward: bool
+    stepped: bool
+
+
+@dataclass(frozen=True)
+class _Report:
+    """What it takes to report on one call, even after the next has begun."""
+
+    context: CallContext
+    row_losses: list[RowLosses]
+    statistics: Snapshot
+    training: bool
+    can_skip: bool
 
 
 class LossGuard:
     def __init__(
-        self, batches: BatchGuard, models: ModelGuard, window: Window, verdicts: HostQueue
-    ) -> None:
-        self.batches = batches
-        self.reporter = batches.reporter
-        self.models = models
-        self.verdicts = verdicts
-        self.passes = BackwardPasses()
-        self.on_backward: Callable[[], None] = lambda: None
-        self._window = window
-        self._locator = Locator(batches, models)
-        # For a forward pass that poisons the statistics outside the loss function.
-        self._last_finite: Snapshot | None = None
-
-    def settle(
         self,
-        run: Run,
-        result: Any,
-        found: list[tuple[Any, Tensor]],
-        training: bool,
-        on_backward: Callable[[], None],
-    ) -> Any:
-        losses = [loss for _, loss in found]
-        present = run.statistics.again()
-        if run.void:
-            outcome = _Outcome(True, False, True, run.statistics, [])
-        else:
-            outcome = self._judge(run, losses, present, training)
-        outcome.restore_to.restore(unless=outcome.statistics_ok, present=present)
-        if outcome.rulings:
-            self.reporter.report(run.ticket, outcome.rulings, run.dump)
-        self.reporter.enforce_budget(run.ticket)
-        if outcome.loss_bad is not False:
-            # Zero on the real graph: DDP and GradScaler need this backward pass like any other.
+        reporter: Reporter,
+        queue: HostQueue,
+        batches: BatchGuard,
+        models: ModelGuard,
+        steps: StepGuard,
+        optimizers: Optimizers,
+    ) -> None:
+        self.reporter, self.queue = reporter, queue
+        self.batches, self.models, self.steps = batches, models, steps
+        self.rerunner = Rerunner(reporter, models)
+        self._policy, self._tracker = reporter.policy, reporter.tracker
+        self._optimizers = optimizers
+        self.last_good = LastGoodArguments(reporter.log)
+        # For the backward pass under way: its batches, and whether a bad loss zeroes it.
+        self._in_pass: list[tuple[BatchInfo, bool]] = []
+
+    def finish(self, returned: Returned, on_backward: Callable[[], None]) -> tuple[Any, bool]:
+        """The result to hand to the user, and whether its batches are known to be good."""
+        decision, found, saved = self._decide(returned)
+        micro_batch = returned.micro_batch._replace(
+            batches=saved.batches, grad_masked=decision.grad_masked
+        )
+        raises = any(finding.action == "raised" for finding in found)
+        restore = raises or decision.restore_statistics
+        self.models.statistics.restore(micro_batch.statistics, restore)
+        infos = [batch.info for batch in saved.batches]
+        self.reporter.report(infos, found, saved.dump)
+        self.reporter.enforce_budget(infos[-1])
+
+        result, losses = returned.result, [loss for _, loss in returned.losses]
+        if decision.skip is not False:
+            # The zero stays on the real graph, since DDP and GradScaler need its backward pass.
             with torch.enable_grad():
-                losses = [_zeroed(loss, outcome.loss_bad) for loss in losses]
-            for (path, _), loss in zip(found, losses):
+                losses = [_zeroed(loss, decision.skip) for loss in losses]
+            for (path, _), loss in zip(returned.losses, losses):
                 result = with_loss(result, path, loss)
-        if any(loss.requires_grad for loss in losses):
-            self._await_backward(run, losses, outcome, on_backward)
-        return result
+        if returned.ran_backward:
+            on_backward()
+            if not returned.stepped:
+                self.steps.add(micro_batch)
+        elif any(loss.requires_grad for loss in losses):
+            self.steps.keep_for_step(None if returned.dummy or not self._policy.sync else saved)
+            self._await_backward(returned, saved, micro_batch, losses, decision, on_backward)
+        return result, decision.skip is not True
 
-    def _judge(self, run: Run, losses: list[Tensor], present: Snapshot, training: bool) -> _Outcome:
-        totals = [x if x.numel() == 1 else x.detach().sum(dtype=torch.float32) for x in losses]
-        sums, terms = present.totals(), run.call.terms
-        numbers = [*totals, *sums, *(tensor for term in terms for tensor in term.evidence)]
-        judges = [(len(t.evidence), t.judge, t.trains, t.zero_infinity) for t in terms]
-        docket = Docket(run.ticket, training, len(totals), present, len(sums), judges)
-        if not self.reporter.settings.sync:
-            self.verdicts.send(numbers, partial(self._report_late, docket))
-            return self._on_device(run, totals, sums, training)
+    def _decide(self, returned: Returned) -> tuple[Decision, list[Finding], SavedCall]:
+        saved, training = returned.saved, bool(returned.training)
+        statistics = self.models.statistics.after_forward()
+        if returned.dummy:
+            self._mark_computed(returned, saved.context)
+            return _DUMMY, [], saved
+        row_losses = returned.call.row_losses
+        trained = [each for each in row_losses if each.purpose is not Purpose.SCORING]
+        # A NaN gradient that is not masked here must meet a guarded optimizer.
+        later = not self._policy.sync and (bool(self._optimizers) or not training)
+        # A loss that is returned as it is hides no NaN row, so the device need not look for one.
+        returns = {id(loss) for _, loss in returned.losses}
+        numbers = LossNumbers(
+            [_total(loss) for _, loss in returned.losses],
+            largest_values(statistics),
+            [each.numbers[0] for each in trained if not (later and id(each.result) in returns)],
+            [each.left_out for each in trained if each.left_out is not None],
+            [each.skipping for each in trained if each.skipping is not None],
+        )
+        can_skip = training and not returned.ran_backward
+        report = _Report(
+            saved.context,
+            [each.without_tensors() for each in row_losses],
+            statistics,
+            training,
+            can_skip,
+        )
+        groups = [*numbers, *(each.numbers for each in row_losses)]
+        if later:
+            self._mark_computed(returned, saved.context)
+            self.queue.send(groups, partial(self._report_late, report))
+            with torch.no_grad():
+                return decide_loss(numbers, self._policy, training, can_skip), [], saved
 
-        judgement = docket.judge(self.verdicts.read(numbers), self.reporter)
-        restore_to = run.statistics
-        if judgement.bad_statistics is None:
-            self._last_finite = present
-        elif self._last_finite and restore_to.non_finite_modules():
-            restore_to = self._last_finite
-        if not judgement:
-            run.call.known_clean = True
-            return _Outcome(False, True, False, restore_to, [])
-        rulings = self._rule(judgement, docket, partial(self._locate, run, False))
-        bad = training and any(action in ("skipped", "raised") for _, action in rulings)
-        mended = any(f.code == "non-finite-buffer" and action != "logged" for f, action in rulings)
-        dropped = any(action == "dropped" and not finding.handled for finding, action in rulings)
-        return _Outcome(bad, not (bad or mended), bad or dropped, restore_to, rulings)
+        values = self.queue.read(groups)
+        with np.errstate(invalid="ignore"):
+            on_host = LossNumbers(*values[: len(numbers)])
+            decision = decide_loss(on_host, self._policy, training, can_skip)
+        if decision.grad_masked is False and not any(each.zero_infinity for each in trained):
+            returned.call.is_clean()
+        found: list[Finding] = []
+        with self.reporter.log.survives("explain a loss"):
+            context, found = self._findings(report, values, saved)
+            saved = saved if context is saved.context else replace(saved, context=context)
+        self._mark_computed(returned, saved.context)
+        return decision, found, saved
 
-    def _on_device(
-        self, run: Run, totals: list[Tensor], sums: list[Tensor], training: bool
-    ) -> _Outcome:
-        settings, call = self.reporter.settings, run.call
-        with torch.no_grad():
-            statistics = list(
-                map(is_finite, sums if settings.intervenes("non-finite-buffer") else ())
-            )
-            if not training:
-                return _Outcome(False, all_of(statistics), False, run.statistics, [])
-            fine = list(map(is_finite, totals if settings.intervenes("non-finite-loss") else ()))
-            fine += [~rows.any() for rows in call.skipping]
-            fine += statistics if settings.mode_for("non-finite-buffer") == "skip" else []
-            ok = all_of(fine)
-            bad = ~ok if isinstance(ok, Tensor) else False
-            touched = any_of([bad, *(rows.any() for rows in call.left_out)])
-            return _Outcome(bad, all_of([ok, *statistics]), touched, run.statistics, [])
+    def _mark_computed(self, returned: Returned, context: CallContext) -> None:
+        for batch in context.batches:
+            self._tracker.computed(batch, returned.micro_batch.function or 0, returned.training)
 
-    def _rule(
-        self, judgement: Judgement, docket: Docket, locate: Callable[[], Diagnosis | None]
-    ) -> list[Ruling]:
-        settings, bad_loss = self.reporter.settings, judgement.bad_loss
-        findings = list(judgement.of_rows)
-        action = settings.action(bad_loss) if bad_loss else None
-        if bad_loss is not None and action is not None:
-            docket.ticket.had_bad_loss = True
-            findings += [*conclude(bad_loss, docket.ticket, locate()), bad_loss]
-        # A skipped batch takes its statistics with it, and that is no second incident.
-        if judgement.bad_statistics and action not in ("skipped", "raised"):
-            findings.append(judgement.bad_statistics)
-        rulings = settings.rule(findings)
-        if docket.training:
-            return rulings
-        # Zero would become the best validation loss, so evaluation skips nothing.
-        return [Ruling(f, f.remedy if action == "skipped" else action) for f, action in rulings]
+    def _report_late(self, report: _Report, values: list[Values], in_loop: bool) -> None:
+        with self.reporter.log.survives("explain a loss"):
+            context, found = self._findings(report, values, None)
+            self.reporter.record([batch.info for batch in context.batches], found)
 
-    def _report_late(self, docket: Docket, values: Values) -> None:
-        if judgement := docket.judge(values, self.reporter):
-            self.reporter.report(docket.ticket, self._rule(judgement, docket, lambda: None))
+    def _findings(
+        self, report: _Report, values: list[Values], saved: SavedCall | None
+    ) -> tuple[CallContext, list[Finding]]:
+        """The findings, and the call's context with any guess that its losses have settled."""
+        context, policy, training = report.context, self._policy, report.training
+        fixed = len(LossNumbers._fields)
+        numbers = LossNumbers(*values[:fixed])
+        losses = [(loss, loss.explain(own)) for loss, own in zip(report.row_losses, values[fixed:])]
+        if any(batch.rivals for batch in context.batches):
+            every = [rows for _, rows in losses]
+            settled = (naming.settle(b, every) if b.rivals else b for b in context.batches)
+            context = context._replace(batches=tuple(settled))
+        for _, rows in losses:
+            context.names.learn(rows, context.batches)
+            if not any(batch.utterances for batch in context.batches):
+                self._tracker.resize(context.batches[0].info, len(rows.frames))
 
-    def _locate(self, run: Run, backward: bool) -> Diagnosis | None:
-        if run.conditions is None:
-            return None
-        return self._locator.locate(run.pristine, run.conditions, run.ticket, backward)
+        found = findings.row_findings(context, losses, training)
+        bad = findings.bad_loss(context, [each.item() for each in numbers.losses], losses, training)
+        if bad is not None and not policy.ignores(bad.code):
+            # A row that is infinite and was not left out is no second incident.
+            found = [f for f in found if f.code != bad.code or _is_left_out(f, policy)]
+            explained = saved and replace(saved, context=context).explain(bad, backward=False)
+            found += explained or findings.with_diagnosis(bad, context.batches, None)
+        # A skipped batch takes its statistics with it, and that is no second incident either.
+        skipped = bad is not None and training and policy.intervenes(bad.code)
+        if not skipped and not statistics_are_finite(numbers.statistics):
+            found.append(bad_statistics(report.statistics))
+        return context, policy.decide(found, report.can_skip)
 
     def _await_backward(
-        self, run: Run, losses: list[Tensor], outcome: _Outcome, on_backward: Callable[[], None]
+        self,
+        returned: Returned,
+        saved: SavedCall,
+        micro_batch: MicroBatch,
+        losses: list[Tensor],
+        decision: Decision,
+        on_backward: Callable[[], None],
     ) -> None:
-        gated = []
-        if outcome.loss_bad is True:
-            inside = [p for module in run.invocation.modules() for p in module.parameters()]
-            gated = leaves_of(losses, [*self.models.parameters(), *inside])
-        replay = Call(self.batches, run.ticket, quiet=True) if run.call.may_recur else None
-        contribution = Contribution(run.ticket, outcome.restore_to, outcome.touched)
+        zeroed = []
+        if decision.skip is True:
+            inside = [parameter for module in saved.modules() for parameter in module.parameters()]
+            leaves = leaves_of(losses, [*self.models.parameters(), *inside])
+            zeroed = list(map(weakref.ref, leaves))
+        context = saved.context if returned.call.may_recur else None
         statistics = self.models.statistics
-        # The run is kept until the step, and so must let go of the activations.
-        run.call.forget()
-        run.invocation = run.pristine
-        if run.conditions is not None and not run.void:
-            self._window.evidence = Evidence(run.ticket, partial(self._locate, run, True), run.dump)
 
-        def restore_if_run_again(written: int) -> None:
+        def restore_if_run_again(writes: int) -> None:
             # Checkpointing runs the forward pass a second time.
-            if statistics.write_count() != written:
-                outcome.restore_to.restore(unless=outcome.statistics_ok)
+            if statistics.write_count() != writes:
+                statistics.restore(micro_batch.statistics, decision.restore_statistics)
 
-        # This lives as long as the user's loss, so it must not hold the run and its batch.
-        def enter(undo: Undo) -> None:
+        # This function lives as long as the user's loss, so it must not refer to the batch.
+        def enter(running: BackwardPass) -> None:
             on_backward()
-            self.on_backward()
-            undo.append(self._window.add_in_backward(contribution))
-            zero_gradients(gated, undo)
-            if replay is not None:
-                stand_in_again(replay, undo)
-            if outcome.statistics_ok is not True:
-                undo.append(partial(restore_if_run_again, statistics.write_count()))
+            self._optimizers.warn_if_blind()
+            self.steps.add(micro_batch, running)
+            self._note_in_pass(running, micro_batch, decision.skip is True)
+            running.zero_gradients(leaf for each in zeroed if (leaf := each()) is not None)
+            if context is not None:
+                again = LossCall(context)
+                running.at_end(partial(calls.stop, again))
+                calls.start(again, in_backward=True)
+            if decision.restore_statistics is not False:
+                running.at_end(partial(restore_if_run_again, statistics.write_count()))
 
-        self.passes.around(losses, enter)
+        self.steps.passes.on_backward(losses, enter)
+
+    def _note_in_pass(self, running: BackwardPass, micro_batch: MicroBatch, bad: bool) -> None:
+        if not self._in_pass:
+            running.at_end(self._in_pass.clear)
+        self._in_pass += [(batch.info, bad) for batch in micro_batch.batches]
+        if len(self._in_pass) > len(micro_batch.batches):
+            running.after_success(partial(self._report_shared_pass, list(self._in_pass)))
+
+    def _report_shared_pass(self, batches: Sequence[tuple[BatchInfo, bool]]) -> None:
+        """Zeroing the gradients of a bad loss zeroes those of any loss that was added to it."""
+        bad = [info for info, is_bad in batches if is_bad]
+        good = [info for info, is_bad in batches if not is_bad and info.lost < info.size]
+        if bad and good:
+            finding = Finding(
+                "non-finite-loss",
+                f"this batch's loss was added to that of {bad[0].name}, which was skipped.",
+                "skipped",
+                action="skipped",
+                fix="Call backward on each loss by itself, and only the bad one is lost.",
+            )
+            self.reporter.record(good, [finding])
 
 
-def _zeroed(loss: Tensor, bad: Flag) -> Tensor:
-    if isinstance(bad, Tensor):
-        return loss.masked_fill(
-            to_device_of(bad, loss).squeeze() if bad.dim() else to_device_of(bad, loss), 0
-        )
-    return loss.masked_fill(torch.ones_like(loss, dtype=torch.bool), 0)
+def _is_left_out(finding: Finding, policy: Policy) -> bool:
+    return finding.handled or (finding.remedy == "dropped" and policy.intervenes(finding.code))
+
+
+def _total(loss: Tensor) -> Tensor:
+    return loss if loss.numel() == 1 else loss.detach().sum(dtype=torch.float32)
+
+
+def _zeroed(loss: Tensor, skip: Flag) -> Tensor:
+    if not isinstance(skip, Tensor):
+        return loss.masked_fill(torch.ones_like(loss, dtype=torch.bool), 0)
+    return loss.masked_fill(to_device_of(skip.squeeze() if skip.dim() else skip, loss), 0)

@@ -12,7 +12,7 @@ from typing import Any
 from .. import compat
 from ..incidents.log import logger
 
-# The module that must already be imported, and the one here that lists its patches.
+# Each pair is a library's module that must be imported already, and the back end for it.
 _BACK_ENDS = (
     ("torch", "torch_ctc"),
     ("torchaudio.transforms", "torchaudio_rnnt"),
@@ -29,7 +29,7 @@ class Patch:
         self._owner, self._name, self._stand_in, self._op = owner, name, stand_in, op
         self._original: Any = None
         self._replacement: Any = None
-        self._displaced: Any = _ABSENT
+        self._replaced: Any = _ABSENT
 
     def install(self) -> None:
         original = getattr(self._owner, self._name)
@@ -37,16 +37,16 @@ class Patch:
             return
         if original != self._original:
             self._original, self._replacement = original, self._replace(original)
-        self._displaced = vars(self._owner).get(self._name, _ABSENT)
+        self._replaced = vars(self._owner).get(self._name, _ABSENT)
         setattr(self._owner, self._name, self._replacement)
 
     def remove(self) -> None:
         if vars(self._owner).get(self._name) is not self._replacement:
             return
-        if self._displaced is _ABSENT:
+        if self._replaced is _ABSENT:
             delattr(self._owner, self._name)
         else:
-            setattr(self._owner, self._name, self._displaced)
+            setattr(self._owner, self._name, self._replaced)
 
     def _replace(self, original: Callable[..., Any]) -> Callable[..., Any]:
         stand_in = self._stand_in
@@ -61,26 +61,26 @@ class Patch:
 
 
 _lock = threading.Lock()
-_users = 0
+_users: set[object] = set()
 _installed: list[Patch] = []
 
 
-def acquire() -> None:
-    global _users
+def acquire(user: object) -> None:
     with _lock:
-        if _users == 0:
+        first = not _users
+        _users.add(user)
+        if first:
             for library, back_end in _BACK_ENDS:
                 _installed.extend(_patches(back_end) if library in sys.modules else ())
             for patch in _installed:
                 patch.install()
-        _users += 1
 
 
-def release() -> None:
-    global _users
+def release(user: object) -> None:
+    """It does no harm to call this twice, or after an `acquire` that was interrupted."""
     with _lock:
-        _users -= 1
-        while _users == 0 and _installed:
+        _users.discard(user)
+        while not _users and _installed:
             _installed.pop().remove()
 
 

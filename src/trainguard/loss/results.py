@@ -11,7 +11,7 @@ from .. import tree
 
 
 def find_losses(result: Any) -> list[tuple[tree.Path, Tensor]]:
-    """Whatever is named `loss`; else every scalar that trains, since any may be the one."""
+    """Whatever is named `loss`, or else every scalar that needs a gradient."""
     if isinstance(result, Tensor):
         return [((), result)] if result.is_floating_point() else []
     named = _named(result)

@@ -1,1 +1,1 @@
-"""The second checkpoint: the model's shapes and statistics."""
+"""The model guard: checks shapes, and protects BatchNorm statistics."""

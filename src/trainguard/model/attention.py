@@ -78,7 +78,7 @@ def check_attention(
             f"key_padding_mask is {tuple(key_padding_mask.shape)}, but key {k} needs "
             f"{(*batch, k[time])} (batch_first={module.batch_first})"
         )
-    # Given only this hint, torch never looks at the mask.
+    # With `is_causal` and nothing else to compute, torch never looks at `attn_mask`.
     unused = is_causal and key_padding_mask is None and not need_weights
     if _is_dense(attn_mask) and not unused:
         plane = (q[time], k[time])
@@ -101,7 +101,7 @@ def plainly_fits(inputs: Any, mask: Any) -> bool:
 def check_padding_masks(
     arguments: Mapping[str, Any], masks: Sequence[str], rows: int
 ) -> str | None:
-    """The batch axis alone, first or second: a mask's time axis may run at another rate."""
+    """Checks only the batch axis, since a mask's time axis may run at another frame rate."""
     for name in masks:
         mask: Any = arguments.get(name)
         if not _is_dense(mask) or mask.dim() != 2 or mask.shape[0] == 1:

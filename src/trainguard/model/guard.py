@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
 from .. import compat
+from ..incidents.findings import Finding, batch_holds
 from ..incidents.record import UsageError
-from ..incidents.reporter import Reporter
+from ..incidents.reporter import Dumper, Reporter
+from ..tracker import CallBatch, certain_utterances
+from .batchnorm import BatchNormStatistics
 from .hooks import ShapeHooks
 from .shapes import Declaration, declare
-from .statistics import Statistics
 
-# Loss calls between two looks for modules that were added or replaced.
+# So many loss calls pass between two looks for modules that were added or replaced.
 _SURVEY_EVERY = 1000
+
+
+class ForwardListener(Protocol):
+    """Hears of each forward pass of a guarded model, while no loss is guarded."""
+
+    def before_forward(self, model: nn.Module, args: Any, kwargs: Any) -> Sequence[CallBatch]: ...
+
+    def after_forward(self, model: nn.Module, output: Any) -> None: ...
 
 
 class ModelGuard:
@@ -28,14 +39,15 @@ class ModelGuard:
         self._references: list[weakref.ref[nn.Module]] = []
         self._shape_hooks: list[ShapeHooks] = []
         self._root_hooks = compat.Hooks()
-        # Until a loss is guarded there is no better time for hooks than always.
-        self._always_hooked = True
+        # Until a loss is guarded, nothing tells when a model runs, so its hooks stay on.
+        self._listener: ForwardListener | None = None
         self._in_loss = False
+        # The batches that the models are running on, and how to dump one.
+        self._batches: Sequence[CallBatch] = ()
+        self._dump: Dumper | None = None
         self._calls = 0
         self._surveyed: list[int] = []
-        self.statistics = Statistics([])
-        # Told of each training forward pass while no loss is guarded.
-        self.on_forward: Callable[[], None] = lambda: None
+        self.statistics = BatchNormStatistics([])
 
     def add(self, model: nn.Module, shapes: Mapping[str, str] | None) -> None:
         if not isinstance(model, nn.Module):
@@ -45,10 +57,10 @@ class ModelGuard:
         declared = declare({} if shapes is None else shapes, names)
         if model not in self._declared:
             self._references = [*map(weakref.ref, self.alive()), weakref.ref(model)]
-            weakref.finalize(model, _release_buffers, weakref.ref(self)).atexit = False
+            weakref.finalize(model, _on_model_freed, weakref.ref(self)).atexit = False
         self._declared.setdefault(model, {}).update(declared)
         self._calls = 0
-        self.survey()
+        self._survey()
 
     def __iter__(self) -> Iterator[nn.Module]:
         return iter(self.alive())
@@ -67,65 +79,90 @@ class ModelGuard:
     def parameters(self) -> Iterator[nn.Parameter]:
         return (parameter for model in self for parameter in model.parameters())
 
-    def survey(self) -> None:
-        self.detach()
-        self._surveyed = self._module_ids()
-        models = dict(self._declared)
-        self._shape_hooks = [
-            ShapeHooks(m, declared, self._reporter) for m, declared in models.items()
-        ]
-        self.statistics = Statistics(pair for model in models for pair in model.named_modules())
-        self._root_hooks = compat.Hooks()
-        for model in models if self._always_hooked else ():
-            if not isinstance(model, (torch.jit.ScriptModule, nn.TransformerEncoderLayer)):
-                self._root_hooks.add(model, self._before_forward)
-        self.follow_mode()
+    def listen(self, listener: ForwardListener | None) -> None:
+        """With a listener the hooks are always on, and with none only while a loss runs."""
+        if listener is not self._listener:
+            self._listener = listener
+            self._survey()
 
     def follow_mode(self) -> None:
         self.detach()
-        if self._always_hooked or self._in_loss:
+        if self._listener is not None or self._in_loss:
             self._attach()
 
-    def hook_only_during_losses(self) -> None:
-        if self._always_hooked:
-            self._always_hooked = False
-            self.survey()
-
-    def enter_loss(self) -> None:
-        # New hooks would make torch.compile start again, so only if something has changed.
+    def before_loss(self) -> None:
+        # New hooks would make torch.compile start again, so they are made only after a change.
         if self._calls % _SURVEY_EVERY == 0 and self._surveyed != self._module_ids():
-            self.survey()
+            self._survey()
         self._calls += 1
-        self._in_loss = True
+
+    def enter_loss(self, batches: Sequence[CallBatch], dump: Dumper) -> None:
+        self._in_loss, self._batches, self._dump = True, batches, dump
         self._attach()
 
     def leave_loss(self) -> None:
-        self._in_loss = False
+        self._in_loss, self._batches, self._dump = False, (), None
         self.detach()
-
-    def _module_ids(self) -> list[int]:
-        return [id(module) for model in self for module in model.modules()]
-
-    def _attach(self) -> None:
-        if self._reporter.active:
-            self._root_hooks.attach()
-            for hooks in self._shape_hooks:
-                hooks.attach()
 
     def detach(self) -> None:
         self._root_hooks.detach()
         for hooks in self._shape_hooks:
             hooks.detach()
 
-    def _before_forward(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        if not compat.is_compiling() and model.training and torch.is_grad_enabled():
+    def find_statistics(self) -> None:
+        modules = (pair for model in self for pair in model.named_modules())
+        self.statistics = BatchNormStatistics(modules)
+
+    def _survey(self) -> None:
+        self.detach()
+        self._surveyed = self._module_ids()
+        models, log = dict(self._declared), self._reporter.log
+        self._shape_hooks = [
+            ShapeHooks(model, declared, log, self._batch_size, self._report)
+            for model, declared in models.items()
+        ]
+        self.find_statistics()
+        self._root_hooks = compat.Hooks()
+        for model in models if self._listener is not None else ():
+            if not isinstance(model, (torch.jit.ScriptModule, nn.TransformerEncoderLayer)):
+                self._root_hooks.add(model, self._before_forward)
+                self._root_hooks.add(model, self._after_forward, after=True)
+        self.follow_mode()
+
+    def _module_ids(self) -> list[int]:
+        return [id(module) for model in self for module in model.modules()]
+
+    def _attach(self) -> None:
+        if self._reporter.policy.active:
+            self._root_hooks.attach()
+            for hooks in self._shape_hooks:
+                hooks.attach()
+
+    def _before_forward(self, model: nn.Module, args: Any, kwargs: Any = None) -> None:
+        if compat.is_compiling() or self._listener is None or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            return
+        if model.training and torch.is_grad_enabled():
             for hooks in self._shape_hooks:
                 hooks.attach_in_layers()
-            self.on_forward()
+        self._batches = self._listener.before_forward(model, args, kwargs or {})
+
+    def _after_forward(self, model: nn.Module, *call: Any) -> None:
+        if not compat.is_compiling() and self._listener is not None:
+            self._batches = ()
+            self._listener.after_forward(model, call[-1])
+
+    def _batch_size(self) -> int:
+        return len(self._batches[0].utterances) if self._batches else 0
+
+    def _report(self, finding: Finding) -> None:
+        reporter, held = self._reporter, certain_utterances(self._batches)
+        finding = replace(finding, found=finding.found + batch_holds(held), named=held)
+        infos = [batch.info for batch in self._batches] or [reporter.tracker.upcoming(True)]
+        reporter.report(infos, reporter.policy.decide([finding]), self._dump)
 
 
-def _release_buffers(reference: weakref.ref[ModelGuard]) -> None:
-    """Lets go of a dead model's buffers."""
+def _on_model_freed(reference: weakref.ref[ModelGuard]) -> None:
+    """The statistics hold a model's buffers, which must be freed with it."""
     models = reference()
     if models is not None:
-        models.statistics = Statistics(pair for model in models for pair in model.named_modules())
+        models.find_statistics()

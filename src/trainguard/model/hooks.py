@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from .. import compat
-from ..incidents.record import Finding
-from ..incidents.reporter import Reporter
-from ..incidents.text import describe_module, some
+from ..incidents.findings import Finding
+from ..incidents.log import Log
+from ..incidents.text import describe_module
 from . import attention
 from .shapes import Declaration
 
@@ -20,9 +20,14 @@ Check = Callable[..., "str | None"]
 
 class ShapeHooks:
     def __init__(
-        self, model: nn.Module, declared: Mapping[str, list[Declaration]], reporter: Reporter
+        self,
+        model: nn.Module,
+        declared: Mapping[str, list[Declaration]],
+        log: Log,
+        batch_size: Callable[[], int],
+        report: Callable[[Finding], None],
     ) -> None:
-        self._reporter = reporter
+        self._log, self._batch_size, self._report = log, batch_size, report
         self._plain = compat.Hooks()
         # Any hook inside torch's encoder layer turns its fast path off, and that changes the
         # numbers in evaluation. So those hooks are there only while the layer is in training.
@@ -69,7 +74,7 @@ class ShapeHooks:
     def _checks(
         self, module: nn.Module, names: list[str], declared: list[Declaration]
     ) -> list[tuple[Check, bool]]:
-        """Each with whether it runs after the module."""
+        """The checks of one module, each with whether it runs after the module."""
         masks = [each for each in names if attention.is_padding_mask(each)]
         position = names.index(masks[0]) if len(masks) == 1 else 0
 
@@ -77,16 +82,13 @@ class ShapeHooks:
             return attention.check_attention(module, *args[:8], **kwargs)
 
         def padding_masks(module: nn.Module, args: Any, kwargs: Any) -> str | None:
-            # The usual call is cleared without naming its arguments.
+            # Naming the arguments is slow, so the usual call is checked by their positions.
             if position and args:
                 mask = args[position] if position < len(args) else kwargs.get(masks[0])
                 if mask is None or attention.plainly_fits(args[0], mask):
                     return None
-            ticket = self._reporter.current
-            rows = len(ticket.origins) if ticket else 0
-            return attention.check_padding_masks(
-                attention.by_name(names, args, kwargs), masks, rows
-            )
+            arguments = attention.by_name(names, args, kwargs)
+            return attention.check_padding_masks(arguments, masks, self._batch_size())
 
         def declarations(module: nn.Module, args: Any, kwargs: Any, *output: Any) -> str | None:
             arguments = attention.by_name(names, args, kwargs)
@@ -103,28 +105,16 @@ class ShapeHooks:
 
     def _hook(self, name: str, check: Check) -> Callable[..., None]:
         def hook(module: nn.Module, args: Any, kwargs: Any = None, *output: Any) -> None:
-            # Without `kwargs`, the hook was taken off after this call had begun.
+            # torch passes no `kwargs` to a hook that was removed after the call had begun.
             if compat.is_compiling() or kwargs is None:
                 return
             try:
                 problem = check(module, args, kwargs, *output)
             except Exception as error:
-                self._reporter.log.trouble(f"check the shapes of {describe_module(name)}", error)
+                self._log.trouble(f"check the shapes of {describe_module(name)}", error)
                 return
             if problem is not None:
-                self._report(name, type(module).__name__, problem)
+                found = f"in {describe_module(name)} ({type(module).__name__}), {problem}."
+                self._report(Finding("shape-mismatch", found, "raised", module=name))
 
         return hook
-
-    def _report(self, name: str, kind: str, problem: str) -> None:
-        reporter = self._reporter
-        ticket = reporter.current_or_upcoming()
-        held = f" The batch holds {some(o.id for o in ticket.origins)}." if ticket.origins else ""
-        finding = Finding(
-            "shape-mismatch",
-            f"in {describe_module(name)} ({kind}), {problem}.{held}",
-            "raised",
-            origins=tuple(ticket.origins),
-            module=name,
-        )
-        reporter.report(ticket, reporter.settings.rule([finding]), reporter.dump_current)

@@ -1,1 +1,1 @@
-"""The fourth checkpoint: the optimizer's step."""
+"""The step guard: keeps non-finite gradients from the optimizer."""

@@ -14,8 +14,8 @@ from torch import Tensor
 from .. import compat
 from ..device import to_device_of
 
-# Gradients up to this size are measured together, in a temporary copy. Most parameters are biases
-# and norms, and on them the overhead of a norm each is all the cost there is.
+# Gradients up to this size are measured together, in a temporary copy. Most parameters are small
+# biases and scales, for which a separate norm each would cost more than the copy.
 _SMALL = 3072
 # One `cat` joins only those that agree after their first axis, and each `cat` is an op.
 _MOST_PILES = 4
@@ -39,10 +39,10 @@ class _Group:
         small = [*chain.from_iterable(self.piles), *self.vectors]
         self.large = sorted(set(members).difference(small))
         self.order = self.large + small
-        # How many values each has in the copy: a large one has only its norm there.
+        # This is how many values each gradient has in the copy. A large one has only its norm.
         sizes = [1] * len(self.large) + [gradients[index].numel() for index in small]
         self.sizes = torch.tensor(sizes).to(first.device, non_blocking=True) if small else None
-        # Shaped like the gradients, and all views of one block as large as the largest.
+        # These zeros are shaped like the gradients, and are all views of one block of memory.
         self.zeros: list[Tensor] | None = None
 
 
@@ -55,7 +55,7 @@ class _Plan:
             members.setdefault((gradient.device, gradient.dtype), []).append(index)
         self.groups = [_Group(each, gradients, special) for each in members.values()]
         self.order = [index for group in self.groups for index in group.order]
-        # Sparse or sharded.
+        # These are the indexes of the sparse and the sharded gradients.
         self.special = special
 
 
@@ -106,7 +106,7 @@ class Gradients:
         squares = (
             parts[0] if len(parts) == 1 else torch.cat([to_device_of(p, parts[0]) for p in parts])
         )
-        # The guard's only collective. Every rank steps a sharded model, so it is always matched.
+        # This is the guard's only collective. Every rank steps a sharded model, so none waits.
         for ranks in self._shard_groups:
             dist.all_reduce(squares, group=ranks)
         return squares

@@ -1,9 +1,9 @@
-"""Decides whether an optimizer may step: by one norm over its gradients, the same on all ranks."""
+"""Checks each optimizer step by one norm over its gradients, which is the same on all ranks."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,211 +12,252 @@ import torch
 from torch import Tensor
 
 from .. import compat
-from ..device import Flag, HostQueue, Values, all_of, is_finite, to_device_of
-from ..incidents.record import Finding, Ruling
+from ..device import HostQueue, Values, read
+from ..incidents.findings import Action, Finding, batch_holds, ids_of
 from ..incidents.reporter import Reporter
 from ..incidents.text import some
-from ..incidents.ticket import Ticket
-from ..model.findings import bad_statistics, conclude
+from ..model.batchnorm import Snapshot, bad_statistics, largest_values, statistics_are_finite
 from ..model.guard import ModelGuard
-from ..model.statistics import Snapshot
+from ..tracker import BatchInfo
+from . import scaler
+from .accumulation import Accumulated, Explainer, GradientMark, GradientProbes, MicroBatch
+from .backward import BackwardPass, BackwardPasses
+from .decision import StepDecision, decide_step, is_sound
 from .gradients import Gradients
-from .window import Contribution, Evidence, Window
-
-_FLOAT32_MAX = 3.4028234e38
 
 
-@dataclass
-class _Docket:
-    """What is needed to read one step's numbers."""
+@dataclass(frozen=True)
+class _Step:
+    """What it takes to report on one step, even after the next has begun."""
 
-    tickets: list[Ticket]
+    batches: tuple[BatchInfo, ...]
+    certain: bool
+    explainer: Explainer | None
     optimizer: Any
     parameters: list[Tensor]
     order: list[int]
-    evidence: Evidence | None
-    # The statistics as they are now, if no loss has looked at them.
-    statistics: Snapshot | None
-    did: str = "Skipped the step."
+    # The statistics at this step, if no loss has checked them.
+    statistics: Snapshot
+    # The optimizer is called even if the step is bad, with its gradients zeroed.
+    steps_on_zeros: bool
 
 
 class StepGuard:
     def __init__(
-        self, reporter: Reporter, models: ModelGuard, window: Window, verdicts: HostQueue
+        self,
+        reporter: Reporter,
+        models: ModelGuard,
+        queue: HostQueue,
+        parameters: Callable[[], Iterable[Tensor]],
     ) -> None:
-        self.reporter = reporter
-        self.models = models
-        self.window = window
-        self._verdicts = verdicts
+        self._reporter, self._policy, self._tracker = reporter, reporter.policy, reporter.tracker
+        self._models, self._queue = models, queue
+        self.passes = BackwardPasses()
+        self.probes = GradientProbes(parameters)
+        self._accumulated: Accumulated | None = None
+        # The gradients as the last backward pass left them.
+        self._mark: GradientMark | None = None
+        # Several optimizers may share one backward pass, so the last step's inputs are kept.
+        self._last: tuple[tuple[BatchInfo, ...], Accumulated | None] | None = None
+        self._stepped: set[int] = set()
+        # A loss function may run backward and step by itself. This describes the one that runs.
+        self._in_call: Callable[[], MicroBatch] | None = None
+        self._stepped_in_call = False
+        # Only the latest micro-batch can be looked into, since earlier ones are not kept.
+        self._explainer: Explainer | None = None
 
-    def note_forward(self) -> None:
-        """With no guarded loss, a forward pass is all that marks a micro-batch."""
-        ticket = self.reporter.current
-        ticket = ticket if ticket and not ticket.stepped else None
-        self.window.add(Contribution(ticket, self.models.statistics.snapshot()))
-        self.window.unchecked = True
+    def add(self, micro_batch: MicroBatch, running: BackwardPass | None = None) -> None:
+        """A backward pass has reached this micro-batch. `running` is that pass, until it ends."""
+        if running is not None:
+            if self._mark is not None and self._were_cleared(self._mark):
+                self._accumulated = None
+                self._tracker.gradients_cleared()
+            running.at_end(self._mark_gradients)
+        self._mark = None
+        self._accumulated = Accumulated.of(self._accumulated, micro_batch)
+        for batch in micro_batch.batches:
+            self._tracker.accumulated(batch.info, micro_batch.function)
+
+    def keep_for_step(self, explainer: Explainer | None) -> None:
+        self._explainer = explainer
+
+    def enter_call(self, describe: Callable[[], MicroBatch]) -> None:
+        self._in_call, self._stepped_in_call = describe, False
+
+    def leave_call(self) -> bool:
+        """Returns whether an optimizer stepped during the call."""
+        self._in_call = None
+        return self._stepped_in_call
+
+    def close(self) -> None:
+        self.passes.end()
+        self._accumulated = self._last = self._explainer = None
 
     def approve(self, optimizer: Any, gradients: Gradients, under_way: bool = False) -> bool:
         """Whether to call `step`. A fused optimizer is always called, and told by `found_inf`.
 
-        Not so if its step is already `under_way`: nobody would take that attribute off again.
+        If its step is `under_way` already, nobody would remove `found_inf`, so it is not set.
         """
         try:
             with torch.no_grad():
+                if not gradients.collect(optimizer):
+                    return True
                 fused = not under_way and compat.obeys_found_inf(optimizer)
-                return not gradients.collect(optimizer) or self._approve(
-                    optimizer, gradients, fused
-                )
+                return self._approve(optimizer, gradients, fused)
         finally:
             gradients.release()
 
+    def _mark_gradients(self) -> None:
+        self._mark = self.probes.mark(after_backward=True)
+
+    def _were_cleared(self, mark: GradientMark) -> bool:
+        """GradScaler or the user may skip a step, and clear the gradients unseen."""
+        if mark.present() and not mark.has_changed():
+            return False
+        left = [each for each in mark.present() if type(each) is Tensor and not each.is_sparse]
+        # Clipping changes gradients too, and only their values tell it from `zero_grad`.
+        if not left or not self._policy.sync:
+            return True
+        return not any(map(np.any, read([each.any() for each in left])))
+
     def _approve(self, optimizer: Any, gradients: Gradients, fused: bool) -> bool:
-        settings, window = self.reporter.settings, self.window
-        self._verdicts.deliver()
-        tickets = self._close_window(optimizer)
-        before = window.first.statistics if window.first else None
-        present = before.again() if before and window.unchecked else None
-        evidence, window.evidence = window.evidence, None
-        evidence = evidence if evidence and evidence.ticket in tickets else None
-        docket = _Docket(
-            tickets, optimizer, gradients.parameters, gradients.order, evidence, present
-        )
-
+        policy, statistics = self._policy, self._models.statistics
+        self._queue.deliver(in_loop=True)
+        batches, accumulated = self._inputs_of(optimizer)
+        unchecked = accumulated is not None and not accumulated.statistics_checked
         reads_now = self._reads_now(optimizer, fused)
-        # A late verdict must bring all it takes to name the parameters: by then they have changed.
-        squares = _squares(optimizer, gradients, each=not reads_now)
-        numbers = [squares, *(present.totals() if present else ())]
-        # Ranks cannot tell each other what they zeroed. That all did shows as a norm of zero.
-        touched = settings.repairs if compat.world_size() > 1 else window.touched
+        explainer, self._explainer = self._explainer, None
+        step = _Step(
+            batches,
+            accumulated is not None and accumulated.certain,
+            explainer if explainer and explainer.batches[0].info in batches else None,
+            optimizer,
+            gradients.parameters,
+            gradients.order,
+            statistics.after_forward() if unchecked else {},
+            steps_on_zeros=not reads_now and not fused,
+        )
+        # A late report needs each gradient's norm, since by then the gradients have changed.
+        squares = scaler.unscaled(gradients.squares(each=not reads_now), optimizer)
+        numbers = [[squares], largest_values(step.statistics)]
+        masked = accumulated.grad_masked if accumulated else False
+        # Ranks cannot tell each other what they masked. That all did shows as a norm of zero.
+        maybe_masked = policy.repairs if compat.world_size() > 1 else masked
 
-        go: Flag
-        statistics_ok: Flag
-        rulings: list[Ruling] = []
+        findings: list[Finding] = []
         if reads_now:
-            values = self._verdicts.read(numbers)
-            if _too_large(values[0]) and len(values[0]) < len(docket.order):
-                (values[0],) = self._verdicts.read([_squares(optimizer, gradients, each=True)])
-            rulings = self._rule(docket, values)
-            actions = {action for _, action in rulings}
-            emptied = touched is not False and not values[0].any() and bool(touched)
-            go = not (emptied or "skipped" in actions or "raised" in actions)
-            statistics_ok = go and "repaired" not in actions
-            if emptied and window.touched is False:
-                self.reporter.log.once(
+            ((values,), largest) = self._queue.read(numbers)
+            if isinstance(maybe_masked, Tensor):
+                maybe_masked = not values.any() and bool(maybe_masked)
+            with np.errstate(over="ignore"):
+                decision = decide_step(values, largest, maybe_masked, policy)
+                if not is_sound(values.sum()) and len(values) < len(step.order):
+                    (values,) = read([scaler.unscaled(gradients.squares(each=True), optimizer)])
+            findings = self._findings(step, [[values], largest], may_rerun=True)
+            if decision.skip and masked is False and not values.any():
+                self._reporter.log.once(
                     "zero norm",
                     "trainguard skips steps whose gradients are all exactly zero: with many ranks "
                     "that is how it knows that every rank lost its batch.",
                 )
         else:
-            go, statistics_ok = self._flags(numbers, touched)
-            if not fused:
-                docket.did = "Stepped with zero gradients, since sync=False."
-            self._verdicts.send(numbers, partial(self._report_late, docket))
-        if before:
-            before.restore(unless=statistics_ok, present=present)
-        self._report(docket, rulings)
-        self.reporter.enforce_budget(tickets[-1])
-        if not isinstance(go, Tensor):
-            return go
-        if not fused:
-            gradients.zero(unless=go)
-        elif isinstance(overflow := vars(optimizer).get("found_inf"), Tensor):
-            optimizer.found_inf = (~go | to_device_of(overflow != 0, go)).float()
-        else:
-            optimizer.found_inf = (~go).float()
-        return True
+            decision = decide_step(squares, numbers[1], maybe_masked, policy)
+            self._queue.send(numbers, partial(self._report_late, step))
+        if accumulated is not None:
+            statistics.restore(accumulated.first.statistics, decision.restore_statistics)
+        self._report(step, findings)
+        # A copy from the CPU has arrived already, and the batch to rerun is still at hand.
+        self._queue.deliver(in_loop=True)
+        self._reporter.enforce_budget(batches[-1])
+        return _carry_out(decision, optimizer, gradients, fused)
 
-    def _flags(self, numbers: list[Tensor], touched: Flag) -> tuple[Flag, Flag]:
-        """Whether to step and whether to keep the statistics, worked out on the device."""
-        settings = self.reporter.settings
-        total = numbers[0].sum()
-        go: Flag = total < math.inf if settings.intervenes("non-finite-grad") else True
-        if touched is not False:
-            # A total of zero is finite, so this clears `go` exactly when the guard emptied it.
-            go = go ^ all_of([total == 0, touched])
-        checked = numbers[1:] if settings.intervenes("non-finite-buffer") else []
-        return go, all_of([go, *map(is_finite, checked)])
+    def _inputs_of(self, optimizer: Any) -> tuple[tuple[BatchInfo, ...], Accumulated | None]:
+        if self._in_call is not None:
+            self.add(self._in_call())
+            self._stepped_in_call = True
+        fresh = self._accumulated is not None or self._tracker.loaded_since_step()
+        if fresh or self._last is None or id(optimizer) in self._stepped:
+            self._last = self._tracker.finish_step(), self._accumulated
+            self._accumulated, self._mark, self._stepped = None, None, set()
+        self._stepped.add(id(optimizer))
+        return self._last
 
     def _reads_now(self, optimizer: Any, fused: bool) -> bool:
-        settings = self.reporter.settings
+        policy = self._policy
         if fused and not optimizer.state:
             # A skipped first step still makes its state, and SGD's is then uninitialised memory.
-            return settings.sync or any(group.get("momentum") for group in optimizer.param_groups)
-        return settings.sync and (not fused or settings.may_raise)
+            return policy.sync or any(group.get("momentum") for group in optimizer.param_groups)
+        return policy.sync and (not fused or policy.may_raise)
 
-    def _close_window(self, optimizer: Any) -> list[Ticket]:
-        window, reporter = self.window, self.reporter
-        if id(optimizer) in window.stepped_by:
-            window.reset()
-        if not window.tickets:
-            ticket = reporter.current
-            if ticket is None or ticket.stepped or not ticket.account.training:
-                ticket = reporter.open(1, training=True)
-            window.tickets.append(ticket)
-        window.stepped_by.add(id(optimizer))
-        window.closed = True
-        for ticket in window.tickets:
-            ticket.stepped = True
-        return list(window.tickets)
+    def _report_late(self, step: _Step, values: list[Values], in_loop: bool) -> None:
+        self._report(step, self._findings(step, values, may_rerun=in_loop))
 
-    def _rule(self, docket: _Docket, values: Values) -> list[Ruling]:
-        settings = self.reporter.settings
-        if _too_large(values[0]):
-            finding = self._bad_gradients(docket, values[0])
-            if settings.action(finding):
-                evidence = docket.evidence
-                ticket = evidence.ticket if evidence else docket.tickets[-1]
-                extra = conclude(finding, ticket, evidence.locate() if evidence else None)
-                return settings.rule([*extra, finding])
-        if docket.statistics and not all(np.isfinite(value).all() for value in values[1:]):
-            return settings.rule(filter(None, [bad_statistics(docket.statistics)]))
-        return []
+    def _report(self, step: _Step, findings: list[Finding]) -> None:
+        if not findings:
+            return
+        # Among several micro-batches, the latest is dumped only if a rerun has shown it at fault.
+        explainer, located = step.explainer, "cause" in findings[-1].details
+        alone = explainer is not None and len(explainer.batches) == len(step.batches)
+        dump = explainer.dump if explainer and (located or alone) else None
+        self._reporter.report(step.batches, findings, dump)
 
-    def _bad_gradients(self, docket: _Docket, squares: Any) -> Finding:
-        names = {id(p): name for model in self.models for name, p in model.named_parameters()}
-        for g, group in enumerate(docket.optimizer.param_groups):
+    def _findings(self, step: _Step, values: list[Values], may_rerun: bool) -> list[Finding]:
+        ((squares,), largest), policy = values, self._policy
+        findings: list[Finding] = []
+        if not is_sound(sum(squares.tolist())) and not policy.ignores("non-finite-grad"):
+            # A bad loss whose gradients could not be masked in time is on record already.
+            if all(b.lost >= b.size and "non-finite-loss" in b.reported for b in step.batches):
+                return []
+            findings = self._explained(step, self._bad_gradients(step, squares), may_rerun)
+            if policy.intervenes("non-finite-grad"):
+                return policy.decide(findings)
+        if not statistics_are_finite(largest):
+            findings.append(bad_statistics(step.statistics))
+        return policy.decide(findings)
+
+    def _explained(self, step: _Step, finding: Finding, may_rerun: bool) -> list[Finding]:
+        located = (
+            step.explainer.explain_gradients(finding) if step.explainer and may_rerun else None
+        )
+        if located is not None:
+            return located
+        held = [each for info in step.batches for each in info.utterances]
+        found = finding.found
+        if len(step.batches) > 1:
+            found += f" They are the sum of {len(step.batches)} batches."
+        elif step.certain:
+            found += batch_holds(held)
+        details = {**finding.details, "candidates": list(ids_of(held))}
+        return [replace(finding, found=found, details=details if step.certain else finding.details)]
+
+    def _bad_gradients(self, step: _Step, squares: Any) -> Finding:
+        names = {id(p): name for model in self._models for name, p in model.named_parameters()}
+        for g, group in enumerate(step.optimizer.param_groups):
             for i, parameter in enumerate(group["params"]):
                 names.setdefault(id(parameter), f"param_groups[{g}][{i}] {tuple(parameter.shape)}")
         bad = np.flatnonzero(~np.isfinite(squares)).tolist() or [int(squares.argmax())]
-        indexes = sorted(docket.order[index] for index in bad)
-        parameters = [names.get(id(docket.parameters[index]), "?") for index in indexes]
+        indexes = sorted(step.order[index] for index in bad)
+        parameters = [names.get(id(step.parameters[index]), "?") for index in indexes]
         norm = "nan" if np.isnan(squares).any() else "inf in float32"
+        wording: dict[Action, str] = {"skipped": "Skipped the step."}
+        if step.steps_on_zeros:
+            wording["skipped"] = "Stepped with zero gradients, since sync=False."
         return Finding(
             "non-finite-grad",
             f"the gradient norm is {norm}, from {some(parameters)} "
             f"({len(bad)} of {len(squares)} parameters).",
             "skipped",
-            docket.did,
+            wording=wording,
             details={"parameters": parameters},
         )
 
-    def _report_late(self, docket: _Docket, values: Values) -> None:
-        # Such a loss could not be gated in time. It is on record, and these are its gradients.
-        if self.reporter.settings.sync or not all(t.had_bad_loss for t in docket.tickets):
-            self._report(docket, self._rule(docket, values))
 
-    def _report(self, docket: _Docket, rulings: list[Ruling]) -> None:
-        if rulings:
-            *earlier, last = docket.tickets
-            dump = docket.evidence.dump if docket.evidence else None
-            self.reporter.report(last, rulings, dump, earlier)
-
-
-def _too_large(squares: Any) -> bool:
-    return not sum(squares.tolist()) <= _FLOAT32_MAX
-
-
-def _squares(optimizer: Any, gradients: Gradients, each: bool) -> Tensor:
-    squares = gradients.squares(each)
-    # GradScaler calls a fused optimizer with gradients still scaled, and even on overflow,
-    # which is its own business and no fault.
-    scale, overflow = vars(optimizer).get("grad_scale"), vars(optimizer).get("found_inf")
-    if not isinstance(overflow, Tensor):
-        return squares
-    excused = to_device_of(overflow, squares) != 0
-    if isinstance(scale, Tensor):
-        scale = to_device_of(scale, squares)
-        squares = squares / scale / scale
-        # Under bfloat16 the scale grows until the squares of sound gradients overflow.
-        excused = excused | (scale > 2.0**40)
-    return torch.where(excused, squares.nan_to_num(1.0, 1.0), squares)
+def _carry_out(decision: StepDecision, optimizer: Any, gradients: Gradients, fused: bool) -> bool:
+    """Returns whether to call `step`."""
+    if not isinstance(decision.skip, Tensor):
+        return not decision.skip
+    if fused:
+        scaler.skip_on_device(optimizer, decision.skip)
+    else:
+        gradients.zero(unless=~decision.skip)
+    return True

@@ -1,4 +1,4 @@
-"""Puts the step checkpoint in front of optimizers: those named, and those found stepping."""
+"""Puts the step guard in front of optimizers: those named, and those found stepping."""
 
 from __future__ import annotations
 
@@ -6,13 +6,16 @@ import functools
 import threading
 import types
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import compat
 from ..incidents.record import UsageError
+from ..incidents.reporter import Reporter
+from ..model.guard import ModelGuard
 from .gradients import Gradients
 from .guard import StepGuard
 
@@ -27,20 +30,28 @@ class _SkipStep(BaseException):
 
 
 class _Stepping(threading.local):
-    # A wrapper's step has been approved, so that of the optimizer inside it need not be.
+    # A wrapper's step has been checked, so the step of the optimizer inside it is let through.
     now = False
 
 
 class Optimizers:
-    def __init__(self, checkpoint: StepGuard) -> None:
-        self._checkpoint = checkpoint
-        self._reporter = checkpoint.reporter
+    def __init__(self, steps: StepGuard, models: ModelGuard, reporter: Reporter) -> None:
+        self._steps, self._models = steps, models
+        self._policy, self._log = reporter.policy, reporter.log
         self._stepping = _Stepping()
-        # Wrapped optimizers, by id: not all can be hashed.
+        # The wrapped optimizers are kept by `id`, since not all can be hashed.
         self._wrapped: dict[int, weakref.ref[Any]] = {}
         self._gradients: dict[int, Gradients] = {}
         self._foreign: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._stop_watching: Callable[[], Any] | None = None
+
+    def __bool__(self) -> bool:
+        """Whether any optimizer is guarded."""
+        return bool(self._wrapped)
+
+    def parameters(self) -> Iterator[Tensor]:
+        for reference in list(self._wrapped.values()):
+            for group in getattr(_torch_optimizer(reference()), "param_groups", ()):
+                yield from group["params"]
 
     def add(self, optimizer: Any) -> None:
         inner = _torch_optimizer(optimizer)
@@ -50,13 +61,11 @@ class Optimizers:
                 "Give it an object with step() and param_groups, or one that keeps such an "
                 "object in .optimizer."
             )
-        if id(optimizer) in self._wrapped:
-            return
         if inner is not optimizer and _exposes_attributes(optimizer):
             optimizer = inner
-        self._wrap(optimizer, "step", self._step)
-        if hasattr(optimizer, "zero_grad"):
-            self._wrap(optimizer, "zero_grad", self._zero_grad)
+        if id(optimizer) in self._wrapped:
+            return
+        self._wrap(optimizer)
         key, wrapped, gradients = id(optimizer), self._wrapped, self._gradients
         gradients[key] = Gradients()
         wrapped[key] = weakref.ref(
@@ -66,75 +75,49 @@ class Optimizers:
     def watch(self) -> None:
         """Adopt any optimizer that steps a guarded model."""
         self._foreign.clear()
-        if self._stop_watching is not None:
-            return
-        reference = weakref.ref(self)
-
-        @compat.eager
-        def before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
-            optimizers = reference()
-            return None if optimizers is None else optimizers._adopt(optimizer, args, kwargs)
-
-        handle = compat.before_every_step(before_step)
-        if handle is not None:
-            self._stop_watching = weakref.finalize(self, handle.remove)
-
-    def note_forward(self) -> None:
-        self.warn_if_blind()
-        self._checkpoint.note_forward()
+        _watch.add(self)
 
     def warn_if_blind(self) -> None:
-        if not compat.TORCH_2 and not self._wrapped and self._checkpoint.models:
-            self._reporter.log.once(
+        if not compat.TORCH_2 and not self._wrapped and self._models:
+            self._log.once(
                 "optimizer",
                 "On torch 1.13 trainguard cannot find your optimizer, so steps are not guarded. "
                 "Add: optimizer = guard.optimizer(optimizer)",
             )
 
     def close(self) -> None:
-        if self._stop_watching is not None:
-            self._stop_watching()
-            self._stop_watching = None
+        _watch.remove(self)
         for reference in list(self._wrapped.values()):
             attributes = getattr(reference(), "__dict__", {})
-            for name in ("step", "zero_grad"):
-                # If a scheduler has wrapped it since, it stays, and passes every call on.
-                owner, displaced = getattr(attributes.get(name), "_displaces", (None, None))
-                if owner is self and isinstance(attributes[name], types.MethodType):
-                    del attributes[name]
-                    attributes.update({} if displaced is _ABSENT else {name: displaced})
+            # A `step` that a scheduler has wrapped since then stays, and passes every call on.
+            owner, earlier = getattr(attributes.get("step"), "_replaces", (None, None))
+            if owner is self and isinstance(attributes["step"], types.MethodType):
+                del attributes["step"]
+                attributes.update({} if earlier is _ABSENT else {"step": earlier})
         self._wrapped.clear()
 
-    def _wrap(self, optimizer: Any, name: str, guarded: Callable[..., Any]) -> None:
-        displaced = vars(optimizer).get(name, _ABSENT)
-        original = getattr(optimizer, name)
-        identity = id(optimizer)
+    def _wrap(self, optimizer: Any) -> None:
+        original, identity = optimizer.step, id(optimizer)
 
         @functools.wraps(getattr(original, "__func__", original))
-        def method(owner: Any, *args: Any, **kwargs: Any) -> Any:
+        def step(owner: Any, *args: Any, **kwargs: Any) -> Any:
             if id(owner) != identity:
                 # A deep copy carries this method along, and is not guarded.
-                return getattr(type(owner), name)(owner, *args, **kwargs)
-            return guarded(owner, original, args, kwargs)
+                return type(owner).step(owner, *args, **kwargs)
+            return self._step(owner, original, args, kwargs)
 
-        method._displaces = (self, displaced)  # type: ignore[attr-defined]
-        # Bound, because LR schedulers take it apart.
-        setattr(optimizer, name, types.MethodType(method, optimizer))
-
-    def _zero_grad(
-        self, optimizer: Any, zero_grad: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any:
-        self._checkpoint.window.closed = True
-        return zero_grad(*args, **kwargs)
+        step._replaces = (self, vars(optimizer).get("step", _ABSENT))  # type: ignore[attr-defined]
+        # The new `step` is a bound method, because LR schedulers read its `__func__`.
+        optimizer.step = types.MethodType(step, optimizer)
 
     def _step(self, optimizer: Any, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if not self._reporter.active or self._stepping.now:
+        if not self._policy.active or self._stepping.now:
             return step(*args, **kwargs)
         inner = _torch_optimizer(optimizer)
         scalers = vars(inner).get("found_inf", _ABSENT)
 
         def approve(loss: Any = None) -> None:
-            # Old GradScalers hand themselves to a fused optimizer, and judge overflow in there.
+            # An old GradScaler passes itself to a fused optimizer, which then checks for overflow.
             if "grad_scaler" not in kwargs and not self._approve(
                 inner, self._gradients[id(optimizer)]
             ):
@@ -157,33 +140,67 @@ class Optimizers:
 
     @compat.eager
     def _approve(self, optimizer: Any, gradients: Gradients) -> bool:
-        return self._checkpoint.approve(optimizer, gradients)
+        return self._steps.approve(optimizer, gradients)
 
-    def _adopt(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        """This step is already under way, so it can only be disarmed."""
-        if self._stepping.now or not self._reporter.active or optimizer in self._foreign:
+    def adopt(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        """This step has begun already, so the only way to skip it is to clear its gradients."""
+        if self._stepping.now or not self._policy.active or optimizer in self._foreign:
             return None
         if id(optimizer) not in self._wrapped:
-            guarded = {id(parameter) for parameter in self._checkpoint.models.parameters()}
+            guarded = {id(parameter) for parameter in self._models.parameters()}
             own = (p for group in optimizer.param_groups for p in group["params"])
             if not any(id(parameter) in guarded for parameter in own):
                 self._foreign.add(optimizer)
                 return None
             self.add(optimizer)
 
-        def disarm(loss: Any = None) -> None:
-            if not self._checkpoint.approve(
-                optimizer, self._gradients[id(optimizer)], under_way=True
-            ):
+        def clear_grads(loss: Any = None) -> None:
+            if not self._steps.approve(optimizer, self._gradients[id(optimizer)], under_way=True):
                 for group in optimizer.param_groups:
                     for parameter in group["params"]:
                         parameter.grad = None
 
-        checked = _with_checked_closure(args[1:], kwargs, disarm)
+        checked = _with_checked_closure(args[1:], kwargs, clear_grads)
         if checked is None:
-            disarm()
+            clear_grads()
             return None
         return (args[0], *checked[0]), checked[1]
+
+
+class _Watch:
+    """One hook on all optimizers, shared by all guards.
+
+    A hook for each guard would have to be removed when that guard is garbage-collected, which can
+    happen while torch is iterating over its hooks.
+    """
+
+    def __init__(self) -> None:
+        self._watchers: weakref.WeakSet[Optimizers] = weakref.WeakSet()
+        self._handle: Any = None
+        self._running = False
+
+    def add(self, optimizers: Optimizers) -> None:
+        self._watchers.add(optimizers)
+        if self._handle is None:
+            self._handle = compat.before_every_step(compat.eager(self._before_step))
+
+    def remove(self, optimizers: Optimizers) -> None:
+        self._watchers.discard(optimizers)
+        if self._handle is not None and not self._watchers and not self._running:
+            self._handle.remove()
+            self._handle = None
+
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        self._running = True
+        try:
+            for watcher in list(self._watchers):
+                args, kwargs = watcher.adopt(optimizer, args, kwargs) or (args, kwargs)
+            return args, kwargs
+        finally:
+            self._running = False
+
+
+_watch = _Watch()
 
 
 def _with_checked_closure(

@@ -8,23 +8,31 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...device import Values
+from ...device import Values, read
+from ...incidents.findings import Fault
 from ...incidents.text import count, some
-from ..blame import utterances_of
-from ..call import Call, RowFault, Rows, Term, current
+from ..call import BadRows, LossCall, Screened, current
+from ..naming import LossRows
 from ..patches import Patch
 from ..rows import bad_token, unalignable
 from .k2_graphs import graph_count, shortest_path, stray_labels
 
 _signature = functools.cache(inspect.signature)
 # Only the segments lead from k2's sorted rows back to the batch, and k2 does not keep them.
-_segments: weakref.WeakKeyDictionary[Any, Rows] = weakref.WeakKeyDictionary()
+_segments: weakref.WeakKeyDictionary[Any, LossRows] = weakref.WeakKeyDictionary()
+
+
+class _Lattices(NamedTuple):
+    """What `intersect_dense` hands to the `CtcLoss` that called it."""
+
+    # The first has a number for each segment, which is NaN if the segment's scores hold one.
+    numbers: list[Tensor]
+    explain: Callable[[Values], LossRows]
 
 
 def patches() -> list[Patch]:
@@ -50,11 +58,7 @@ def _dense(
         return original(dense, log_probs, supervision_segments, allow_truncate)
     segments = supervision_segments.tolist()
     size, width, _ = log_probs.shape
-    rows = Rows(
-        [frames for _, _, frames in segments],
-        segments=[(row, start) for row, start, _ in segments],
-        output_rows=size,
-    )
+    rows = LossRows([n for _, _, n in segments], segments=[(r, start) for r, start, _ in segments])
 
     def refuse(bad: list[int]) -> None:
         if bad:
@@ -63,7 +67,7 @@ def _dense(
                 f"for an output of {size} rows and {width} frames, with "
                 f"allow_truncate={allow_truncate}."
             )
-            call.refuse("bad-loss-input", found, _utterances(call, rows, bad))
+            call.refuse("bad-loss-input", found, rows, bad)
 
     limit = width + allow_truncate
     refuse(
@@ -89,22 +93,22 @@ def _intersect(signature: inspect.Signature, original: Callable[..., Any], *args
     if call is None:
         return original(*args)
     frames = dense.duration.tolist()
-    rows = _segments.get(dense) or Rows(frames, segments=[], output_rows=-1)
+    rows = _segments.get(dense) or LossRows(frames, segments=[])
     pairs = _pair_up(call, rows, frames, graph_count(graphs), given.get("a_to_b_map"))
     vocabulary = dense.scores.shape[1] - 1
-    # Set by `_ctc_loss`, which has made the labels safe and may leave rows out.
+    # `_ctc_loss` sets this once it has made the labels safe. It may then leave rows out.
     stray: dict[int, int] | None = call.scratch.pop("k2 ctc", None)
-    own_loss = stray is None
+    scored_by_user = stray is None
     if stray is None and (stray := stray_labels(graphs, vocabulary)):
         ids = some(stray.values())
         found = f"a k2 graph has token id {ids}, outside the vocabulary of {vocabulary}."
         bad = [segment for graph, segment in pairs if graph in stray]
-        call.refuse("bad-token", found, _utterances(call, rows, bad), own=True)
+        call.refuse("bad-token", found, rows, bad, own=True)
 
     result = original(*args)
     states = given["out_fsa"][0].arcs.row_splits(1)
     if len(states) - 1 < len(pairs):
-        call.reporter.log.once(
+        call.log.once(
             "shared graph",
             f"k2's intersect_dense scored only the first of {len(pairs)} segments with its one "
             "graph. Repeat the graph for each segment, or use intersect_dense_pruned.",
@@ -114,25 +118,41 @@ def _intersect(signature: inspect.Signature, original: Callable[..., Any], *args
     nan_frames = dense.scores.detach()[:, 1:].amax(1).isnan()
     nan_so_far = torch.constant_pad_nd(nan_frames.cumsum(0), (1, 0))[ends]
     poisoned = nan_so_far[1:] > nan_so_far[:-1]
-    call.scratch["k2 poisoned"] = poisoned
-
-    def judge(values: Values) -> Rows:
-        with_nan = [segment for segment, flag in enumerate(values[1].tolist()) if flag]
-        faults = []
-        for (graph, segment), first, last in zip(pairs, values[0], values[0][1:]):
-            if stray and graph in stray:
-                faults.append(bad_token(segment, stray[graph], vocabulary))
-            elif first == last and segment not in with_nan:
-                fault = _why_no_path(segment, frames[segment], shortest_path(graphs, graph))
-                faults.append(fault._replace(remedy="logged") if own_loss else fault)
-        return replace(rows, faults=faults, with_nan=with_nan)
-
-    call.terms.append(Term([states, poisoned], judge, dense.scores.requires_grad))
+    by_segment = torch.zeros_like(poisoned, dtype=torch.float32).masked_fill(poisoned, float("nan"))
+    # Only the arcs are kept, since a graph's scores may be part of the autograd graph.
+    explain = functools.partial(
+        _explain, rows, pairs, graphs.arcs, stray or {}, vocabulary, scored_by_user
+    )
+    if scored_by_user:
+        call.observe(dense.scores, [by_segment, states], explain)
+    else:
+        call.scratch["k2 lattices"] = _Lattices([by_segment, states], explain)
     return result
 
 
+def _explain(
+    rows: LossRows,
+    pairs: list[tuple[int, int]],
+    arcs: Any,
+    stray: dict[int, int],
+    vocabulary: int,
+    scored_by_user: bool,
+    values: Values,
+) -> LossRows:
+    by_segment, states = values
+    with_nan = [segment for segment, value in enumerate(by_segment) if value != value]
+    faults = []
+    for (graph, segment), first, last in zip(pairs, states, states[1:]):
+        if graph in stray:
+            faults.append(bad_token(segment, stray[graph], vocabulary))
+        elif first == last and segment not in with_nan:
+            fault = _why_no_path(segment, rows.frames[segment], shortest_path(arcs, graph))
+            faults.append(fault._replace(remedy="logged") if scored_by_user else fault)
+    return rows._replace(faults=faults, with_nan=with_nan)
+
+
 def _pair_up(
-    call: Call, rows: Rows, frames: list[int], graphs: int, a_to_b_map: Tensor | None
+    call: LossCall, rows: LossRows, frames: list[int], graphs: int, a_to_b_map: Tensor | None
 ) -> list[tuple[int, int]]:
     """The graph and the segment of each lattice. Refuses what would crash k2."""
     segments = len(frames)
@@ -140,12 +160,12 @@ def _pair_up(
     if a_to_b_map is None:
         pairs = [(index if graphs > 1 else 0, index) for index in range(segments)]
         if graphs not in (1, segments):
-            call.refuse("bad-loss-input", f"{given}. It needs one each, or one for all.", None)
+            call.refuse("bad-loss-input", f"{given}. It needs one each, or one for all.")
     else:
         pairs = list(enumerate(a_to_b_map.tolist()))
         if len(pairs) != graphs or not all(0 <= segment < segments for _, segment in pairs):
             found = f"{given}, which a_to_b_map [{some(s for _, s in pairs)}] does not pair up."
-            call.refuse("bad-loss-input", found, None)
+            call.refuse("bad-loss-input", found)
     order = [segment for _, segment in pairs if 0 <= segment < segments]
     late = [b for a, b in zip(order, order[1:]) if frames[b] > frames[a]]
     if late:
@@ -153,19 +173,17 @@ def _pair_up(
             f"k2 needs its segments sorted by decreasing length, and they are unsorted: "
             f"{some(frames, 10)} frames."
         )
-        call.refuse("bad-loss-input", found, _utterances(call, rows, late))
+        call.refuse("bad-loss-input", found, rows, late)
     return pairs
 
 
-def _why_no_path(segment: int, frames: int, needed: int | None) -> RowFault:
+def _why_no_path(segment: int, frames: int, needed: int | None) -> Fault:
     if needed is None:
-        return RowFault(
-            segment, "no-path", "dropped", "has a graph with no path to its final state"
-        )
+        return Fault("no-path", "dropped", "has a graph with no path to its final state", segment)
     if frames < needed:
         return unalignable(segment, frames, needed)
     found = f"has a graph with no path of {frames} frames and a finite score"
-    return RowFault(segment, "no-path", "dropped", found, own=False)
+    return Fault("no-path", "dropped", found, segment, own=False)
 
 
 def _ctc_loss(original: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -187,23 +205,32 @@ def _ctc_loss(original: Callable[..., Tensor], module: Any, *args: Any, **kwargs
         losses = original(**given)
     finally:
         call.scratch.pop("k2 ctc", None)
-    pathless = losses.isposinf() & ~call.scratch.pop("k2 poisoned")[: len(losses)]
-    # Which of the two it is shows only in the graph, so one that may be repaired decides.
-    code = "unalignable" if call.reporter.settings.intervenes("unalignable") else "no-path"
-    bad = {code: pathless}
+    numbers, explain = call.scratch.pop("k2 lattices")
+    size, bad_tokens = len(losses), None
     if stray:
-        flags = [(row if graph_count(graphs) > 1 else 0) in stray for row in range(len(losses))]
-        bad["bad-token"] = torch.tensor(flags, device=losses.device)
-    left_out = call.rows_to_leave_out(bad)
-    if module.reduction == "mean":
-        losses /= given["target_lengths"]
-    if left_out is not None:
-        losses = losses.masked_fill(left_out, 0)
+        bad_tokens = _flags(list(stray), losses)
+
+    def causes() -> list[BadRows]:
+        # Only a search of the graph tells the causes apart, and k2 waits for the device anyway.
+        faults = [fault for fault in explain(read(numbers)).faults if fault.code != "bad-token"]
+        return [BadRows(fault.code, _flags([fault.at], losses), fault.own) for fault in faults]
+
+    infinite = losses.isposinf() & ~numbers[0][:size].isnan()
+    screened = Screened(
+        losses / given["target_lengths"] if module.reduction == "mean" else losses,
+        bad_tokens,
+        infinite,
+        ("unalignable", "no-path"),
+        causes,
+        numbers,
+        explain,
+        per_row=lambda: module.reduction == "none",
+    )
+    kept = call.leave_out(screened)
     if module.reduction == "none":
-        return losses
-    return losses.sum() if module.reduction == "sum" else losses.mean()
+        return kept
+    return kept.sum() if module.reduction == "sum" else kept.mean()
 
 
-def _utterances(call: Call, rows: Rows, segments: list[int]) -> list[int] | None:
-    known = utterances_of(rows, call.ticket)
-    return known and sorted({known[segment] for segment in segments})
+def _flags(rows: list[int], losses: Tensor) -> Tensor:
+    return torch.tensor([row in rows for row in range(len(losses))], device=losses.device)

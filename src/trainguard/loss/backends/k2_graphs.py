@@ -5,17 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 
-def shortest_path(graphs: Any, index: int) -> int | None:
+def shortest_path(arcs: Any, index: int) -> int | None:
     """The fewest frames that reach the final state of one graph; `None` if none do."""
-    arcs = graphs.arcs.index(0, index) if graphs.arcs.num_axes() == 3 else (graphs.arcs,)
-    ragged = arcs[0]
+    ragged = arcs.index(0, index)[0] if arcs.num_axes() == 3 else arcs
     following: dict[int, list[tuple[int, int]]] = {}
     for source, target, label in ragged.values()[:, :3].tolist():
         following.setdefault(source, []).append((target, label))
     frontier, seen, frames = {0}, {0}, 0
     while frontier:
         steps = [arc for state in frontier for arc in following.get(state, ())]
-        # The arc into the final state has label -1, and takes no frame.
+        # The arc into the final state has the label -1, and takes no frame.
         if any(label == -1 for _, label in steps):
             return frames
         frontier = {target for target, _ in steps} - seen

@@ -6,27 +6,27 @@ and k2 still does the reduction itself.
 
 from __future__ import annotations
 
-import functools
 import inspect
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ...device import Values
-from ..blame import utterances_of
-from ..call import Call, Rows, Term, current
+from ... import compat
+from ..call import LossCall, Screened, current
+from ..naming import LossRows
 from ..patches import Patch
-from ..rows import block_gradient, judge_rows, rows_with_bad_tokens, shielded
+from ..rows import INFINITE_CODES, causes_of, explain_rows, rows_with_bad_tokens, shielded
 
 _FIRST_STAGES = ("", "_smoothed", "_pruned", "_joint")
-_signature = functools.cache(inspect.signature)
+_signature = cache(inspect.signature)
 
 
-class _Screened(NamedTuple):
+class _FirstStage(NamedTuple):
     symbols: Tensor
     safe: Tensor
     vocabulary: int
@@ -49,11 +49,11 @@ def _log_probs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = current(scores)
     if call is None or given["symbols"].dim() != 2 or scores.dim() < 3:
         return original(*args, **kwargs)
-    call.batches.empty_is_fatal = True
+    call.require_tokens()
     symbols, width, vocabulary = given["symbols"], scores.shape[1], scores.shape[-1]
     safe = given["symbols"] = symbols.clamp(0, vocabulary - 1)
     if given.get("boundary") is not None:
-        # It is used as an index here. The recursion, which gets it unchanged, checks it.
+        # This stage uses the boundary as an index. The recursion gets it unchanged, and checks it.
         given["boundary"] = given["boundary"].clamp(0, width)
     cut_to = None
     try:
@@ -61,14 +61,14 @@ def _log_probs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     except AssertionError:
         if symbols.shape[1] == 0:
             found = "every transcript of the batch is empty, which k2's RNN-T loss rejects."
-            call.refuse("bad-loss-input", found, None)
+            call.refuse("bad-loss-input", found)
         if symbols.shape[1] <= width:
             raise
         cut_to = width
         result = original(**_cut(given, width))
     regular = given.get("rnnt_type", "regular") == "regular" and not given.get("modified")
     per_frame = given["ranges"].shape[2] - 1 if "ranges" in given else None
-    call.scratch["k2 rnnt"] = _Screened(
+    call.scratch["k2 rnnt"] = _FirstStage(
         symbols, safe, vocabulary, given["termination_symbol"], per_frame if regular else 1, cut_to
     )
     return result
@@ -95,12 +95,12 @@ def _recursion(
     return_grad: bool = False,
 ) -> Any:
     call = current(px)
-    screened: _Screened | None = call.scratch.pop("k2 rnnt", None) if call else None
-    if call is None or screened is None:
+    first: _FirstStage | None = call.scratch.pop("k2 rnnt", None) if call else None
+    if call is None or first is None:
         return original(px=px, py=py, boundary=boundary, return_grad=return_grad)
-    size, width, cut_to = len(px), py.shape[2], screened.cut_to
+    size, width, cut_to = len(px), py.shape[2], first.cut_to
     if boundary is None:
-        whole = [0, 0, screened.symbols.shape[1], width]
+        whole = [0, 0, first.symbols.shape[1], width]
         boundary = torch.tensor([whole] * size, device=px.device)
     passed = boundary
     if cut_to is not None:
@@ -110,43 +110,43 @@ def _recursion(
     try:
         result = original(px=px, py=py, boundary=passed, return_grad=return_grad)
     except AssertionError:
-        _refuse_boundary(call, boundary, screened.symbols.shape[1], width)
+        _refuse_boundary(call, boundary, first.symbols.shape[1], width)
         raise
     scores = result[0] if return_grad else result
     lengths, frames = boundary[:, 2], boundary[:, 3]
     # k2's recursion can turn NaN into -inf, which would pass for an unalignable row.
     poisoned = scores.isneginf() & py.detach().amax((1, 2)).isnan()
-    raw = -scores.detach().masked_fill(poisoned, float("nan"))
+    losses = -scores
     if cut_to is not None:
-        raw = raw.masked_fill(lengths > cut_to, float("inf"))
-    left_out = call.rows_to_leave_out(
-        {
-            "bad-token": rows_with_bad_tokens(screened.symbols, screened.safe, lengths),
-            "unalignable": raw.isposinf(),
-        }
+        losses = losses.masked_fill(lengths > cut_to, float("inf"))
+    raw = losses.detach().masked_fill(poisoned, float("nan"))
+    infinite, per_frame = raw.isposinf(), first.per_frame
+
+    def too_short() -> Tensor:
+        short = frames * per_frame < lengths.clamp(min=1) if per_frame else frames < 1
+        return short if cut_to is None else short | (lengths > cut_to)
+
+    screened = Screened(
+        losses,
+        rows_with_bad_tokens(first.symbols, first.safe, lengths),
+        infinite,
+        INFINITE_CODES,
+        lambda: causes_of(infinite, too_short()),
+        [raw, first.symbols, lengths, frames],
+        partial(explain_rows, first.vocabulary, first.blank, partial(_needed, per_frame, cut_to)),
+        per_row=lambda: compat.caller_variable("reduction", "k2") == "none",
     )
-    infinite_left_out = call.reporter.settings.intervenes("unalignable")
-    if cut_to is not None and not infinite_left_out:
-        scores = scores.masked_fill(lengths > cut_to, float("-inf"))
-    if left_out is not None:
-        scores = scores.masked_fill(left_out, 0)
-        block_gradient(call, px, left_out, axis=0)
-        block_gradient(call, py, left_out, axis=0)
-    vocabulary, blank, per_frame = screened.vocabulary, screened.blank, screened.per_frame
-
-    def needed(tokens: list[int]) -> int:
-        if cut_to is not None and len(tokens) > cut_to:
-            return len(tokens)
-        return max(int(np.ceil(len(tokens) / per_frame)) if per_frame else 1, 1)
-
-    def judge(values: Values) -> Rows:
-        return judge_rows(values, vocabulary, blank, needed, infinite_left_out)
-
-    call.terms.append(Term([raw, screened.symbols, frames, lengths], judge, scores.requires_grad))
+    scores = -call.leave_out(screened, [(px, 0), (py, 0)])
     return (scores, result[1]) if return_grad else scores
 
 
-def _refuse_boundary(call: Call, boundary: Tensor, tokens: int, width: int) -> None:
+def _needed(per_frame: int | None, cut_to: int | None, tokens: Sequence[int]) -> int:
+    if cut_to is not None and len(tokens) > cut_to:
+        return len(tokens)
+    return max(math.ceil(len(tokens) / per_frame) if per_frame else 1, 1)
+
+
+def _refuse_boundary(call: LossCall, boundary: Tensor, tokens: int, width: int) -> None:
     if boundary.dim() != 2 or boundary.shape[1] != 4:
         return
     ends = boundary.tolist()
@@ -156,10 +156,10 @@ def _refuse_boundary(call: Call, boundary: Tensor, tokens: int, width: int) -> N
         if not (0 <= first <= last <= tokens and 0 <= start <= end <= width)
     ]
     if bad:
-        known = utterances_of(Rows([e[3] for e in ends], [e[2] for e in ends]), call.ticket)
         call.refuse(
             "bad-loss-input",
             f"row {bad[0]} of k2's boundary is {ends[bad[0]]}, outside the {tokens} tokens and "
             f"{width} frames of the batch.",
-            known and [known[row] for row in bad],
+            LossRows([each[3] for each in ends]),
+            bad,
         )

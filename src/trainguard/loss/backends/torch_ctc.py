@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...device import Values, to_device_of
-from ..call import Rows, Term, current
+from ...device import to_device_of
+from ..call import Screened, current
 from ..patches import Patch
 from ..rows import (
-    block_gradient,
+    INFINITE_CODES,
+    causes_of,
     ctc_frames_needed,
-    judge_rows,
+    explain_rows,
     rows_with_bad_tokens,
     shielded,
 )
@@ -48,42 +50,70 @@ def _ctc_loss(
         targets = targets.long()
     # The kernel checks no id, and torch 1.13 reads out of bounds for a row with no frames.
     safe = targets.clamp(0, vocabulary - 1)
-    at_least_one: Any
-    if isinstance(input_lengths, Tensor):
-        at_least_one = input_lengths.clamp(min=1)
-    else:
-        at_least_one = [max(length, 1) for length in input_lengths]
+    known = _on_host(input_lengths)
+    has_frames = known is not None and min(known, default=1) > 0
+    at_least_one = input_lengths if has_frames else _at_least_one(input_lengths)
     raw = original(alias, safe, at_least_one, target_lengths, blank, _NONE, False)
 
-    frames, lengths = _as_vector(input_lengths, raw), _as_vector(target_lengths, raw)
-    hopeless = raw.isposinf() | (frames <= 0)
-    bad = {"bad-token": rows_with_bad_tokens(targets, safe, lengths)}
-    if not zero_infinity or call.reporter.settings.mode_for("unalignable") == "skip":
-        bad["unalignable"] = hopeless
-    left_out = call.rows_to_leave_out(bad)
-    if zero_infinity:
-        left_out = hopeless if left_out is None else left_out | hopeless
-    losses = raw
-    if left_out is not None:
-        losses = losses.masked_fill(left_out, 0)
-        block_gradient(call, alias, left_out, axis=1)
-    infinite_left_out = zero_infinity or call.reporter.settings.intervenes("unalignable")
-    if not infinite_left_out:
-        # The kernel was given a frame that the row does not have.
-        losses = losses.masked_fill((frames <= 0) & (lengths > 0), float("inf"))
+    lengths = _as_vector(target_lengths, raw)
+    frames = cache(partial(_as_vector, input_lengths, lengths))
+    too_short = cache(lambda: _too_short(safe, frames(), lengths))
+    if not has_frames:
+        raw = raw.masked_fill(frames() <= 0, 0)
+    if not has_frames or not raw.is_cpu:
+        # Only the CPU's kernel is known to give every such row inf. cuDNN's may give it zero.
+        raw = raw.masked_fill(too_short(), float("inf"))
+    infinite = raw.isposinf()
 
-    def judge(values: Values) -> Rows:
-        return judge_rows(values, vocabulary, blank, ctc_frames_needed, infinite_left_out)
+    def reduce(losses: Tensor) -> Tensor:
+        # These are the operations of torch's own reductions, so a clean batch gives the same bits.
+        if reduction == _MEAN:
+            return (losses / lengths.clamp(min=1)).mean()
+        if reduction == _SUM:
+            return losses.sum()
+        return losses if batched else losses.squeeze(0)
 
-    call.terms.append(
-        Term([raw, targets, frames, lengths], judge, raw.requires_grad, zero_infinity)
+    screened = Screened(
+        raw,
+        rows_with_bad_tokens(targets, safe, lengths),
+        infinite,
+        INFINITE_CODES,
+        lambda: causes_of(infinite, too_short()),
+        [raw, targets, lengths, *([frames()] if known is None else [])],
+        partial(explain_rows, vocabulary, blank, ctc_frames_needed, known_frames=known),
+        per_row=lambda: reduction == _NONE,
+        zero_infinity=zero_infinity,
+        reduce=reduce,
     )
-    # The same operations as torch's own, so that a clean batch gives the same bits.
-    if reduction == _MEAN:
-        return (losses / lengths.clamp(min=1)).mean()
-    if reduction == _SUM:
-        return losses.sum()
-    return losses if batched else losses.squeeze(0)
+    return call.leave_out(screened, [(alias, 1)])
+
+
+def _too_short(targets: Tensor, frames: Tensor, lengths: Tensor) -> Tensor:
+    """The rows with fewer frames than tokens and repeated tokens, counted on the device."""
+    frames = frames.clamp(min=0)
+    if targets.shape[-1] < 2:
+        return frames < lengths
+    repeats = to_device_of(targets[..., 1:] == targets[..., :-1], lengths)
+    if targets.dim() == 2:
+        inside = torch.arange(1, targets.shape[1], device=lengths.device) < lengths[:, None]
+        return frames < lengths + (repeats & inside).sum(1)
+    # Flat targets follow one another, so a row's repeats are a difference of running totals.
+    so_far, ends = torch.constant_pad_nd(repeats.cumsum(0), (1, 0)), lengths.cumsum(0)
+    first, last = (each.clamp(0, len(repeats)) for each in (ends - lengths, ends - 1))
+    return frames < lengths + (so_far[last] - so_far[first]).clamp(min=0)
+
+
+def _on_host(lengths: Any) -> list[int] | None:
+    """`None` for lengths on a device, since reading them would wait for it."""
+    if not isinstance(lengths, Tensor):
+        return [int(length) for length in lengths]
+    return (
+        (lengths if lengths.dim() == 1 else lengths.flatten()).tolist() if lengths.is_cpu else None
+    )
+
+
+def _at_least_one(lengths: Any) -> Any:
+    return lengths.clamp(min=1) if isinstance(lengths, Tensor) else [max(n, 1) for n in lengths]
 
 
 def _as_vector(lengths: Any, losses: Tensor) -> Tensor:
@@ -94,7 +124,7 @@ def _as_vector(lengths: Any, losses: Tensor) -> Tensor:
 def _is_well_formed(
     log_probs: Tensor, targets: Any, input_lengths: Any, target_lengths: Any
 ) -> bool:
-    """Otherwise torch's own error says it best."""
+    """For any other arguments, torch's own error is the clearest."""
     return (
         log_probs.dim() in (2, 3)
         and log_probs.numel() > 0

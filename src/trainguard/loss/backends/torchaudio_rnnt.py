@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...device import Values, to_device_of
-from ..blame import utterances_of
-from ..call import Call, Rows, Term, current
+from ... import compat
+from ...device import to_device_of
+from ..call import LossCall, Screened, current
+from ..naming import LossRows
 from ..patches import Patch
-from ..rows import judge_rows, rows_with_bad_tokens
+from ..rows import INFINITE_CODES, causes_of, explain_rows, rows_with_bad_tokens
 
 _MOST_CUDA_LOGITS = 2**31
 
 
 def patches() -> list[Patch]:
-    # Below the public function, because users and RNNTLoss import that by name.
+    # The patch lies below the public function, because users and RNNTLoss import that by name.
     function = getattr(sys.modules["torchaudio.functional.functional"], "RnntLoss", None)
     if function is not None:
         return [Patch(function, "apply", _rnnt_loss)]
@@ -41,7 +43,7 @@ def _rnnt_loss(
     if call is None or ranks != [4, 2, 1, 1]:
         return original(logits, targets, logit_lengths, target_lengths, blank, *args, **kwargs)
     if logits.is_cuda and logits.numel() >= _MOST_CUDA_LOGITS:
-        call.reporter.log.once(
+        call.log.once(
             "rnnt size",
             f"The logits {tuple(logits.shape)} hold over 2^31 values, where torchaudio's "
             "rnnt_loss is reported to fail on CUDA. Use smaller batches.",
@@ -56,26 +58,27 @@ def _rnnt_loss(
         _refuse_untrimmed(call, logits, targets, logit_lengths, target_lengths)
         raise
     raw = result[0] if isinstance(result, tuple) else result
-    left_out = call.rows_to_leave_out(
-        {
-            "bad-token": rows_with_bad_tokens(targets, safe, to_device_of(target_lengths, raw)),
-            "unalignable": raw.isposinf() | to_device_of(logit_lengths <= 0, raw),
-        }
+    no_frames = to_device_of(logit_lengths <= 0, raw)
+    raw = raw.masked_fill(no_frames, float("inf"))
+    infinite = raw.isposinf()
+    screened = Screened(
+        raw,
+        rows_with_bad_tokens(targets, safe, to_device_of(target_lengths, raw)),
+        infinite,
+        INFINITE_CODES,
+        partial(causes_of, infinite, no_frames),
+        [raw, targets, target_lengths, logit_lengths],
+        partial(explain_rows, vocabulary, blank, lambda tokens: 1),
+        per_row=lambda: compat.caller_variable("reduction", "torchaudio") == "none",
     )
-    # No gradient mask: it would be a pass over the largest tensor of the step, and with clamped
-    # ids and lengths the gradient of these rows is finite.
-    costs = raw if left_out is None else raw.masked_fill(left_out, 0)
-    infinite_left_out = call.reporter.settings.intervenes("unalignable")
-
-    def judge(values: Values) -> Rows:
-        return judge_rows(values, vocabulary, blank, lambda tokens: 1, infinite_left_out)
-
-    call.terms.append(Term([raw, targets, logit_lengths, target_lengths], judge, raw.requires_grad))
+    # The gradient is not masked, since that would be a pass over the largest tensor of the step.
+    # With clamped ids and lengths, it is finite in the rows that are left out.
+    costs = call.leave_out(screened)
     return (costs, *result[1:]) if isinstance(result, tuple) else costs
 
 
 def _refuse_untrimmed(
-    call: Call, logits: Tensor, targets: Tensor, logit_lengths: Tensor, target_lengths: Tensor
+    call: LossCall, logits: Tensor, targets: Tensor, logit_lengths: Tensor, target_lengths: Tensor
 ) -> None:
     frames, lengths = logit_lengths.tolist(), target_lengths.tolist()
     size, width, positions, _ = logits.shape
@@ -85,11 +88,11 @@ def _refuse_untrimmed(
     if longest == (width, positions, targets.shape[1]):
         return
     past = [row for row in range(size) if frames[row] > width or lengths[row] >= positions]
-    known = utterances_of(Rows(frames, lengths), call.ticket)
     call.refuse(
         "bad-loss-input",
         f"torchaudio's rnnt_loss needs exactly trimmed padding: the logits are "
         f"{tuple(logits.shape)} and the targets {tuple(targets.shape)}, but the longest lengths "
         f"are {longest[0]} frames and {longest[2]} tokens.",
-        [known[row] for row in past] if known and past else None,
+        LossRows(frames),
+        past,
     )

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from ... import compat, tree
-from ...incidents.record import Finding, Incident, Ruling, UsageError, to_incident
+from ...incidents.findings import Finding, to_incident
+from ...incidents.record import Incident, UsageError
 from ...incidents.text import count, describe_error, describe_module
 from ...model.attention import by_name, parameter_names
 from ...model.state import ModelState
@@ -78,7 +79,7 @@ def check_export(
         examples = [first, *_at_another_length(subject, first, time_axis)]
         for name in chosen:
             findings += _check_format(name, subject, examples)
-    return [to_incident(Ruling(finding, "logged"), "check_export") for finding in findings]
+    return [to_incident(finding, "check_export") for finding in findings]
 
 
 @contextlib.contextmanager

@@ -14,12 +14,12 @@ from lhotse import CutSet
 from lhotse.dataset.speech_recognition import validate_for_asr
 from lhotse.utils import compute_num_frames, compute_num_samples, supervision_to_frames
 
-from ...batch.cuts import files_of
+from ...batch.cuts.names import files_of
+from ...batch.layouts.lhotse import LHOTSE_AUDIO, LHOTSE_FEATURES
 from ...batch.pairing import check_pairing, check_spans
-from ...batch.recognise import LHOTSE_AUDIO, LHOTSE_FEATURES
-from ...batch.rules import Fault, Rules
-from ...batch.view import Fields, View
-from ...incidents.record import Finding, Origin
+from ...batch.rules import Rules
+from ...batch.view import BatchView, Fields
+from ...incidents.findings import Fault, Finding, Utterance
 from ...incidents.text import describe_error, some
 from ...loss.rows import ctc_frames_needed, unalignable
 from ...settings import Limits
@@ -89,9 +89,9 @@ def _build(text: str) -> Any:
 
 
 def _broken(why: str, name: object = None) -> Checked:
-    origins = (Origin(name),) if isinstance(name, str) else ()
+    named = (Utterance(name),) if isinstance(name, str) else ()
     found = f"this is not a cut: {why}."
-    return Checked(None, [Finding("bad-manifest", found, "dropped", origins=origins)])
+    return Checked(None, [Finding("bad-manifest", found, "dropped", named=named)])
 
 
 def _objection(cuts: list[Any]) -> str | None:
@@ -148,14 +148,14 @@ class _Checker:
             faults += self._data_faults(cut, spans)
         findings = [_finding(cut, fault) for fault in faults if fault]
         if len(spans) != 1 or spans[0][0] > 0:
-            origin = Origin(cut.id)
-            view = View(LHOTSE_FEATURES, Fields(()), torch.empty(1, width, 0), feature_axis=2)
-            view.rows, view.origins, view.bare_origins = (
-                [0] * len(spans),
-                [origin] * len(spans),
-                [origin],
+            view = BatchView(
+                LHOTSE_FEATURES,
+                Fields(()),
+                torch.empty(1, width, 0),
+                tuple(Utterance(cut.id, 0, start, length) for start, length in spans),
+                unsupervised=(Utterance(cut.id),),
+                feature_axis=2,
             )
-            view.starts, view.lengths = [start for start, _ in spans], [n for _, n in spans]
             findings += check_spans(view, rules) if len(spans) == 1 else check_pairing(view, "")
         return findings
 
@@ -170,9 +170,7 @@ class _Checker:
             )
         frames = max(self._subsample(length), 0)
         if frames < 2 * len(encoded) and frames < (needed := ctc_frames_needed(encoded)):
-            yield Fault(
-                "unalignable", "dropped", unalignable(0, frames, needed, len(encoded)).found
-            )
+            yield unalignable(0, frames, needed, len(encoded))
 
     def _data_faults(self, cut: Any, spans: list[tuple[int, int]]) -> list[Fault | None]:
         faults: list[Fault | None] = []
@@ -213,5 +211,5 @@ checker_for = functools.lru_cache(maxsize=1)(_Checker)
 
 def _finding(cut: Any, fault: Fault) -> Finding:
     return Finding(
-        fault.code, f"cut {cut.id} {fault.found}.", fault.remedy, origins=(Origin(cut.id),)
+        fault.code, f"cut {cut.id} {fault.found}.", fault.remedy, named=(Utterance(cut.id),)
     )

@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from ...incidents.record import Finding, Incident, Origin, Ruling, UsageError, to_incident
+from ...incidents.findings import Finding, Utterance, to_incident
+from ...incidents.record import Incident, UsageError
 from . import manifest
 from .cut_checks import Checked, Options, check_records, checker_for
 
@@ -80,10 +81,10 @@ class Scan:
                 self.cuts += 1
                 if checked.id in seen:
                     found = f"cut {checked.id} has the id of an earlier cut."
-                    origins = (Origin(checked.id),)
+                    named = (Utterance(checked.id),)
                     findings = [
                         *findings,
-                        Finding("duplicate-id", found, "dropped", origins=origins),
+                        Finding("duplicate-id", found, "dropped", named=named),
                     ]
                 seen.add(checked.id)
             self._ids.append(checked.id)
@@ -148,7 +149,7 @@ class Scan:
                         f"cut {name} has {phrase.format(values[index])}, and {number} of "
                         f"{self.cuts} cuts have {phrase.format(usual)}."
                     )
-                    finding = Finding(code, found, "dropped", origins=(Origin(name),))
+                    finding = Finding(code, found, "dropped", named=(Utterance(name),))
                     yield _incident(finding, path, self._lines[index])
 
 
@@ -163,7 +164,7 @@ def require_other_file(out: Path, inputs: Sequence[Path]) -> None:
 
 def _incident(finding: Finding, path: Path, line: int) -> Incident:
     where: dict[str, Any] = {"manifest": str(path), "line": line, "found": finding.found}
-    return to_incident(Ruling(finding, "logged"), f"{path} line {line}", **where)
+    return to_incident(finding, f"{path} line {line}", **where)
 
 
 def _small(number: int | None) -> int:

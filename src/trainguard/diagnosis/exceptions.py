@@ -1,4 +1,4 @@
-"""An exception from the loss function: explain it, and on request drop what causes it."""
+"""Explains an exception from the loss function."""
 
 from __future__ import annotations
 
@@ -7,15 +7,20 @@ from typing import Any
 
 from torch import nn
 
-from ..diagnosis.frames import innermost_module
 from ..failures import add_note
-from ..incidents.record import Finding
+from ..incidents.findings import Finding, Utterance, batch_holds
 from ..incidents.text import describe_error, describe_module, printable, some
-from ..incidents.ticket import Ticket
+from .frames import innermost_module
+
+_MOST_LISTED = 50
+_REPLAY = "Reproduce it with trainguard.replay."
+_DROP = 'To drop the utterances that cause it, pass overrides={"exception": "repair"}.'
 
 
-def explain(error: Exception, ticket: Ticket, models: Iterable[nn.Module]) -> tuple[Finding, str]:
-    """A finding, and a sentence on where the error was raised."""
+def explain(
+    error: Exception, held: tuple[Utterance, ...], models: Iterable[nn.Module]
+) -> tuple[Finding, str]:
+    """A finding, and a phrase on where the error was raised."""
     place = innermost_module(error, models)
     details: dict[str, Any] = {"error": type(error).__name__}
     where = "in the loss function"
@@ -23,13 +28,12 @@ def explain(error: Exception, ticket: Ticket, models: Iterable[nn.Module]) -> tu
         where = f"in {describe_module(place.name)} ({place.kind})"
         where += f", called with shapes {some(place.shapes, 8)}" if place.shapes else ""
         details["shapes"] = [list(shape) for shape in place.shapes]
-    held = f" The batch holds {some((o.id for o in ticket.origins), 50)}." if ticket.origins else ""
     finding = Finding(
         "exception",
-        f"{describe_error(error)}, raised {where}.{held}",
+        f"{describe_error(error)}, raised {where}.{batch_holds(held, _MOST_LISTED)}",
         "raised",
-        "Raised it again.",
-        origins=tuple(ticket.origins),
+        wording={"raised": "Raised it again."},
+        named=held,
         module=place and place.name,
         details=details,
         fatal=True,
@@ -37,13 +41,13 @@ def explain(error: Exception, ticket: Ticket, models: Iterable[nn.Module]) -> tu
     return finding, where
 
 
-def annotate(error: Exception, ticket: Ticket, where: str, dump: str | None) -> None:
-    note = f"trainguard: {ticket.where}: raised {where}."
-    if ticket.origins:
-        note += f" The batch holds {some((origin.id for origin in ticket.origins), 50)}."
-    if dump is not None:
-        note += f" It is saved in {dump}."
-    add_note(error, printable(note))
+def advice(is_dumped: bool, could_drop: bool) -> str:
+    return " ".join([_REPLAY] * is_dumped + [_DROP] * could_drop)
+
+
+def annotate(error: Exception, what: str, held: Sequence[Utterance], dump: str | None) -> None:
+    saved = "" if dump is None else f" It is saved in {dump}."
+    add_note(error, printable(f"trainguard: {what}.{batch_holds(held, _MOST_LISTED)}{saved}"))
 
 
 def find_culprits(utterances: Sequence[int], fails: Callable[[list[int]], bool]) -> list[int]:

@@ -1,0 +1,1 @@
+"""What the guard knows of lhotse's cuts. Nothing here imports lhotse."""

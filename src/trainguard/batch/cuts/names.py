@@ -1,0 +1,188 @@
+"""Leads from the cuts in a batch, which transforms rename, back to those the sampler gave."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from ... import tree
+from ...incidents.findings import CutTraces, Utterance
+from ..view import Mix
+
+# What lhotse's samplers add to a cut that they hand to a second rank.
+_DUPLICATE = re.compile(r"_dup\d+")
+REPEAT = re.compile(r"_repeat\d+")
+# What `repeat` and lhotse's transforms of the audio add to an id.
+_SUFFIX = re.compile(r"_((repeat|it|sp|tp|vp|rs|ln|cl|lowpassed)-?[\d.]+|rvb|wpe)$")
+_RANDOM_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+class Provenance(NamedTuple):
+    # One for each supervision of the batch. Only the fields that name it are set.
+    names: tuple[Utterance, ...] = ()
+    # The sampled cuts that have no supervision.
+    unsupervised: tuple[Utterance, ...] = ()
+    mixes: Mapping[int, Mix] = {}
+
+
+def is_cut(value: object) -> bool:
+    return tree.is_lhotse(value) and hasattr(value, "supervisions")
+
+
+def is_random(name: str) -> bool:
+    return _RANDOM_ID.match(name) is not None
+
+
+def earlier_ids(name: str) -> list[str]:
+    """`name`, and what it may have been before each suffix was added."""
+    names = [name]
+    while (match := _SUFFIX.search(names[-1])) is not None:
+        names.append(names[-1][: match.start()])
+    return names
+
+
+def tracks_of(cut: Any) -> list[Any]:
+    """The plain cuts that a cut is mixed from, without its padding, or the cut itself."""
+    if type(cut).__name__ != "MixedCut":
+        return [cut]
+    leaves = [leaf for track in cut.tracks for leaf in tracks_of(track.cut)]
+    return [leaf for leaf in leaves if type(leaf).__name__ != "PaddingCut"] or leaves
+
+
+def speech_tracks(cut: Any) -> list[Any]:
+    """In a cut with no supervision at all, the first track counts as the speech."""
+    tracks = tracks_of(cut)
+    return [track for track in tracks if track.supervisions] or tracks[:1]
+
+
+def files_of(cut: Any) -> list[str]:
+    files = []
+    for track in tracks_of(cut):
+        for stored in (getattr(track, "features", None), getattr(track, "recording", None)):
+            if stored is not None and getattr(stored, "storage_path", None):
+                key = stored.storage_key if isinstance(stored.storage_key, str) else ""
+                files.append(f"{stored.storage_path}/{key}".rstrip("/"))
+            sources = getattr(stored, "sources", ())
+            files += [each.source for each in sources if isinstance(each.source, str)]
+    return list(dict.fromkeys(files))
+
+
+def name_of(cut: Any, track: Any = None) -> Utterance:
+    """For a cut as the sampler gave it. `track` picks one of its tracks."""
+    name = _DUPLICATE.sub("", cut.id)
+    track = speech_tracks(cut)[0] if track is None else track
+    if track is not cut and is_random(name):
+        # It was padded or mixed before the sampler. A manifest saved after that holds this id.
+        return name_of_track(track)._replace(aliases=(name,))
+    return _named(name, track)
+
+
+def name_of_track(track: Any) -> Utterance:
+    if not is_random(track.id):
+        return _named(track.id, track)
+    # `cuts.mix` gives every track a random id, unless it is told to preserve them.
+    traces = _traces(track.id, track)
+    name = traces.supervision or traces.recording or track.id
+    return Utterance(name, recording=traces.recording, traces=traces)
+
+
+def name_without_sampler(cut: Any, track: Any = None) -> Utterance:
+    """For a cut that the dataset's own transforms may have renamed as well."""
+    name = name_of(cut, track)
+    if name.traces is None or is_random(name.traces.id):
+        return name
+    return name._replace(aliases=(*name.aliases, *likely_ids(name.traces)))
+
+
+def likely_ids(traces: CutTraces) -> list[str]:
+    """The id before lhotse's suffixes, for want of a manifest that would make it certain."""
+    unrepeated = REPEAT.sub("", traces.id)
+    # Perturbing a cut discards its stored features, so with them a suffix is the manifest's own.
+    perturbed = traces.perturbed and not traces.has_features
+    plain = earlier_ids(unrepeated)[-1] if perturbed else unrepeated
+    return [plain] if plain != traces.id else []
+
+
+def trace_supervisions(
+    cuts: Sequence[Any], rows: Sequence[int], sampled: Iterable[Any]
+) -> Provenance:
+    """`cuts` and `rows` have one entry for each supervision of the batch."""
+    sampled = list(sampled)
+    by_track = _unique((t.id, name_of(cut, t)) for cut in sampled for t in speech_tracks(cut))
+    by_cut = {cut.id: cut for cut in sampled}
+    by_supervision = cache(partial(_by_supervision, sampled))
+    met: Counter[int] = Counter()
+    names, mixes = [], {}
+    for index, (cut, row) in enumerate(zip(cuts, rows)):
+        pairs = [(track, each) for track in speech_tracks(cut) for each in track.supervisions]
+        track, supervision = pairs[met[row]] if met[row] < len(pairs) else (cut, None)
+        met[row] += 1
+        name = by_prefix(by_track, track.id) if len(by_track) else None
+        if name is None and supervision is not None:
+            name = by_prefix(by_supervision(), supervision.id)
+        if name is None and (whole := by_prefix(by_cut, cut.id)) is not None:
+            name = name_of(whole)
+        names.append(name or name_without_sampler(cut, track))
+        if len(tracks := tracks_of(cut)) > 1:
+            mixes[index] = Mix(track, tuple(each for each in tracks if not each.supervisions))
+    unsupervised = tuple(name_of(cut) for cut in sampled if not cut.supervisions)
+    return Provenance(tuple(names), unsupervised, mixes)
+
+
+def match_texts(texts: Sequence[Any], sampled: Iterable[Any], adds_noise: bool) -> Provenance:
+    """For a dataset that cannot return its cuts. A transcript that is not unique gets no id."""
+    found = [(cut, track) for cut in sampled for track in speech_tracks(cut)]
+    places = _unique(
+        (each.text, place) for place, (_, track) in enumerate(found) for each in track.supervisions
+    )
+    names, mixes = [], {}
+    for index, text in enumerate(texts):
+        if not isinstance(text, str) or text not in places:
+            names.append(Utterance(""))
+            continue
+        cut, track = found[places[text]]
+        names.append(name_of(cut, track))
+        if adds_noise or len(tracks_of(cut)) > 1:
+            mixes[index] = Mix(track, tuple(t for t in tracks_of(cut) if not t.supervisions))
+    return Provenance(tuple(names), mixes=mixes)
+
+
+def by_prefix(known: Mapping[str, Any], name: str) -> Any:
+    """Transforms append `_something`, so the longest known prefix is the source."""
+    while name and name not in known:
+        name = name.rpartition("_")[0]
+    return known.get(name)
+
+
+def _named(name: str, track: Any) -> Utterance:
+    recording = getattr(track, "recording_id", None)
+    renamed = _SUFFIX.search(name) and (REPEAT.search(name) or not track.has_features)
+    return Utterance(name, recording=recording, traces=_traces(name, track) if renamed else None)
+
+
+def _traces(name: str, track: Any) -> CutTraces:
+    return CutTraces(
+        name,
+        track.supervisions[0].id if track.supervisions else None,
+        getattr(track, "recording_id", None),
+        track.start,
+        track.duration,
+        track.has_features,
+        bool(getattr(getattr(track, "recording", None), "transforms", None)),
+    )
+
+
+def _by_supervision(sampled: list[Any]) -> dict[str, Utterance]:
+    tracks = ((cut, track) for cut in sampled for track in speech_tracks(cut))
+    return _unique((s.id, name_of(cut, track)) for cut, track in tracks for s in track.supervisions)
+
+
+def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """A key that has two different values maps to neither."""
+    found: dict[Any, Any] = {}
+    for key, value in pairs:
+        found[key] = value if found.get(key, value) == value else None
+    return {key: value for key, value in found.items() if value is not None}

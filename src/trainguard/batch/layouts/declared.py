@@ -1,0 +1,78 @@
+"""A batch that the user describes with a `Layout`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from ... import tree
+from ...incidents.findings import Utterance
+from ...incidents.record import UsageError
+from ..cuts.names import is_cut, name_without_sampler
+from ..layout import Layout
+from ..view import BatchView, Fields, Kind
+from .rows import disagreement, read_targets, utterances_in_rows, whole_numbers
+
+DECLARED = Kind("declared")
+
+
+def read(batch: Any, layout: Layout) -> BatchView:
+    """Raises `UsageError` if the batch is not as the layout says."""
+    paths = {
+        name: key if isinstance(key, tuple) else (key,)
+        for name in ("inputs", "lengths", "targets", "target_lengths", "ids")
+        if (key := getattr(layout, name)) is not None
+    }
+    values = {name: _field(batch, name, path) for name, path in paths.items()}
+    inputs = values["inputs"]
+    if not isinstance(inputs, Tensor):
+        raise UsageError(f"Layout(inputs={layout.inputs!r}) must point at a tensor.")
+    for name in ("lengths", "target_lengths"):
+        if name in values and whole_numbers(values[name]) is None:
+            raise UsageError(f"Layout({name}=...) must point at one whole number for each row.")
+    paths.pop("ids", None)
+    fields = Fields(**paths)  # type: ignore[arg-type]
+    if inputs.dim() < 2 or not -inputs.dim() <= layout.time_axis < inputs.dim():
+        why = f"the inputs have no axis {layout.time_axis} beside the batch axis"
+        return BatchView(DECLARED, fields, inputs, malformed=why)
+    time_axis = layout.time_axis % inputs.dim()
+    batch_axis = int(time_axis == 0)
+    rows = inputs.shape[batch_axis]
+    lengths = whole_numbers(values.get("lengths", [inputs.shape[time_axis]] * rows)) or []
+    targets = read_targets(values.get("targets"), values.get("target_lengths"))
+    ids = values.get("ids", ())
+    names = [_name(each) for each in (ids.tolist() if hasattr(ids, "tolist") else ids)]
+    sizes = {"input rows": rows, "lengths": len(lengths), **({"ids": len(names)} if names else {})}
+    return BatchView(
+        DECLARED,
+        fields,
+        inputs,
+        utterances_in_rows(lengths, targets, names),
+        has_texts=targets.are_texts,
+        token_width=targets.width,
+        batch_axis=batch_axis,
+        time_axis=time_axis,
+        feature_axis=3 - time_axis - batch_axis if inputs.dim() == 3 else None,
+        axes_given=True,
+        malformed=targets.malformed or disagreement({**sizes, **dict(targets.sizes)}),
+    )
+
+
+def _name(value: Any) -> Utterance:
+    if is_cut(value):
+        return name_without_sampler(value)._replace(label=value.id)
+    # A supervision or a recording has an `id`, and a scalar tensor has its number.
+    plain = value.tolist() if hasattr(value, "tolist") else getattr(value, "id", value)
+    return Utterance(str(plain), label=str(plain))
+
+
+def _field(batch: Any, name: str, path: tree.Path) -> Any:
+    try:
+        return tree.get(batch, path)
+    except (LookupError, AttributeError, TypeError) as error:
+        keys = [key for key, _ in tree.children(batch, root=True) or ()]
+        raise UsageError(
+            f"Layout({name}=...) points at {'/'.join(map(str, path))}, which this "
+            f"{type(batch).__name__} does not have. It has {keys}. Correct the Layout."
+        ) from error

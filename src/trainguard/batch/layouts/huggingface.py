@@ -1,0 +1,71 @@
+"""A mapping with `input_values` or `input_features`, and `labels` padded with -100."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...incidents.findings import Utterance
+from ..view import BatchView, Fields, Kind
+from .rows import Targets, disagreement, is_float, is_whole, utterances_in_rows
+
+# Whisper's encoder takes one width only, so a repair never trims these batches.
+HUGGING_FACE = Kind("Hugging Face", trims=False)
+_WHISPER_FRAMES = 3000
+_ID_KEYS = ("id", "ids", "utt_id", "utt_ids")
+
+
+def read(batch: Any, provenance: object) -> BatchView | None:
+    if not isinstance(batch, Mapping):
+        return None
+    key = "input_values" if "input_values" in batch else "input_features"
+    inputs: Any = batch.get(key)
+    if not (is_float(inputs) and is_whole(batch.get("labels"), (2,))):
+        return None
+    labels, fields = batch["labels"], Fields((key,), targets=("labels",))
+    if inputs.dim() != (2 if key == "input_values" else 3):
+        why = f"the inputs have {inputs.dim()} axes"
+        return BatchView(HUGGING_FACE, fields, inputs, malformed=why, ambiguous=True)
+    if len(inputs) != len(labels):
+        # Audio language models split long audio into chunks, so a row of text may have several.
+        return None
+    # Beside `input_ids`, the mask belongs to the text.
+    mask = None if "input_ids" in batch else batch.get("attention_mask")
+    masked = mask.shape[1] if isinstance(mask, Tensor) and mask.dim() == 2 else None
+    time_axis, feature_axis = 1, None
+    if inputs.dim() == 3 and masked == inputs.shape[1] != inputs.shape[2]:
+        feature_axis = 2
+    elif inputs.dim() == 3:
+        time_axis, feature_axis = 2, 1 if inputs.shape[2] in (masked, _WHISPER_FRAMES) else None
+    width = inputs.shape[time_axis]
+    lengths, starts = [width] * len(inputs), []
+    if mask is not None and masked == width > 0:
+        heard = mask != 0
+        # Some feature extractors pad on the left, so a row need not start at zero.
+        lengths, starts = heard.sum(1).tolist(), heard.to(torch.uint8).argmax(1).tolist()
+    tokens = [[token for token in row if token != -100] for row in labels.tolist()]
+    names = _names(batch)
+    sizes = {"input rows": len(inputs), "lengths": len(lengths)}
+    return BatchView(
+        HUGGING_FACE,
+        fields,
+        inputs,
+        utterances_in_rows(lengths, Targets(tokens, list(map(len, tokens))), names, starts),
+        token_width=labels.shape[1],
+        time_axis=time_axis,
+        feature_axis=feature_axis,
+        axes_given=True,
+        lengths_guessed=inputs.dim() == 3 and feature_axis is None,
+        malformed=disagreement({**sizes, "ids": len(names)} if names else sizes),
+    )
+
+
+def _names(batch: Mapping[Any, Any]) -> list[Utterance]:
+    for key in reversed(_ID_KEYS):
+        ids = batch.get(key)
+        if isinstance(ids, (list, tuple)) and all(isinstance(each, str) for each in ids):
+            return [Utterance(each, label=each) for each in ids]
+    return []

@@ -1,0 +1,48 @@
+"""The cuts that were at fault in a run, to be kept out of the next."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+from . import journal
+from .log import logger
+from .record import Incident
+
+
+def quarantined(run_dir: str | os.PathLike[str]) -> set[str]:
+    """The ids whose own data was at fault, on any rank, as they stand in the manifest.
+
+    Use it as `cuts.filter(lambda cut: cut.id not in bad)`. Bystanders in a skipped batch are not
+    among them, nor is what the guard only logs, such as silence, nor a cut that loaded later.
+    """
+    warn = partial(logger.warning, "%s")
+    return Quarantine(journal.read_with_times(Path(run_dir).expanduser(), warn)).ids()
+
+
+class Quarantine:
+    """A load error may pass, so a later incident can clear it. Other faults stay."""
+
+    def __init__(self, incidents: Iterable[tuple[float, Incident]] = ()) -> None:
+        self._faulty: set[str] = set()
+        # For each id: the time of the latest word on loading it, and whether that was a failure.
+        self._loading: dict[str, tuple[float, bool]] = {}
+        for time, incident in incidents:
+            self.add(time, incident)
+
+    def add(self, time: float, incident: Incident) -> None:
+        if incident.code != "load-error":
+            self._faulty.update(incident.details.get("quarantine", ()))
+            return
+        for key, failed in (("quarantine", True), ("cleared", False)):
+            for name in incident.details.get(key, ()):
+                if time >= self._loading.get(name, (time,))[0]:
+                    self._loading[name] = time, failed
+
+    def failing(self) -> set[str]:
+        return {name for name, (_, failed) in self._loading.items() if failed}
+
+    def ids(self) -> set[str]:
+        return self._faulty | self.failing()

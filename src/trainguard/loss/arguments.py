@@ -1,0 +1,85 @@
+"""The arguments of one call of a loss function, and the places in them where a batch can be."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from .. import tree
+from ..incidents.record import UsageError
+
+
+class Arguments(NamedTuple):
+    """A path into them starts with 0 and a position, or with 1 and a keyword."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def each(self) -> Iterator[tuple[tree.Path, Any]]:
+        yield from (((0, position), value) for position, value in enumerate(self.args))
+        yield from (((1, name), value) for name, value in self.kwargs.items())
+
+    def get(self, path: tree.Path) -> Any:
+        return tree.get(self, path)
+
+    def with_value(self, path: tree.Path, value: Any) -> Arguments:
+        changed: Arguments = tree.with_value(self, path, value)
+        return changed
+
+    def map(self, change: Callable[[Any], Any]) -> Arguments:
+        kwargs = {name: change(value) for name, value in self.kwargs.items()}
+        return Arguments(tuple(map(change, self.args)), kwargs)
+
+    def modules(self) -> list[nn.Module]:
+        return [value for _, value in self.each() if isinstance(value, nn.Module)]
+
+    def tensors(
+        self, batch_path: tree.Path | None, batch_types: Collection[type]
+    ) -> list[tuple[tree.Path, Tensor]]:
+        """A plain object is searched only if it is the batch, or of a type that a loader yields."""
+        found = []
+        for path, value in self.each():
+            found += tree.find_tensors(
+                value, path, path == batch_path or type(value) in batch_types
+            )
+        return found
+
+
+class Signature:
+    """Finds an argument by its name, however it was passed."""
+
+    def __init__(self, function: Callable[..., Any], batch: str | None) -> None:
+        self._batch = batch or "batch"
+        self._signature = None
+        with suppress(TypeError, ValueError):
+            target = function.forward if isinstance(function, nn.Module) else function
+            self._signature = inspect.signature(target)
+        if not batch or self._signature is None:
+            return
+        parameters = self._signature.parameters.values()
+        if not any(p.name == batch or p.kind == p.VAR_KEYWORD for p in parameters):
+            raise UsageError(
+                f"guard.loss(batch={batch!r}): the function has no such argument. "
+                f"It has {', '.join(p.name for p in parameters) or 'none'}."
+            )
+
+    def read(self, arguments: Arguments) -> tuple[tree.Path | None, bool | None]:
+        """The path of the batch argument, and the value of an `is_training` argument."""
+        paths: dict[str, Any] = {}
+        if self._signature is not None and arguments.args:
+            # A wrong call is left for Python to reject, with its usual message.
+            with suppress(TypeError):
+                places = ([0, position] for position in range(len(arguments.args)))
+                paths = self._signature.bind_partial(*places).arguments
+        paths.update((name, [1, name]) for name in arguments.kwargs)
+        batch, flag = (paths.get(name) for name in (self._batch, "is_training"))
+        # The places that `*args` collects come as a tuple, and are no single argument.
+        declared = arguments.get(tuple(flag)) if isinstance(flag, list) else None
+        return (
+            tuple(batch) if isinstance(batch, list) else None,
+            declared if isinstance(declared, bool) else None,
+        )

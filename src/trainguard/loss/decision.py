@@ -1,0 +1,50 @@
+"""What a loss call may train. It is decided on the host's arrays or on the device's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..device import Flag, any_of, fails_or, negate
+from ..model.batchnorm import statistics_are_finite
+from ..policy import Policy
+
+
+class LossNumbers(NamedTuple):
+    # The value of each loss that the function returned.
+    losses: Sequence[Any]
+    # The largest value in each group of BatchNorm statistics.
+    statistics: Sequence[Any]
+    # For each loss that trains: a number for each row, and flags for the rows that were left out.
+    rows: Sequence[Any]
+    left_out: Sequence[Any]
+    # Flags for the rows that cost the whole batch.
+    skipping: Sequence[Any]
+
+
+class Decision(NamedTuple):
+    # The loss is replaced by zero, and adds no gradient.
+    skip: Flag
+    restore_statistics: Flag
+    # The guard zeroed some or all of the gradient.
+    grad_masked: Flag
+
+
+def decide_loss(numbers: LossNumbers, policy: Policy, training: bool, can_skip: bool) -> Decision:
+    """`can_skip` is false where the function has run its backward pass already."""
+    finite: Flag = True
+    if policy.intervenes("non-finite-buffer"):
+        finite = statistics_are_finite(numbers.statistics)
+    reasons = []
+    # Zero would become the best validation loss, so evaluation skips nothing.
+    if training and policy.intervenes("non-finite-loss"):
+        # Zero times a number differs from zero only if that number is NaN or infinite.
+        reasons += [loss * 0 != 0 for loss in numbers.losses]
+        # The user may have masked a NaN row, whose gradient is NaN all the same.
+        reasons += [(rows != rows).any() for rows in numbers.rows]
+    if training and can_skip:
+        reasons += [rows.any() for rows in numbers.skipping]
+        reasons += [negate(finite)] if policy.skips("non-finite-buffer") else []
+    skip = any_of(reasons)
+    masked = any_of([skip, *(rows.any() for rows in numbers.left_out)])
+    return Decision(skip, fails_or(finite, skip), masked)

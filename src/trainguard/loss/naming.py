@@ -1,0 +1,193 @@
+"""Leads from the rows of a loss to the utterances of the call's batches, but only with proof.
+
+The loss shows each row's frames and tokens, and the batch each utterance's length and transcript.
+A row is named when these fit the batch's order, and rule out a swap with every other row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from itertools import chain, permutations
+from typing import NamedTuple
+
+from ..incidents.findings import Fault, Utterance
+from ..tracker import CallBatch
+from . import order
+
+# A loss function shows in its first calls whether it sorts, so later ones are not examined.
+_CALLS_EXAMINED = 32
+_MOST_JOINED = 3
+
+
+class LossRows(NamedTuple):
+    """What the host knows about the rows of one loss."""
+
+    frames: Sequence[int]
+    # It gives the tokens of each row. A k2 graph does not show them.
+    tokens: Callable[[], Sequence[order.Tokens]] | None = None
+    faults: Sequence[Fault] = ()
+    with_nan: Sequence[int] = ()
+    # k2 sorts its rows. For each: the row of the model's output, and the frame where it starts.
+    segments: Sequence[tuple[int, int]] | None = None
+
+
+class _Pairing:
+    """One way to lay utterances against the rows of a loss."""
+
+    def __init__(self, rows: LossRows, utterances: list[Utterance], places: list[int]) -> None:
+        # `places` are the rows of the loss, in the order of `utterances`.
+        self.utterances, self.places = utterances, places
+        self.lengths = [each.length for each in utterances]
+        self.frames = [rows.frames[place] for place in places]
+        tokens = rows.tokens() if rows.tokens else None
+        self.tokens = [tokens[place] for place in places] if tokens else []
+        self.in_step = order.in_step(self.lengths, self.frames)
+        self.spelled = bool(self.tokens) and self._spells([(i, i) for i in range(len(places))])
+
+    def judge_swap(self, a: int, b: int) -> int:
+        """1 if the transcripts show that these two are in place, -1 if swapped, or else 0."""
+        if not self.tokens:
+            return 0
+        if self._spells([(a, b), (b, a)]):
+            return 0 if self._spells([(a, a), (b, b)]) else -1
+        if self.spelled:
+            return 1
+        expected = order.compare_sizes(*(self.utterances[i].transcript for i in (a, b)))
+        counts = len(self.tokens[a]), len(self.tokens[b])
+        if expected * (counts[0] - counts[1]) > 0:
+            return 1
+        # A tokenizer is uneven, so only a wide gap the other way speaks for a swap.
+        return -1 if expected * order.far_apart(*counts) < 0 else 0
+
+    def has_swapped_ties(self) -> bool:
+        ranked = sorted(range(len(self.frames)), key=self.frames.__getitem__)
+        ties = ((a, b) for a, b in zip(ranked, ranked[1:]) if self.frames[a] == self.frames[b])
+        return any(self.judge_swap(a, b) < 0 for a, b in ties)
+
+    def contradicts_sizes(self) -> bool:
+        ranked = sorted(range(len(self.tokens)), key=lambda index: len(self.tokens[index]))
+        return any(
+            self.judge_swap(a, b) < 0 for a, b in zip(ranked[: len(ranked) // 2], ranked[::-1])
+        )
+
+    def _spells(self, pairs: list[tuple[int, int]]) -> bool:
+        return order.spells((self.utterances[u].transcript, self.tokens[t]) for u, t in pairs)
+
+
+class RowNames:
+    """There is one for each guarded function, since it learns whether that function sorts."""
+
+    def __init__(self) -> None:
+        self._examined = 0
+        self._seen_reordered = False
+        self._seen_unsorted = False
+
+    def learn(self, rows: LossRows, batches: Sequence[CallBatch]) -> None:
+        if self._examined >= _CALLS_EXAMINED or len(batches) != 1 or batches[0].rivals:
+            return
+        self._examined += 1
+        pairings = _pairings(rows, [batches[0].utterances])
+        if len(pairings) == 1 and not rows.faults:
+            (pairing,) = pairings
+            self._seen_reordered |= not pairing.in_step or pairing.has_swapped_ties()
+            self._seen_unsorted |= pairing.in_step and not order.is_sorted(pairing.frames)
+
+    def utterances(
+        self, rows: LossRows, batches: Sequence[CallBatch], wanted: Collection[int]
+    ) -> dict[int, Utterance]:
+        """The utterance of each `wanted` row that has proof. These rows all have one fault."""
+        if any(batch.rivals for batch in batches):
+            return {}
+        pairings = _pairings(rows, _orders_of([batch.utterances for batch in batches]))
+        if len(pairings) > 1 or len(batches) > 1:
+            pairings = _best(pairings)
+        answers = [self._proven(pairing, wanted) for pairing in pairings]
+        return {
+            row: utterance
+            for row, utterance in (answers[0].items() if answers else ())
+            if utterance.proven and all(other.get(row) is utterance for other in answers)
+        }
+
+    def _proven(self, pairing: _Pairing, wanted: Collection[int]) -> dict[int, Utterance]:
+        frames, utterances = pairing.frames, pairing.utterances
+        may_have_moved = (
+            self._seen_reordered
+            or not pairing.in_step
+            or (not self._seen_unsorted and order.looks_sorted(pairing.lengths, frames))
+            or pairing.has_swapped_ties()
+        )
+
+        def no_swap(a: int, b: int) -> bool:
+            if utterances[a] is utterances[b] or (pairing.in_step and frames[a] != frames[b]):
+                return True
+            if pairing.in_step and pairing.places[b] in wanted:
+                # Both rows are named, so a swap between them would change no name.
+                return True
+            return pairing.judge_swap(a, b) >= may_have_moved
+
+        return {
+            row: utterances[a]
+            for a, row in enumerate(pairing.places)
+            if row in wanted and all(no_swap(a, b) for b in range(len(frames)))
+        }
+
+
+def settle(batch: CallBatch, losses: Sequence[LossRows]) -> CallBatch:
+    """Of the batches that a call may hold, the one that the rows of its losses single out."""
+    infos = (batch.info, *batch.rivals)
+    if all(info.utterances for info in infos):
+        for rows in losses:
+            owners = {id(p): (p, i) for i in infos for p in _pairings(rows, [i.utterances])}
+            best = {owners[id(p)][1] for p in _best([p for p, _ in owners.values()])}
+            if len(best) == 1:
+                (info,) = best
+                same = info is batch.info
+                utterances = batch.utterances if same else info.utterances
+                return batch._replace(info=info, utterances=utterances, rivals=())
+    return batch
+
+
+def _orders_of(batches: list[tuple[Utterance, ...]]) -> list[tuple[Utterance, ...]]:
+    """Each batch alone, and the batches joined into one."""
+    sizes = range(1, min(len(batches), _MOST_JOINED) + 1) if len(batches) < 5 else (1,)
+    joined = (each for size in sizes for each in permutations(batches, size))
+    return [tuple(chain.from_iterable(each)) for each in joined if all(each)]
+
+
+def _pairings(rows: LossRows, orders: Sequence[tuple[Utterance, ...]]) -> list[_Pairing]:
+    """The ways to give every row an utterance: in order, or repeated whole, as in CR-CTC."""
+    count, found = len(rows.frames), []
+    places = list(range(count))
+    if rows.segments is not None:
+        segments = rows.segments
+        places = sorted(range(len(segments)), key=lambda i: (segments[i], rows.frames[i]))
+    for utterances in map(list, orders):
+        if not utterances or not places or count % len(utterances):
+            continue
+        times = count // len(utterances)
+        if times > 1:
+            repeats = utterances * times, [each for each in utterances for _ in range(times)]
+            pairings = (_Pairing(rows, each, places) for each in repeats)
+            found += [pairing for pairing in pairings if _copies_agree(pairing)]
+            continue
+        if rows.segments is not None and len({each.row for each in utterances}) < count:
+            # Packed rows hold several utterances, which only their starts tell apart.
+            packed = sorted(utterances, key=lambda each: (each.row, each.start, each.length))
+            if [each.row for each in packed] == [rows.segments[place][0] for place in places]:
+                utterances = packed
+        elif rows.segments is not None:
+            utterances.sort(key=lambda each: each.row)
+        found.append(_Pairing(rows, utterances, places))
+    return found
+
+
+def _copies_agree(pairing: _Pairing) -> bool:
+    shown: dict[int, object] = {}
+    rows = zip(pairing.frames, pairing.tokens or [()] * len(pairing.frames))
+    return all(shown.setdefault(id(u), row) == row for u, row in zip(pairing.utterances, rows))
+
+
+def _best(pairings: list[_Pairing]) -> list[_Pairing]:
+    """Among several, a pairing must fit one rate of subsampling and the transcripts."""
+    fitting = [p for p in pairings if order.on_one_line(p.lengths, p.frames)]
+    return [p for p in fitting if p.spelled] or [p for p in fitting if not p.contradicts_sizes()]

@@ -1,0 +1,133 @@
+"""A loss call as it was before the function ran, for dumps, reruns and retries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import compat, tree
+from ..batch.guard import dump_of, with_utterances
+from ..batch.layouts import read_view
+from ..batch.view import BatchView
+from ..device import read
+from ..diagnosis.rerun import Rerunner
+from ..incidents.dumps import Dump
+from ..incidents.findings import Finding
+from ..incidents.record import UsageError
+from ..randomness import RandomState
+from ..tracker import BatchInfo, CallBatch
+from . import findings
+from .arguments import Arguments
+from .call import CallContext, LossCall, standing_in
+from .results import find_losses
+
+
+@dataclass(frozen=True)
+class SavedCall:
+    """It holds no part of any graph, since it is kept until the optimizer steps."""
+
+    context: CallContext
+    # It is `None` if the function was given the model's outputs, so that a rerun could not help.
+    function: Callable[..., Any] | None
+    arguments: Arguments
+    rerunner: Rerunner
+    # It is kept only if a rerun, a dump or a retry could need it.
+    random_state: RandomState | None
+    autocast: list[tuple[str, torch.dtype]] = field(default_factory=compat.autocast_state)
+    grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
+
+    @property
+    def batches(self) -> Sequence[CallBatch]:
+        return self.context.batches
+
+    def modules(self) -> list[nn.Module]:
+        own = [self.function] if isinstance(self.function, nn.Module) else []
+        return [*own, *self.arguments.modules()]
+
+    def view(self, batch: CallBatch) -> BatchView | None:
+        view = None
+        with suppress(UsageError):
+            layout = self.context.reporter.policy.settings.layout
+            view = read_view(self.arguments.get(batch.path), layout) if batch.path else None
+        if view is None or view.malformed or len(view.utterances) != len(batch.utterances):
+            return None
+        if batch.rivals and not batch.in_order:
+            return None
+        return with_utterances(view, batch.utterances)
+
+    def dump(self, info: BatchInfo) -> Dump:
+        batch = next((each for each in self.batches if each.info is info), self.batches[0])
+        if batch.path is None:
+            # The tensors that the function was given one by one are the batch.
+            given = [value for _, value in self.arguments.each() if hasattr(value, "shape")]
+            return dump_of(given, None, self.random_state)
+        return dump_of(self.arguments.get(batch.path), self.view(batch), self.random_state)
+
+    def explain(self, finding: Finding, backward: bool) -> list[Finding] | None:
+        """The finding with where its NaN began, or `None` if no rerun shows that."""
+        function, random_state = self.function, self.random_state
+        if function is None or random_state is None:
+            return None
+        call = LossCall(self.context)
+
+        def run() -> list[Tensor]:
+            plain = self.copy_of_arguments().map(_without_ddp)
+            with random_state.borrowed(), self._same_modes():
+                return [loss for _, loss in find_losses(function(*plain.args, **plain.kwargs))]
+
+        with standing_in(call):
+            diagnosis = self.rerunner.locate(run, self.modules(), backward)
+        if diagnosis is None:
+            return None
+        rows = [each.explain(read(each.numbers)) for each in call.row_losses]
+        seen_in = findings.affected(self.context, diagnosis, rows)
+        return findings.with_diagnosis(finding, self.batches, diagnosis, seen_in)
+
+    def explain_gradients(self, finding: Finding) -> list[Finding] | None:
+        return self.explain(finding, backward=True)
+
+    def copy_of_arguments(self) -> Arguments:
+        """The function may change its batches in place, so each run gets its own."""
+        return with_batches_copied(self.arguments, self.batches, tree.clone)
+
+    @contextmanager
+    def _same_modes(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
+            for kind, dtype in self.autocast:
+                stack.enter_context(torch.autocast(kind, dtype))
+            yield
+
+
+def with_batches_copied(
+    arguments: Arguments, batches: Sequence[CallBatch], copy: Callable[[Any], Any]
+) -> Arguments:
+    for batch in batches:
+        if batch.path is not None:
+            arguments = arguments.with_value(batch.path, copy(arguments.get(batch.path)))
+    return arguments
+
+
+def without_graph(arguments: Arguments, located: Sequence[tuple[tree.Path, Tensor]]) -> Arguments:
+    for path, tensor in located:
+        if tensor.grad_fn is not None:
+            arguments = arguments.with_value(path, arguments.get(path).detach())
+    return arguments
+
+
+def closes_over_graph(function: Callable[..., Any]) -> bool:
+    for cell in getattr(function, "__closure__", None) or ():
+        # A variable that has no value yet raises.
+        with suppress(ValueError):
+            if isinstance(cell.cell_contents, Tensor) and cell.cell_contents.grad_fn is not None:
+                return True
+    return False
+
+
+def _without_ddp(value: Any) -> Any:
+    return compat.unwrap(value) if isinstance(value, nn.Module) else value

@@ -1,0 +1,79 @@
+"""Chooses every action. No other module looks at the mode or the overrides."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from .incidents.findings import Action, Finding
+from .settings import Settings
+
+
+class Policy:
+    def __init__(self, settings: Settings) -> None:
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        self.settings = settings
+        self.limits = settings.limits
+        modes = {settings.mode, *settings.overrides.values()}
+        self.active = settings.mode != "off"
+        # Whether the guard may leave data out, and so may zero a gradient.
+        self.repairs = not modes.isdisjoint(("repair", "skip"))
+        self.may_raise = "strict" in modes
+        # Strict mode must raise before a weight changes, so it cannot read the device later.
+        self.sync = settings.sync or self.may_raise
+        self.retries_exceptions = settings.overrides.get("exception") in ("repair", "skip")
+
+    def ignores(self, code: str) -> bool:
+        return self._mode(code) in ("ignore", "off")
+
+    def intervenes(self, code: str) -> bool:
+        """Whether a fault of this kind is kept from reaching the weights."""
+        return self._mode(code) in ("repair", "skip", "strict")
+
+    def skips(self, code: str) -> bool:
+        """Whether a fault of this kind costs its whole batch."""
+        return self._mode(code) == "skip"
+
+    def decide(self, findings: Iterable[Finding], can_skip: bool = True) -> list[Finding]:
+        """The findings with their actions set, without those that the user ignores.
+
+        Where a batch cannot be skipped, skip mode does what repair mode does.
+        """
+        return [
+            replace(finding, action=self._action(finding, can_skip))
+            for finding in findings
+            if not self.ignores(finding.code)
+        ]
+
+    def decide_for_gather(self, findings: Iterable[Finding]) -> list[Finding]:
+        """For evaluation on many ranks, where a batch must keep its number of rows.
+
+        A row that is dropped there gets a copy of a good row in its place. A non-finite row runs
+        without that, and must not be given another's score, so it stays unless the user asks.
+        """
+        code, decided = "non-finite-input", self.decide(findings, can_skip=False)
+        dropped = any(
+            each.code == code and each.action in ("dropped", "skipped") for each in decided
+        )
+        if not dropped or code in self.settings.overrides:
+            return decided
+        return [replace(each, action="logged") if each.code == code else each for each in decided]
+
+    def _mode(self, code: str) -> str:
+        return self.settings.overrides.get(code, self.settings.mode)
+
+    def _action(self, finding: Finding, can_skip: bool) -> Action:
+        mode, remedy = self._mode(finding.code), finding.remedy
+        overridden = finding.code in self.settings.overrides
+        if mode == "log":
+            return "raised" if finding.fatal else "logged"
+        if remedy == "logged":
+            # Legitimate set-ups cause these findings, so only an override makes the guard act.
+            if not overridden or (mode != "strict" and finding.on_request is None):
+                return "logged"
+            remedy = finding.on_request or remedy
+        if mode == "strict":
+            return remedy if finding.handled and not overridden else "raised"
+        return "skipped" if mode == "skip" and can_skip and remedy != "raised" else remedy

@@ -1,0 +1,296 @@
+"""Knows which batches are in flight, at which stage each is, and how much of each was lost.
+
+Only `BatchTracker` assigns to the fields of a `BatchInfo` or a `Source`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+
+from .handouts import Handout, Handouts
+from .incidents.budget import Budget
+from .incidents.findings import Finding, Utterance, ids_of
+from .policy import Policy
+from .tree import Path
+
+# More than any real accumulation. It bounds memory where no guarded optimizer ever steps.
+_MOST_ACCUMULATED = 1024
+
+
+class Stage(IntEnum):
+    LOADED = 0
+    # A guarded loss has returned. Evaluation ends here.
+    COMPUTED = 1
+    # A backward pass has reached that loss.
+    ACCUMULATED = 2
+    # Its gradients were used or cleared, or nothing of it passed the checks.
+    DONE = 3
+
+
+@dataclass(eq=False)
+class Source:
+    """One guarded loader."""
+
+    # The user's `training` argument.
+    declared: bool | None
+    # Gives an utterance the id that it has in the user's manifest.
+    in_manifest: Callable[[Utterance], Utterance]
+    # For each state of (model.training, gradients enabled): whether its last such batch trained.
+    trained: dict[tuple[bool, bool], bool] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class BatchInfo:
+    """What the guard knows of one batch. It holds no tensor."""
+
+    serial: int
+    step: int
+    training: bool
+    # How many utterances it counts as, those that failed to load included.
+    size: int
+    # It leads the ids of rows that have none, as in "batch 12 row 3".
+    name: str = ""
+    source: Source | None = None
+    fetched_in: tuple[bool, bool] = (True, True)
+    # Those that the loader passed on. It is empty if the layout is unknown.
+    utterances: tuple[Utterance, ...] = ()
+    stage: Stage = Stage.LOADED
+    lost: int = 0
+    dropped: set[tuple[int, int]] = field(default_factory=set)
+    # The codes already reported, so that a second check of the batch does not repeat them.
+    reported: set[str] = field(default_factory=set)
+    # The loss functions whose result for this batch went through a backward pass.
+    trained_by: set[int] = field(default_factory=set)
+    # It takes the place of a lost batch, and must add no gradient.
+    dummy: bool = False
+
+    @property
+    def where(self) -> str:
+        return f"step {self.step}" if self.training else f"step {self.step}, evaluation"
+
+
+class CallBatch(NamedTuple):
+    """A batch as one call holds it. The user may have sorted or filtered its rows on the way."""
+
+    info: BatchInfo
+    utterances: tuple[Utterance, ...]
+    # Where it is in `(args, kwargs)`. It is `None` if its tensors were passed one by one.
+    path: Path | None = None
+    # The call's inputs are known to have their rows in the order of `utterances`.
+    in_order: bool = False
+    # Other batches in flight that it may be instead. If there are any, `info` is a guess.
+    rivals: tuple[BatchInfo, ...] = ()
+
+
+def certain_utterances(batches: Iterable[CallBatch]) -> tuple[Utterance, ...]:
+    return tuple(each for batch in batches if not batch.rivals for each in batch.utterances)
+
+
+def candidate_ids(batches: Iterable[CallBatch]) -> list[str]:
+    """Every id that the call may hold."""
+    groups = (g for b in batches for g in (b.utterances, *(r.utterances for r in b.rivals)))
+    return list(ids_of(itertools.chain.from_iterable(groups)))
+
+
+class BatchTracker:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self.handouts: Handouts[BatchInfo] = Handouts()
+        # The number of the latest training batch, and the utterances of the whole run.
+        self.step = self.seen = self.lost = 0
+        self._evaluated = 0
+        self._serials = itertools.count()
+        self._budget = Budget()
+        self._accumulated: deque[BatchInfo] = deque(maxlen=_MOST_ACCUMULATED)
+        # What the loaders have yielded since the last optimizer step.
+        self._loaded: deque[BatchInfo] = deque(maxlen=64)
+
+    # A batch arrives
+
+    def open(self, size: int, training: bool) -> BatchInfo:
+        """Count a batch that a loss or an optimizer has met, and no guarded loader."""
+        info = BatchInfo(next(self._serials), self.step, False, max(size, 1))
+        self.seen += info.size
+        if training:
+            self._start_training(info)
+        else:
+            self._evaluated += 1
+        info.name = f"batch {self.step}" if training else f"evaluation batch {self._evaluated}"
+        return info
+
+    def expects_training(self, source: Source, model_in_training: bool) -> bool:
+        """Whether a batch that is fetched now will train. Only a backward pass makes it certain."""
+        if source.declared is not None:
+            return source.declared
+        state = model_in_training, torch.is_grad_enabled()
+        return source.trained.get(state, all(state))
+
+    def may_train(self, info: BatchInfo, model_in_training: bool) -> bool:
+        """Whether a loss that needs a gradient, on this batch of a loader, is a training loss."""
+        source = info.source
+        if source is None or source.declared is not None:
+            return source is None or bool(source.declared)
+        return model_in_training or source.trained.get((False, True), False)
+
+    def load(self, size: int, source: Source, model_in_training: bool) -> BatchInfo:
+        info = self.open(size, self.expects_training(source, model_in_training))
+        info.source, info.fetched_in = source, (model_in_training, torch.is_grad_enabled())
+        return info
+
+    def upcoming(self, training: bool) -> BatchInfo:
+        """For an incident that belongs to no batch. It is not counted."""
+        return BatchInfo(-1, self.step + training, training, 0)
+
+    def identify(self, info: BatchInfo, utterances: Sequence[Utterance]) -> tuple[Utterance, ...]:
+        """Give each utterance its key, and a name by its row if it has no id."""
+        serial, name = info.serial, info.name
+        # Rows that the user rebuilt after the loader must not share keys with the loader's.
+        first = info.size if info.utterances else 0
+        return tuple(
+            each._replace(key=(serial, index))
+            if each.id
+            else each._replace(key=(serial, index), id=f"{name} row {each.row}", positional=True)
+            for index, each in enumerate(utterances, first)
+        )
+
+    def hand_out(self, info: BatchInfo, batch: Any, utterances: tuple[Utterance, ...]) -> None:
+        info.utterances = utterances
+        self._loaded.append(info)
+        self.handouts.add(info, info.source, batch)
+
+    def replace(self, lost: BatchInfo, dummy: bool) -> BatchInfo:
+        """For another batch that takes the step of a lost one. It has nothing more to lose."""
+        return BatchInfo(
+            next(self._serials),
+            lost.step,
+            lost.training,
+            size=0,
+            name=lost.name,
+            source=lost.source,
+            fetched_in=lost.fetched_in,
+            dummy=dummy,
+        )
+
+    def count_again(self, handout: Handout[BatchInfo], training: bool) -> None:
+        """A batch that one function trains on twice counts as two."""
+        old = handout.info
+        info = self.open(len(old.utterances), training)
+        info.name, info.source, info.fetched_in = old.name, old.source, old.fetched_in
+        info.utterances, info.dummy = self.identify(info, old.utterances), old.dummy
+        self.handouts.rebind(handout, info)
+
+    def resize(self, info: BatchInfo, size: int) -> None:
+        """A batch of unknown layout counts as one utterance until a loss shows its rows."""
+        if size > info.size > 0 and not info.lost:
+            more, info.size = size - info.size, size
+            self.seen += more
+            if info.training:
+                self._budget.add(info.step, more, self._policy.limits)
+
+    # It moves on
+
+    def computed(self, batch: CallBatch, function: int, training: bool | None) -> None:
+        """A loss has returned. `training` is `None` if its result does not tell."""
+        info = batch.info
+        self.handouts.use(info, function, certain=not batch.rivals)
+        if training is not None and info.stage < Stage.ACCUMULATED:
+            self._set_training(info, training)
+        info.stage = max(info.stage, Stage.COMPUTED)
+
+    def accumulated(self, info: BatchInfo, function: int | None = None) -> None:
+        self._set_training(info, True)
+        info.stage = max(info.stage, Stage.ACCUMULATED)
+        if function is not None:
+            info.trained_by.add(function)
+        if info not in self._accumulated:
+            self._accumulated.append(info)
+
+    def gradients_cleared(self) -> None:
+        for info in self._accumulated:
+            info.stage = Stage.DONE
+        self._accumulated.clear()
+
+    def finish_step(self) -> tuple[BatchInfo, ...]:
+        """The batches whose gradients an optimizer is about to use."""
+        if not self._accumulated:
+            for info in self._presumably_accumulated():
+                self.accumulated(info)
+        batches = tuple(self._accumulated)
+        self._budget.note_step(sum(info.size for info in batches) if len(batches) > 1 else 0)
+        self.gradients_cleared()
+        self._loaded.clear()
+        return batches
+
+    def loaded_since_step(self) -> bool:
+        return bool(self._loaded)
+
+    def _presumably_accumulated(self) -> list[BatchInfo]:
+        """With neither a loss nor a model guarded, no backward pass is seen."""
+        waiting = [info for info in self._loaded if info.stage < Stage.DONE]
+        return [info for info in waiting if info.training] or waiting[-1:] or [self.open(1, True)]
+
+    def _set_training(self, info: BatchInfo, training: bool) -> None:
+        if info.source is not None:
+            if not training and info.source.declared:
+                return
+            info.source.trained[info.fetched_in] = training
+        if training and not info.training:
+            self._start_training(info)
+        elif info.training and not training and info.step == self.step and info.size:
+            # An earlier batch keeps its number, since later ones have been given theirs.
+            self._budget.remove(info.step)
+            self.step -= 1
+            info.step, info.training = self.step, False
+
+    def _start_training(self, info: BatchInfo) -> None:
+        self.step += 1
+        info.step, info.training = self.step, True
+        self._budget.add(info.step, info.size, self._policy.limits)
+
+    # Some of it is lost
+
+    def charge(self, finding: Finding, owner: BatchInfo, batches: Sequence[BatchInfo]) -> int:
+        """Count what a finding's action loses, and return that. A skip loses all of `batches`."""
+        owner.reported.add(finding.code)
+        if finding.action == "dropped":
+            keys = {each.key for each in finding.drops if each.key is not None} - owner.dropped
+            owner.dropped |= keys
+            unknown = sum(each.key is None for each in finding.drops)
+            return self._lose(owner, finding.code, len(keys) + unknown + finding.lost)
+        if finding.action != "skipped":
+            return 0
+        losing = [info for info in batches if info.lost < info.size]
+        lost = sum(self._lose(info, finding.code, info.size) for info in losing)
+        self._budget.count_as_one([info.step for info in losing if info.training])
+        for info in batches:
+            info.reported.add(finding.code)
+            if info.stage == Stage.LOADED:
+                info.stage = Stage.DONE
+        return lost
+
+    def _lose(self, info: BatchInfo, code: str, number: int) -> int:
+        number = min(number, info.size - info.lost)
+        info.lost += number
+        self.lost += number
+        if number and info.training:
+            self._budget.lose(info.step, code, number)
+        return number
+
+    def overrun(self) -> Finding | None:
+        return self._budget.overrun(self._policy.limits)
+
+    def budget_state(self) -> dict[str, Any]:
+        return self._budget.state(self._policy.limits)
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        """Changes nothing if `state` is malformed."""
+        totals = int(state["steps"]), int(state["seen"]), int(state["lost"])
+        self._budget = Budget.from_state(state["budget"])
+        self.step, self.seen, self.lost = totals
