@@ -29,7 +29,8 @@ bench: .venv/demo.stamp
 	$(BIN)/python -m benchmarks.catch_rate --json build/catch.json
 	$(BIN)/python -m benchmarks.plot build/overhead.json build/catch.json build/performance.png
 
-soak: .venv/demo.stamp
+soak: .venv/dev.stamp
+	$(BIN)/pytest -q -n $(WORKERS) tests/test_oracle.py --draws 5000 --timeout 3000
 	$(BIN)/python -m benchmarks.soak
 
 $(BIN)/python:

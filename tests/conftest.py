@@ -20,6 +20,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--require-k2", action="store_true", help="fail if a k2 test is skipped")
+    parser.addoption("--draws", type=int, default=300, help="loops for test_oracle.py to draw")
 
 
 def pytest_runtest_setup(item):

@@ -160,6 +160,10 @@ def seen(guard):
     return [(incident.code, incident.action, *incident.ids) for incident in guard.incidents]
 
 
+def quarantine(guard):
+    return {name for each in guard.incidents for name in each.details.get("quarantine", ())}
+
+
 def run_python(*arguments, timeout=200, cwd=ROOT, **environment):
     """In a process group of its own, so that a hang leaves nothing running."""
     process = subprocess.Popen(

@@ -16,7 +16,7 @@ from lhotse.dataset import (
 )
 from torch import nn
 
-from trainguard import GuardError, Layout
+from trainguard import GuardError, Layout, Limits
 
 from ..helpers import NAN, batch_of, random_states, same, seed, seen, state, train, with_fault
 from ..speech import dataset_of, lhotse_batch, loader_of, make_cut, make_cuts
@@ -223,3 +223,95 @@ def test_not_faults(make_guard, tmp_path, setup):
 def test_a_repair_stays_pinned(guard):
     (fixed,) = guard.loader([tuple(part.pin_memory() for part in BAD)])
     assert all(part.is_pinned() for part in fixed)
+
+
+def four(shape, lengths, counts=None):
+    counts = counts or [4] * shape[0]
+    targets = torch.ones(len(counts), 4).long()
+    return torch.randn(shape), torch.tensor(lengths), targets, torch.tensor(counts)
+
+
+def audio_llm(chunks):
+    text = dict.fromkeys(("input_ids", "attention_mask", "labels"), torch.ones(2, 40).long())
+    return {"input_features": torch.randn(chunks, 16, 40), **text}
+
+
+def channels_first(width, lengths):
+    batch = lhotse_batch(lengths, width=20, features=width)
+    assert batch["inputs"].shape[1:] == (20, width)
+    return batch
+
+
+UNCERTAIN = {
+    "Whisper's width": [four((3, 80, 300), [90, 50, 7])],
+    "a short batch first": [four((2, 80, 300), [60, 50]), four((2, 80, 300), [290, 50])],
+    "as long as the features": [four((2, 80, 300), [80, 50]), four((2, 80, 200), [190, 50])],
+    "lengths in samples": [four((2, 50, 8), [8000, 7000])],
+    "a fourth member that is no length": [four((3, 24, 6), [24, 20, 9], [1017, 3, 56])],
+    "more chunks than texts": [four((2, 24, 6), [24, 9]), four((3, 24, 6), [24, 9, 9], [4, 4])],
+    "an audio language model": [audio_llm(2), audio_llm(3)],
+    "lhotse, channels first": [channels_first(50, [50, 12]), channels_first(60, [60, 45])],
+}
+
+
+@pytest.mark.parametrize("name", UNCERTAIN)
+def test_an_uncertain_layout_gets_one_warning_and_loses_nothing(make_guard, caplog, name):
+    guard, data = make_guard("strict"), UNCERTAIN[name] * 2
+    passed = list(guard.loader(data))
+    assert len(passed) == len(data) and all(a is b for a, b in zip(passed, data))
+    assert guard.incidents == [] and caplog.text.count("does not know the layout") == 1
+
+
+def test_limits_are_not_applied_to_a_guessed_time_axis(make_guard):
+    batch = {"input_features": torch.randn(2, 300, 16), "labels": torch.ones(2, 3).long()}
+    assert list(make_guard(limits=Limits(min_frames=100)).loader([batch])) == [batch]
+
+
+def with_companions(lengths=(24, 20, 16, 12), nan=0):
+    inputs, frames, targets, counts = batch_of(0, lengths)
+    inputs[nan, 2] = NAN
+    padding = torch.arange(max(lengths)) >= frames[:, None]
+    return {
+        **{"x": inputs, "n": frames, "y": targets, "m": counts},
+        "mask": padding,
+        "square": padding[:, None] | padding[:, :, None],
+        "extra": {"alignment": padding.long()},
+        "shifted": torch.nn.functional.pad(targets, (1, 0)),
+        "speaker": torch.ones(len(lengths), 24),
+    }
+
+
+COMPANIONS = Layout(inputs="x", lengths="n", targets="y", target_lengths="m")
+
+
+def test_what_shares_the_time_axis_stays_as_wide_as_the_inputs(make_guard):
+    _, fixed = make_guard(layout=COMPANIONS).loader(
+        [with_companions((30, 9), 1), with_companions()]
+    )
+    assert fixed["x"].shape == (3, 20, 6) and fixed["square"].shape == (3, 20, 20)
+    assert same(fixed["mask"], torch.arange(20) >= fixed["n"][:, None])
+    assert same(fixed["extra"]["alignment"], fixed["mask"].long())
+    assert fixed["shifted"].shape[1] == fixed["y"].shape[1] + 1
+    # It was as wide as the inputs only by chance.
+    assert fixed["speaker"].shape == (3, 24)
+
+
+def test_inputs_are_not_trimmed_from_under_a_subsampled_mask(make_guard):
+    batch = with_companions()
+    batch["mask"] = batch["mask"][:, ::4]
+    (fixed,) = make_guard(layout=COMPANIONS).loader([batch])
+    assert fixed["x"][:, ::4].shape[:2] == fixed["mask"].shape == (3, 6)
+
+
+def test_a_time_major_mask_follows_the_inputs(make_guard):
+    batch, layout = with_companions(), Layout(inputs="x", lengths="n", time_axis=0)
+    given = {"x": batch["x"].transpose(0, 1), "n": batch["n"], "mask": batch["mask"].T}
+    (fixed,) = make_guard(layout=layout).loader([given])
+    assert same(fixed["mask"], torch.arange(20)[:, None] >= fixed["n"])
+
+
+def test_a_mask_is_split_with_its_row(guard):
+    batch = lhotse_batch([30, 20, 25], width=50, rows=[0, 0, 1], starts=[0, 30, 0])
+    batch["mask"] = torch.arange(50) >= torch.tensor([[50], [25]])
+    (fixed,) = guard.loader([batch])
+    assert same(fixed["mask"], torch.arange(30) >= fixed["supervisions"]["num_frames"][:, None])

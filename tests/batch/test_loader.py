@@ -264,3 +264,12 @@ def test_wrapping_twice_counts_once(guard):
 def test_spawned_workers(guard):
     loader = DataLoader(Noisy({4: 3}), 4, num_workers=1, multiprocessing_context="spawn")
     assert len(indexes(guard.loader(loader))) == 11
+
+
+@pytest.mark.parametrize("make", [iter, lambda data: (each for each in data)])
+def test_an_iterator_stays_an_iterator(guard, make):
+    data = [batch_of(0), with_fault(batch_of(), "all-nan"), batch_of(1), batch_of(2)]
+    batches = guard.loader(make(DataLoader(data, batch_size=None)))
+    assert same(next(batches), batch_of(0)) and same(next(batches), batch_of(1))
+    assert same(list(batches), [batch_of(2)]) and next(batches, None) is None
+    assert guard.summary().steps == 4

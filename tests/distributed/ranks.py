@@ -31,7 +31,9 @@ FAULTS = [
 ]
 PLACES = {"first": [(0, 0)], "middle": [(1, 2)], "last": [(0, 3)], "all ranks": [(0, 2), (1, 2)]}
 SETUPS = ["unused", "static", "no_sync", "join", "rank 0 validates", "uneven validation", "async"]
+SETUPS += ["eval mode"]
 SETUPS += ["fused", "adopted"] if TORCH_2 else []
+EVALUATION_FAULTS = ["nan-input", "all-nan", "zero-length", "bad-shape", "load-error", "too-long"]
 SETUP_FAULTS = ["all-nan", "nan-loss", "nan-grad"]
 
 
@@ -48,6 +50,8 @@ class Batches:
             return batch
         if self.fault == "load-error":
             raise OSError("gone")
+        if self.fault == "too-long":
+            return batch_of(index, (40, 40, 40, 40))
         return with_fault(batch, self.fault)
 
 
@@ -57,6 +61,7 @@ def scenario(rank, fault, places, setup="", guard=None, steps=STEPS):
         guard = trainguard.Guard(sync=setup != "async")
     model = net()
     model.dropout.p = 0.0
+    model.train(setup != "eval mode")
     if setup == "unused":
         model.spare = nn.Linear(1, 1)
     ddp = DistributedDataParallel(
@@ -98,7 +103,7 @@ def scenario(rank, fault, places, setup="", guard=None, steps=STEPS):
         result["incidents"] = [
             (i.code, i.step, i.rank, i.module)
             for i in guard.incidents
-            if "evaluation" not in i.message
+            if "valid" not in setup or "evaluation" not in i.message
         ]
     return result
 
@@ -115,12 +120,57 @@ def many(rank, folder):
     results["three steps"] = scenario(rank, None, [], steps=3)
     for fault in ("nan-loss", "nan-grad"):
         results["last on all", fault] = scenario(rank, fault, [(0, 3), (1, 3)])
+    for fault, place in itertools.product(EVALUATION_FAULTS, ("first", "last")):
+        results["gather", fault, place] = gather(rank, fault, PLACES[place])
+    results["gather", "none"] = gather(rank, None, [])
+    results["gather", "nothing good"] = gather(rank, "too-long", [(0, i) for i in range(STEPS)])
+    results["gather", "on request"] = gather(rank, "nan-input", [(0, 0)], "non-finite-input")
+    results["gather", "items"] = gather_items(rank)
     results["own collective"] = own_collective(rank)
     if TORCH_2:
         for fault, place in itertools.product(["nan-loss", "nan-grad", "all-nan"], PLACES):
             results["fsdp", fault, place] = sharded(rank, fault, PLACES[place])
         results["fsdp", "one shard"] = sharded(rank, None, [], spoil_shard=True)
     return results
+
+
+def gather(rank, fault, places, repaired=None):
+    """Validation that gathers each row's score in each batch."""
+    overrides = {repaired: "repair"} if repaired else {}
+    with trainguard.Guard(limits=trainguard.Limits(max_frames=30), overrides=overrides) as guard:
+        model, loss = guard.model(net()).eval(), guard.loss(compute_loss)
+        scores = []
+        with torch.no_grad():
+            for batch in guard.loader(DataLoader(Batches(rank, fault, places), batch_size=None)):
+                own = loss(model, batch, reduction="none")
+                scores.append([torch.empty(4), torch.empty(4)])
+                dist.all_gather(scores[-1], own)
+    incidents = [(i.code, i.action, i.ids) for i in guard.incidents]
+    return {"scores": torch.stack([each[0] for each in scores]), "incidents": incidents}
+
+
+class Items:
+    def __init__(self, rank):
+        self.rank = rank
+
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        if self.rank == 1 and index in (1, 8, 9):
+            raise OSError("gone")
+        return torch.tensor([float(index)])
+
+
+def gather_items(rank):
+    """Rank 1 loses one item of its first batch, and the whole of its short last one."""
+    with trainguard.Guard() as guard:
+        gathered = []
+        for batch in guard.loader(DataLoader(Items(rank), 4), training=False):
+            both = [torch.empty_like(batch), torch.empty_like(batch)]
+            dist.all_gather(both, batch)
+            gathered.append(both[1].flatten().tolist())
+    return gathered
 
 
 def own_collective(rank):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ..helpers import batch_of, needs_torch_2, run_python, same
-from .ranks import FAULTS, PLACES, SETUP_FAULTS, SETUPS, STEPS
+from .ranks import EVALUATION_FAULTS, FAULTS, PLACES, SETUP_FAULTS, SETUPS, STEPS
 
 # One worker runs them all, so the ranks are started once.
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -102,6 +102,36 @@ def test_a_step_that_all_ranks_lose_is_skipped_exactly(both, fault):
     for skipped, shorter in zip(both("last on all", fault), both("three steps")):
         assert same(skipped["model"], shorter["model"])
         assert same(skipped["optimizer"], shorter["optimizer"])
+
+
+@pytest.mark.parametrize("place", ["first", "last"])
+@pytest.mark.parametrize("fault", EVALUATION_FAULTS)
+def test_evaluation_keeps_its_batches_and_rows_for_a_gather(both, fault, place):
+    first, second = both("gather", fault, place)
+    ((_, index),), clean = PLACES[place], both("gather", "none")[0]["scores"]
+    assert same(first["scores"], second["scores"]) and second["incidents"] == []
+    assert first["incidents"][0][0] == CODES.get(fault, fault)
+    changed = (first["scores"] != clean).nonzero().tolist()
+    if fault in ("nan-input", "zero-length"):
+        assert changed == [[index, 1]]
+        assert first["incidents"][0][2] == (f"evaluation batch {index + 1} row 1",)
+    assert {batch for batch, _ in changed} == {index}
+    # A row that is NaN unguarded is not given another row's score.
+    assert first["scores"].isnan().sum() == {"nan-input": 1, "all-nan": 4}.get(fault, 0)
+
+
+def test_a_non_finite_row_is_replaced_in_evaluation_on_request(both):
+    scores = both("gather", "on request")[0]["scores"]
+    assert scores.isfinite().all() and scores[0, 1] == scores[0, 0]
+
+
+def test_evaluation_with_no_good_batch_on_one_rank_still_finishes(both):
+    first, _ = both("gather", "nothing good")
+    assert len(first["scores"]) == STEPS and first["incidents"][-1][:2] == ("budget", "logged")
+
+
+def test_items_that_fail_to_load_are_made_up_for_in_evaluation(both):
+    assert both("gather", "items") == [[[0, 2, 3, 3], [4, 5, 6, 7], [4, 5]]] * 2
 
 
 def test_a_rerun_issues_no_collective(both):

@@ -115,3 +115,14 @@ def test_opening_a_dump_never_runs_code(tmp_path):
     with pytest.raises(GuardError, match="as a trainguard dump"):
         replay(tmp_path / "x.pt", print)
     assert not (tmp_path / "ran").exists()
+
+
+def test_two_jobs_on_one_folder_keep_their_dumps(make_guard, tmp_path):
+    jobs = [make_guard(run_dir=tmp_path) for _ in range(2)]
+    list(jobs[1].loader([batch_of()]))
+    for number, guard in enumerate(jobs * 3):
+        list(guard.loader([with_fault(batch_of(number), "nan-input")]))
+    paths = [i.details["dump"] for pair in zip(*(job.incidents for job in jobs)) for i in pair]
+    for number, path in enumerate(paths):
+        assert same(replay(tmp_path / path, tuple), with_fault(batch_of(number), "nan-input"))
+    assert len(dumps_in(tmp_path)) == 6

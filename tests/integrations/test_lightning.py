@@ -30,13 +30,13 @@ class Task(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)]
 
 
-def fit(data, *callbacks, resume=None, **options):
+def fit(data, *callbacks, resume=None, kind=Task, **options):
     quiet = dict.fromkeys(
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )
     options = {"max_epochs": 1, "accelerator": "cpu", **quiet, **options}
-    trainer, task = lightning.Trainer(callbacks=list(callbacks), **options), Task()
-    loaders = (DataLoader(each, batch_size=None) for each in (data, batches(1)))
+    trainer, task = lightning.Trainer(callbacks=list(callbacks), **options), kind()
+    loaders = (each and DataLoader(each, batch_size=None) for each in (data, batches(1)))
     trainer.fit(task, *loaders, ckpt_path=resume)
     return task, trainer
 
@@ -87,3 +87,37 @@ def test_a_loader_with_no_length_is_prefetched_and_keeps_its_steps():
     assert finite(task) and trainer.global_step == 2
     named = [row[2] for row in seen(callback.guard) if row[0] == "unalignable"]
     assert named == ["batch 1 row 1", "batch 3 row 3"]
+
+
+class Manual(Task):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization, self.net.dropout.p = False, 0.0
+
+    def training_step(self, batch, batch_idx):
+        optimizer, loss = self.optimizers(), compute_loss(self.net, batch)
+        optimizer.zero_grad()
+        self.manual_backward(loss)
+        optimizer.step()
+        return loss
+
+
+@pytest.mark.parametrize("fault", ["all-nan", "nan-loss", "nan-grad"])
+def test_manual_optimization_trains_on_no_stand_in_and_no_rerun(guard, fault):
+    data = [batch_of(0), with_fault(batch_of(), fault), batch_of(1)]
+    actual = fit(data, GuardCallback(guard), kind=Manual)[0]
+    assert same(state(actual), state(fit(batches(2), kind=Manual)[0]))
+    assert guard.summary().lost == 4
+
+
+def test_combined_loaders_name_the_right_batch(guard):
+    class Combined(Task):
+        def training_step(self, batch, batch_idx):
+            return compute_loss(self.net, batch["a"]) + compute_loss(self.net, batch["b"])
+
+        def train_dataloader(self):
+            data = {"a": batch_of(0, (30, 28, 20, 9)), "b": with_fault(batch_of(), "unalignable")}
+            return {name: DataLoader([batch], batch_size=None) for name, batch in data.items()}
+
+    assert finite(fit(None, GuardCallback(guard), kind=Combined)[0])
+    assert seen(guard) == [("unalignable", "dropped", "batch 2 row 1")]

@@ -24,16 +24,10 @@ from ..helpers import (
     train,
     with_fault,
 )
+from ..loops import steady_net
 
 NAN_LOSS, NAN_GRAD = (with_fault(batch_of(), fault) for fault in ("nan-loss", "nan-grad"))
 FUSED = pytest.param(True, marks=needs_torch_2)
-
-
-def steady_net(**options):
-    """With no dropout, so that a run with a skipped batch can equal a run without it."""
-    model = net(**options)
-    model.dropout.p = 0.0
-    return model
 
 
 def adam(model, fused=False):

@@ -49,7 +49,8 @@ def companions_of(batch: Any, view: BatchView, first: FirstBatch | None) -> list
 def has_subsampled_companion(batch: Any, view: BatchView) -> bool:
     """A mask or an alignment at a lower frame rate cannot be trimmed, so the inputs must not be."""
     return any(
-        abs(tensor.shape[1] - view.width / factor) <= 2 and tensor.shape[1] != view.width
+        abs(tensor.shape[1 - view.batch_axis] - view.width / factor) <= 2
+        and view.width not in tensor.shape
         for path, tensor in _others(batch, view)
         if tensor.dtype == torch.bool or any(word in str(path[-1]) for word in ("mask", "ali"))
         for factor in _SUBSAMPLING

@@ -247,6 +247,8 @@ class _Epoch(Iterator[Any]):
         info = tracker.load(size, feed.source, self._parts.model_in_training())
         options = self._options(info.training)
         rows = notes.items if view is None else failed + len(view.utterances)
+        if view is not None and view.malformed:
+            rows = failed + (view.row_count if view.inputs.dim() > 1 else len(view.utterances))
 
         checked = Checked(batch, ())
         if not self._survives_loading(notes, info, options):

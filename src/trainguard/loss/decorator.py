@@ -31,6 +31,7 @@ from .guard import LossGuard, Returned
 from .inputs import CallInputs, Prepared
 from .naming import RowNames
 from .results import find_losses
+from .samples import InputSamples
 from .saved import SavedCall, closes_over_graph, with_batches_copied, without_graph
 
 
@@ -81,6 +82,7 @@ class _Run:
     # It is kept only if the call may be retried.
     model_state: ModelState | None
     stepped: bool = False
+    model_inputs: Sequence[Tensor] = ()
 
 
 class _GuardedLoss:
@@ -161,7 +163,7 @@ class _GuardedLoss:
         calls.stop(run.call)
         run.attached.end()
         run.stepped = self._steps.leave_call()
-        self._models.leave_loss()
+        run.model_inputs = self._models.leave_loss()
 
     def recover(self, run: _Run, error: Exception) -> recovery.Recovered | None:
         saved, fatal = run.saved, is_fatal(error)
@@ -220,6 +222,7 @@ class _GuardedLoss:
             run.dummy and (training or not losses),
             ran_backward,
             run.stepped,
+            InputSamples(run.tensors, run.model_inputs),
         )
         result, good = self._guard.finish(returned, self._inputs.on_backward(training))
         if training and good and not run.dummy:

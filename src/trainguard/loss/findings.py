@@ -119,10 +119,13 @@ def bad_loss(
     if worst is None and not (spoilt and training):
         return None
     named: list[Utterance] = []
-    for rows in spoilt:
-        # Once BatchNorm has mixed the rows all are NaN, and that tells nothing about any of them.
-        if len(rows.with_nan) < len(rows.frames) or len(rows.frames) == 1:
-            named += context.names.utterances(rows, context.batches, set(rows.with_nan)).values()
+    for rows in counted:
+        bad = {*rows.with_nan}
+        if worst == float("inf"):
+            bad.update(fault.at for fault in rows.faults if fault.code == "non-finite-loss")
+        # Once BatchNorm has mixed the rows all are bad, and that tells nothing about any of them.
+        if bad and (len(bad) < len(rows.frames) or len(rows.frames) == 1):
+            named += context.names.utterances(rows, context.batches, bad).values()
     return Finding(
         "non-finite-loss",
         "the loss hides rows that are NaN." if worst is None else f"the loss is {worst}.",
@@ -141,23 +144,19 @@ def affected(
 ) -> list[Utterance]:
     """The utterances in whose rows a rerun saw the first bad values, where that is certain."""
     batches, (permuted, joined) = context.batches, diagnosis.reordering
-    if losses:
-        # The rows that reached the losses vouch for those on the way, unless some were moved.
-        answers = [
-            context.names.utterances(rows, batches, diagnosis.rows[len(rows.frames)])
-            for rows in map(_by_output_row, losses)
-            if diagnosis.rows.get(len(rows.frames)) and len(rows.frames) not in permuted
-        ]
-        return (
-            list(answers[0].values()) if answers and all(a == answers[0] for a in answers) else []
-        )
     utterances = certain_utterances(batches)
     size = len(utterances)
-    if len(batches) != 1 or not batches[0].in_order or size in permuted | joined:
-        return []
-    if [each.row for each in utterances] != list(range(size)):
-        return []
-    return [utterances[row] for row in diagnosis.rows.get(size, ())]
+    in_order = len(batches) == 1 and batches[0].in_order and size not in permuted | joined
+    if in_order and diagnosis.rows.get(size) and [u.row for u in utterances] == list(range(size)):
+        # The rerun saw nothing move these rows between the batch and the bad values.
+        return [utterances[row] for row in diagnosis.rows[size] if utterances[row].proven]
+    # The rows that reached the losses vouch for those on the way, unless some were permuted.
+    answers = [
+        context.names.utterances(rows, batches, diagnosis.rows[len(rows.frames)])
+        for rows in map(_by_output_row, losses)
+        if diagnosis.rows.get(len(rows.frames)) and len(rows.frames) not in permuted
+    ]
+    return list(answers[0].values()) if answers and all(a == answers[0] for a in answers) else []
 
 
 def _by_output_row(rows: LossRows) -> LossRows:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,26 +14,26 @@ from torch import Tensor
 
 from ..batch.guard import BatchGuard
 from ..batch.replacement import LastGoodArguments
-from ..device import Flag, HostQueue, Values, to_device_of
+from ..device import Flag, HostQueue, Values, read, to_device_of
 from ..diagnosis.rerun import Rerunner
 from ..incidents.findings import Finding
 from ..incidents.reporter import Reporter
-from ..model.batchnorm import Snapshot, bad_statistics, largest_values, statistics_are_finite
+from ..model.batchnorm import largest_values
 from ..model.guard import ModelGuard
-from ..policy import Policy
 from ..step.accumulation import MicroBatch
 from ..step.backward import BackwardPass, leaves_of
 from ..step.guard import StepGuard
 from ..step.optimizers import Optimizers
 from ..tracker import BatchInfo
 from . import call as calls
-from . import findings, naming
-from .call import CallContext, LossCall, Purpose, RowLosses
+from .call import CallContext, LossCall, Purpose
 from .decision import Decision, LossNumbers, decide_loss
+from .report import CallReport
 from .results import with_loss
+from .samples import InputSamples, rows_moved
 from .saved import SavedCall
 
-_DUMMY = Decision(skip=True, restore_statistics=True, grad_masked=True)
+_SKIP = Decision(skip=True, restore_statistics=True, grad_masked=True)
 
 
 class Returned(NamedTuple):
@@ -51,17 +51,7 @@ class Returned(NamedTuple):
     # The function ran its own backward pass, and maybe the optimizer too.
     ran_backward: bool
     stepped: bool
-
-
-@dataclass(frozen=True)
-class _Report:
-    """What it takes to report on one call, even after the next has begun."""
-
-    context: CallContext
-    row_losses: list[RowLosses]
-    statistics: Snapshot
-    training: bool
-    can_skip: bool
+    samples: InputSamples
 
 
 class LossGuard:
@@ -109,7 +99,10 @@ class LossGuard:
                 self.steps.add(micro_batch)
         elif any(loss.requires_grad for loss in losses):
             self.steps.keep_for_step(None if returned.dummy or not self._policy.sync else saved)
-            self._await_backward(returned, saved, micro_batch, losses, decision, on_backward)
+            late = self._skip_if_it_trains(found) if not returned.training else []
+            if late:
+                decision, micro_batch = _SKIP, micro_batch._replace(grad_masked=True)
+            self._await_backward(returned, saved, micro_batch, losses, decision, on_backward, late)
         return result, decision.skip is not True
 
     def _decide(self, returned: Returned) -> tuple[Decision, list[Finding], SavedCall]:
@@ -117,7 +110,7 @@ class LossGuard:
         statistics = self.models.statistics.after_forward()
         if returned.dummy:
             self._mark_computed(returned, saved.context)
-            return _DUMMY, [], saved
+            return _SKIP, [], saved
         row_losses = returned.call.row_losses
         trained = [each for each in row_losses if each.purpose is not Purpose.SCORING]
         # A NaN gradient that is not masked here must meet a guarded optimizer.
@@ -132,29 +125,30 @@ class LossGuard:
             [each.skipping for each in trained if each.skipping is not None],
         )
         can_skip = training and not returned.ran_backward
-        report = _Report(
-            saved.context,
-            [each.without_tensors() for each in row_losses],
-            statistics,
-            training,
-            can_skip,
-        )
-        groups = [*numbers, *(each.numbers for each in row_losses)]
+        plain = [each.without_tensors() for each in row_losses]
+        report = CallReport(saved.context, plain, statistics, training, can_skip)
+        samples = returned.samples.take() if saved.context.names.is_learning else []
+        groups = [*numbers, samples, *(each.numbers for each in row_losses)]
+        same_inputs = returned.samples.are_same
         if later:
             self._mark_computed(returned, saved.context)
-            self.queue.send(groups, partial(self._report_late, report))
+            self.queue.send(groups, partial(self._report_late, report, same_inputs))
             with torch.no_grad():
                 return decide_loss(numbers, self._policy, training, can_skip), [], saved
 
-        values = self.queue.read(groups)
+        on_host, sampled, row_values = _split(self.queue.read(groups))
         with np.errstate(invalid="ignore"):
-            on_host = LossNumbers(*values[: len(numbers)])
             decision = decide_loss(on_host, self._policy, training, can_skip)
         if decision.grad_masked is False and not any(each.zero_infinity for each in trained):
             returned.call.is_clean()
+
+        def inputs_moved(after_fault: bool) -> bool | None:
+            needs_read = after_fault and not sampled
+            return rows_moved(read(returned.samples.take()) if needs_read else sampled, same_inputs)
+
         found: list[Finding] = []
         with self.reporter.log.survives("explain a loss"):
-            context, found = self._findings(report, values, saved)
+            context, found = report.explain(on_host, row_values, inputs_moved, saved)
             saved = saved if context is saved.context else replace(saved, context=context)
         self._mark_computed(returned, saved.context)
         return decision, found, saved
@@ -163,40 +157,20 @@ class LossGuard:
         for batch in context.batches:
             self._tracker.computed(batch, returned.micro_batch.function or 0, returned.training)
 
-    def _report_late(self, report: _Report, values: list[Values], in_loop: bool) -> None:
+    def _report_late(
+        self, report: CallReport, same_inputs: bool, values: list[Values], in_loop: bool
+    ) -> None:
+        numbers, sampled, row_values = _split(values)
         with self.reporter.log.survives("explain a loss"):
-            context, found = self._findings(report, values, None)
+            moved = rows_moved(sampled, same_inputs)
+            context, found = report.explain(numbers, row_values, lambda _: moved, None)
             self.reporter.record([batch.info for batch in context.batches], found)
 
-    def _findings(
-        self, report: _Report, values: list[Values], saved: SavedCall | None
-    ) -> tuple[CallContext, list[Finding]]:
-        """The findings, and the call's context with any guess that its losses have settled."""
-        context, policy, training = report.context, self._policy, report.training
-        fixed = len(LossNumbers._fields)
-        numbers = LossNumbers(*values[:fixed])
-        losses = [(loss, loss.explain(own)) for loss, own in zip(report.row_losses, values[fixed:])]
-        if any(batch.rivals for batch in context.batches):
-            every = [rows for _, rows in losses]
-            settled = (naming.settle(b, every) if b.rivals else b for b in context.batches)
-            context = context._replace(batches=tuple(settled))
-        for _, rows in losses:
-            context.names.learn(rows, context.batches)
-            if not any(batch.utterances for batch in context.batches):
-                self._tracker.resize(context.batches[0].info, len(rows.frames))
-
-        found = findings.row_findings(context, losses, training)
-        bad = findings.bad_loss(context, [each.item() for each in numbers.losses], losses, training)
-        if bad is not None and not policy.ignores(bad.code):
-            # A row that is infinite and was not left out is no second incident.
-            found = [f for f in found if f.code != bad.code or _is_left_out(f, policy)]
-            explained = saved and replace(saved, context=context).explain(bad, backward=False)
-            found += explained or findings.with_diagnosis(bad, context.batches, None)
-        # A skipped batch takes its statistics with it, and that is no second incident either.
-        skipped = bad is not None and training and policy.intervenes(bad.code)
-        if not skipped and not statistics_are_finite(numbers.statistics):
-            found.append(bad_statistics(report.statistics))
-        return context, policy.decide(found, report.can_skip)
+    def _skip_if_it_trains(self, found: list[Finding]) -> list[Finding]:
+        """A bad loss that was taken for evaluation is skipped after all if backward reaches it."""
+        bad = (each for each in found if each.code == "non-finite-loss" and "batch" in each.details)
+        decided = self._policy.decide(replace(each, remedy="skipped") for each in bad)
+        return [each for each in decided if each.action == "skipped"]
 
     def _await_backward(
         self,
@@ -206,6 +180,7 @@ class LossGuard:
         losses: list[Tensor],
         decision: Decision,
         on_backward: Callable[[], None],
+        late: list[Finding],
     ) -> None:
         zeroed = []
         if decision.skip is True:
@@ -225,6 +200,7 @@ class LossGuard:
             on_backward()
             self._optimizers.warn_if_blind()
             self.steps.add(micro_batch, running)
+            self.reporter.record([batch.info for batch in micro_batch.batches], late)
             self._note_in_pass(running, micro_batch, decision.skip is True)
             running.zero_gradients(leaf for each in zeroed if (leaf := each()) is not None)
             if context is not None:
@@ -258,8 +234,10 @@ class LossGuard:
             self.reporter.record(good, [finding])
 
 
-def _is_left_out(finding: Finding, policy: Policy) -> bool:
-    return finding.handled or (finding.remedy == "dropped" and policy.intervenes(finding.code))
+def _split(values: list[Values]) -> tuple[LossNumbers, Values, list[Values]]:
+    """Takes apart the groups that `_decide` sent."""
+    count = len(LossNumbers._fields)
+    return LossNumbers(*values[:count]), values[count], values[count + 1 :]
 
 
 def _total(loss: Tensor) -> Tensor:

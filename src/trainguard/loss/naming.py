@@ -17,6 +17,8 @@ from . import order
 # A loss function shows in its first calls whether it sorts, so later ones are not examined.
 _CALLS_EXAMINED = 32
 _MOST_JOINED = 3
+# Fewer tokens than this can spell the wrong transcripts by chance.
+_FEWEST_TO_SPELL = 30
 
 
 class LossRows(NamedTuple):
@@ -49,7 +51,11 @@ class _Pairing:
         if not self.tokens:
             return 0
         if self._spells([(a, b), (b, a)]):
-            return 0 if self._spells([(a, a), (b, b)]) else -1
+            if not self._spells([(a, a), (b, b)]):
+                return -1
+            # These two spell either way, so the letters of the other rows must decide.
+            others = [(i, i) for i in range(len(self.tokens)) if i not in (a, b)]
+            return self.spelled - self._spells([(a, b), (b, a), *others])
         if self.spelled:
             return 1
         expected = order.compare_sizes(*(self.utterances[i].transcript for i in (a, b)))
@@ -70,6 +76,23 @@ class _Pairing:
             self.judge_swap(a, b) < 0 for a, b in zip(ranked[: len(ranked) // 2], ranked[::-1])
         )
 
+    def fits_reordered(self, favourite: _Pairing) -> bool:
+        """Whether other utterances than the favourite's could, in some order, be these rows."""
+        if set(map(id, self.utterances)) == set(map(id, favourite.utterances)):
+            return False
+        if not order.on_one_line(sorted(self.lengths), sorted(self.frames)):
+            return False
+        transcripts = [each.transcript for each in self.utterances]
+        if not self.tokens or not all(isinstance(each, (str, list)) for each in transcripts):
+            return True
+        if favourite.spelled:
+            counts = sorted(map(len, self.tokens))
+            same = all(each.transcript in transcripts for each in favourite.utterances)
+            return sorted(map(len, transcripts)) == counts and (
+                sum(counts) < _FEWEST_TO_SPELL or same
+            )
+        return order.could_be_tokens_of(max(transcripts, key=len), max(self.tokens, key=len))
+
     def _spells(self, pairs: list[tuple[int, int]]) -> bool:
         return order.spells((self.utterances[u].transcript, self.tokens[t]) for u, t in pairs)
 
@@ -81,16 +104,27 @@ class RowNames:
         self._examined = 0
         self._seen_reordered = False
         self._seen_unsorted = False
+        self._inputs_in_place = False
 
-    def learn(self, rows: LossRows, batches: Sequence[CallBatch]) -> None:
-        if self._examined >= _CALLS_EXAMINED or len(batches) != 1 or batches[0].rivals:
+    @property
+    def is_learning(self) -> bool:
+        return self._examined < _CALLS_EXAMINED
+
+    def learn(
+        self, losses: Sequence[LossRows], batches: Sequence[CallBatch], inputs_moved: bool | None
+    ) -> None:
+        """`inputs_moved` says whether the model got the rows in another order, if that is known."""
+        self._seen_reordered |= bool(inputs_moved)
+        self._inputs_in_place = inputs_moved is False
+        if not self.is_learning:
             return
         self._examined += 1
-        pairings = _pairings(rows, [batches[0].utterances])
-        if len(pairings) == 1 and not rows.faults:
-            (pairing,) = pairings
-            self._seen_reordered |= not pairing.in_step or pairing.has_swapped_ties()
-            self._seen_unsorted |= pairing.in_step and not order.is_sorted(pairing.frames)
+        for rows in losses if len(batches) == 1 and not batches[0].rivals else ():
+            pairings = _pairings(rows, [batches[0].utterances])
+            if len(pairings) == 1 and not rows.faults:
+                (pairing,) = pairings
+                self._seen_reordered |= not pairing.in_step or pairing.has_swapped_ties()
+                self._seen_unsorted |= pairing.in_step and not order.is_sorted(pairing.frames)
 
     def utterances(
         self, rows: LossRows, batches: Sequence[CallBatch], wanted: Collection[int]
@@ -110,10 +144,11 @@ class RowNames:
 
     def _proven(self, pairing: _Pairing, wanted: Collection[int]) -> dict[int, Utterance]:
         frames, utterances = pairing.frames, pairing.utterances
+        may_sort = not (self._seen_unsorted or self._inputs_in_place)
         may_have_moved = (
             self._seen_reordered
             or not pairing.in_step
-            or (not self._seen_unsorted and order.looks_sorted(pairing.lengths, frames))
+            or (may_sort and order.looks_sorted(pairing.lengths, frames))
             or pairing.has_swapped_ties()
         )
 
@@ -190,4 +225,8 @@ def _copies_agree(pairing: _Pairing) -> bool:
 def _best(pairings: list[_Pairing]) -> list[_Pairing]:
     """Among several, a pairing must fit one rate of subsampling and the transcripts."""
     fitting = [p for p in pairings if order.on_one_line(p.lengths, p.frames)]
-    return [p for p in fitting if p.spelled] or [p for p in fitting if not p.contradicts_sizes()]
+    best = [p for p in fitting if p.spelled] or [p for p in fitting if not p.contradicts_sizes()]
+    # A batch that does not fit in its own order may still be the one, if the loss reordered it.
+    if any(other.fits_reordered(each) for other in pairings if other not in best for each in best):
+        return []
+    return best

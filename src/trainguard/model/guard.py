@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .. import compat
 from ..incidents.findings import Finding, batch_holds
@@ -21,6 +21,8 @@ from .shapes import Declaration, declare
 
 # So many loss calls pass between two looks for modules that were added or replaced.
 _SURVEY_EVERY = 1000
+# A decoder may run once for each token, so only so many forward passes of a call are noted.
+_MOST_INPUTS = 4
 
 
 class ForwardListener(Protocol):
@@ -45,6 +47,8 @@ class ModelGuard:
         # The batches that the models are running on, and how to dump one.
         self._batches: Sequence[CallBatch] = ()
         self._dump: Dumper | None = None
+        # The first input of each forward pass of the loss call under way.
+        self._inputs: list[Tensor] = []
         self._calls = 0
         self._surveyed: list[int] = []
         self.statistics = BatchNormStatistics([])
@@ -100,9 +104,12 @@ class ModelGuard:
         self._in_loss, self._batches, self._dump = True, batches, dump
         self._attach()
 
-    def leave_loss(self) -> None:
+    def leave_loss(self) -> list[Tensor]:
+        """Returns the inputs that the models were given during the call."""
+        inputs, self._inputs = self._inputs, []
         self._in_loss, self._batches, self._dump = False, (), None
         self.detach()
+        return inputs
 
     def detach(self) -> None:
         self._root_hooks.detach()
@@ -123,8 +130,12 @@ class ModelGuard:
         ]
         self.find_statistics()
         self._root_hooks = compat.Hooks()
-        for model in models if self._listener is not None else ():
-            if not isinstance(model, (torch.jit.ScriptModule, nn.TransformerEncoderLayer)):
+        for model in models:
+            if isinstance(model, (torch.jit.ScriptModule, nn.TransformerEncoderLayer)):
+                continue
+            if self._listener is None:
+                self._root_hooks.add(model, self._note_input)
+            else:
                 self._root_hooks.add(model, self._before_forward)
                 self._root_hooks.add(model, self._after_forward, after=True)
         self.follow_mode()
@@ -137,6 +148,14 @@ class ModelGuard:
             self._root_hooks.attach()
             for hooks in self._shape_hooks:
                 hooks.attach()
+
+    def _note_input(self, model: nn.Module, args: Any, kwargs: Any = None) -> None:
+        if compat.is_compiling() or len(self._inputs) >= _MOST_INPUTS:
+            return
+        for value in (*args, *(kwargs or {}).values()):
+            if type(value) is Tensor and value.is_floating_point() and value.dim() > 1:
+                self._inputs += [] if value.is_nested or not value.numel() else [value]
+                return
 
     def _before_forward(self, model: nn.Module, args: Any, kwargs: Any = None) -> None:
         if compat.is_compiling() or self._listener is None or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]

@@ -75,7 +75,7 @@ class GradientMark(NamedTuple):
         for parameter, then, writes in self.gradients:
             now: Tensor | None = getattr(parameter(), "grad", None)
             if now is None or then is None:
-                if now is not then:
+                if (now is None) != (then is None):
                     return True
             elif compat.write_count(now) != writes or then() is not now:
                 return True

@@ -1,0 +1,52 @@
+"""Compares what a model was given with the loss function's arguments, to see if rows were moved."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..device import Values
+
+_FRAMES = slice(1, 9)
+
+
+class InputSamples:
+    """It holds the models' inputs, so it must not outlive the call."""
+
+    def __init__(self, arguments: Sequence[Tensor], model_inputs: Sequence[Tensor]) -> None:
+        self._pairs = [
+            (given, used)
+            for used in model_inputs
+            if not any(used is given for given in arguments)
+            for given in arguments
+            if given.shape == used.shape and given.is_floating_point()
+        ]
+        # Each model ran on the very tensor that the function was given.
+        self.are_same = bool(model_inputs) and all(
+            any(used is given for given in arguments) for used in model_inputs
+        )
+
+    def take(self) -> list[Tensor]:
+        """A few values of each row, from an argument and from a model's input in turn."""
+        tensors = (tensor for pair in self._pairs for tensor in pair)
+        return [each.detach()[_index(each)] for each in tensors]
+
+
+def _index(tensor: Tensor) -> Any:
+    return slice(None), _FRAMES, *[0] * (tensor.dim() - 2)
+
+
+def rows_moved(samples: Values, are_same: bool) -> bool | None:
+    """`None` if the values were changed too much on the way to tell."""
+    in_place = are_same
+    for given, used in zip(samples[::2], samples[1::2]):
+        # Masking, as in SpecAugment, leaves some values as they were.
+        matches = (used[:, None] == given[None]).sum(2)
+        own = np.diagonal(matches)
+        if (matches.max(1) > own + given.shape[1] // 2).any():
+            return True
+        in_place |= bool((2 * own > given.shape[1]).all())
+    return False if in_place else None

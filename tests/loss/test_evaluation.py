@@ -1,0 +1,181 @@
+"""Evaluation never gets a better score than it earned, and training is known by what happens."""
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from torchaudio.functional import rnnt_loss
+
+from trainguard import GuardError
+
+from ..helpers import (
+    INF,
+    batch_of,
+    batches,
+    compute_loss,
+    finite,
+    quarantine,
+    same,
+    seen,
+    state,
+    train,
+    with_fault,
+)
+from ..loops import LONG, ctc, guarded, named, parts, plain_loss, steady_net, step
+
+SYNC = pytest.mark.parametrize("sync", [True, False])
+
+
+def collapsed(model, batch, **options):
+    """Row 1 gives every token but the blank a score of -inf."""
+    inputs, texts, frames = parts(batch)
+    scores = model(inputs).clone()
+    scores[1, :, 1:] = -INF
+    return ctc(scores, texts, frames, **options)
+
+
+@SYNC
+@pytest.mark.parametrize("mode", ["repair", "skip", "strict"])
+@pytest.mark.parametrize("how", ["no_grad", "inference_mode", "eval alone"])
+def test_an_infinite_score_that_the_model_earned_stays(make_guard, how, mode, sync):
+    guard = make_guard(mode, sync=sync)
+    model = guard.model(steady_net()).eval()
+    with getattr(torch, how, torch.enable_grad)():
+        assert guard.loss(collapsed)(model, named("a")) == INF
+    assert guard.summary().lost == 0 and quarantine(guard) == set()
+    assert seen(guard) == [("non-finite-loss", "logged", "a1")]
+
+
+@SYNC
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_an_unalignable_row_is_left_out_but_no_row_left_is_not_zero(make_guard, reduction, sync):
+    guard = make_guard(sync=sync)
+    model, loss = guard.model(steady_net()).eval(), guard.loss(plain_loss)
+    with torch.no_grad():
+        expected = plain_loss(model, named("a", long=1), reduction=reduction, zero_infinity=True)
+        assert loss(model, named("a", long=1), reduction=reduction) == expected
+        assert loss(model, named("b", texts=[LONG] * 3), reduction=reduction) == INF
+    assert guard.summary().lost == 4 and quarantine(guard) == {"a1", "b0", "b1", "b2"}
+    assert "No row is left, so the loss is infinite" in guard.incidents[1].message
+
+
+def test_a_score_for_each_row_keeps_its_inf(guard):
+    model = guard.model(steady_net()).eval()
+    with torch.no_grad():
+        expected = plain_loss(model, named("a", long=1), reduction="none")
+        assert same(guard.loss(plain_loss)(model, named("a", long=1), reduction="none"), expected)
+    assert seen(guard)[0] == ("unalignable", "logged", "a1") and quarantine(guard) == {"a1"}
+
+
+@pytest.mark.parametrize(("reduction", "infinite"), [("none", [False, True]), ("sum", False)])
+def test_a_bad_token_in_an_rnnt_score_is_no_zero(guard, reduction, infinite):
+    numbers = [torch.tensor(each).int() for each in ([[1], [99]], [3, 3], [1, 1])]
+    score = guard.loss(lambda: rnnt_loss(torch.randn(2, 3, 2, 5), *numbers, 0, -1, reduction))
+    with torch.no_grad():
+        assert score().isinf().tolist() == infinite
+
+
+def best_of_two(model, batch, detach=False, reduction="none"):
+    inputs, texts, frames = parts(batch)
+    log_probs, choices = model(inputs), [texts, [LONG] * 3]
+    with torch.set_grad_enabled(detach):
+        scores = [ctc(log_probs.detach(), each, frames, reduction) for each in choices]
+    best = torch.stack(scores).argmin(0).expand(3)
+    return ctc(log_probs, [choices[pick][row] for row, pick in enumerate(best)], frames)
+
+
+@pytest.mark.parametrize("options", [{}, {"detach": True}, {"reduction": "sum"}])
+@pytest.mark.parametrize("mode", ["repair", "skip", "strict"])
+def test_ranking_alternatives_inside_training_is_no_fault(make_guard, mode, options):
+    def loss(model, batch):
+        return best_of_two(model, batch, **options)
+
+    guard, data = make_guard(mode), [named("a"), named("b")]
+    assert same(state(*train(data, guard, loss=loss)), state(*train(data, loss=loss)))
+    assert guard.incidents == []
+
+
+def test_ranking_alternatives_in_evaluation_quarantines_nothing(guard):
+    model = guard.model(steady_net()).eval()
+    with torch.no_grad():
+        assert guard.loss(best_of_two)(model, named("a")) == best_of_two(model, named("a"))
+    assert quarantine(guard) == set()
+
+
+class Mount:
+    def __init__(self, gone=False):
+        self.gone = gone
+
+    def __len__(self):
+        return 30
+
+    def __getitem__(self, index):
+        if self.gone:
+            raise FileNotFoundError("the mount is gone")
+        return batch_of(index)
+
+
+@pytest.mark.parametrize("loss_guarded", [True, False])
+@pytest.mark.parametrize("from_the_start", [False, True])
+def test_training_in_eval_mode_has_a_budget(guard, from_the_start, loss_guarded):
+    data = Mount(gone=from_the_start)
+    model, optimizer = guarded(guard, steady_net().eval())
+    loss = guard.loss(compute_loss) if loss_guarded else compute_loss
+    loader = guard.loader(DataLoader(data, batch_size=None))
+    with pytest.raises(GuardError, match="25 batches in a row"):
+        for _ in range(2):
+            for batch in loader:
+                step(optimizer, loss(model, batch))
+            data.gone = True
+
+
+@pytest.mark.parametrize("mode", ["repair", "strict"])
+def test_training_in_eval_mode_is_bit_identical_and_counts_its_steps(make_guard, mode):
+    guard = make_guard(mode)
+    actual = train(batches(3), guard, steady_net().eval())
+    assert same(state(*actual), state(*train(batches(3), None, steady_net().eval())))
+    assert guard.summary().steps == 3 and guard.incidents == []
+
+
+def test_a_bad_first_batch_in_eval_mode_costs_only_itself(guard):
+    data = [with_fault(batch_of(), "nan-loss"), batch_of()]
+    actual = train(data, guard, steady_net().eval(), accumulate=2)
+    assert same(state(*actual), state(*train(batches(1), None, steady_net().eval())))
+    assert [(i.action, i.step) for i in guard.incidents] == [("logged", 0), ("skipped", 1)]
+
+
+def test_validation_beside_training_in_eval_mode_is_still_validation(guard):
+    model, optimizer = guarded(guard, steady_net().eval())
+    loss = guard.loss(collapsed)
+    for batch in guard.loader([named("a", (24, 20), texts=["ab", ""])] * 2):
+        step(optimizer, loss(model, batch))
+    assert [loss(model, batch).item() for batch in guard.loader([named("v")])] == [INF]
+    assert guard.summary().steps == 2
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_validation_that_forgets_eval_takes_no_steps_and_no_budget(guard, inside):
+    model = guard.model(steady_net())
+    loss = guard.loss(torch.no_grad()(plain_loss) if inside else plain_loss)
+    with torch.set_grad_enabled(inside):
+        for batch in guard.loader([named("a"), *[named("b", nan=slice(None))] * 30]):
+            loss(model, batch)
+    assert (guard.summary().steps, guard.summary().lost) == (0, 90)
+
+
+@SYNC
+@pytest.mark.parametrize("fused", [False, True])
+def test_validation_under_inference_mode_may_come_first(make_guard, sync, fused):
+    if fused and torch.__version__ < "2.4":
+        pytest.skip("needs fused Adam on the CPU")
+
+    def run(guard):
+        model, optimizer = guarded(guard, **({"fused": True} if fused else {}))
+        loss = guard.loss(compute_loss)
+        # This moves the buffers, so the guard finds them anew in inference mode.
+        model.double().float()
+        with torch.inference_mode():
+            loss(model.eval(), batch_of(9))
+        return train(guard.loader(batches(3)), None, model.train(), optimizer, loss)
+
+    actual = run(make_guard(sync=sync))
+    assert same(state(*actual), state(*run(make_guard("off")))) and finite(actual[0])
