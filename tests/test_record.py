@@ -60,7 +60,7 @@ def test_a_good_loss_that_is_added_to_a_bad_one_is_on_record(guard, order):
     before, loss = state(model), guard.loss(compute_loss)
     step(optimizer, sum(loss(model, batch) for batch in [batch_of(), NAN_LOSS][::order]))
     assert same(state(model), before) and guard.summary().lost == 8
-    assert "was added to that of batch" in guard.incidents[-1].message
+    assert "had its loss added to batch" in guard.incidents[-1].message
 
 
 def test_without_sync_and_without_a_guarded_optimizer_the_loss_is_read_at_once(make_guard):
@@ -183,3 +183,13 @@ def test_strict_mode_leaves_no_trace_in_the_statistics(make_guard):
     with pytest.raises(GuardError):
         train([with_fault(batch_of(), "unalignable")], make_guard("strict"), model)
     assert same(state(model), state(steady_net()))
+
+
+def test_a_function_that_only_clears_the_gradients_has_run_no_backward(make_guard):
+    def loss(model, batch):
+        model.zero_grad(set_to_none=False)
+        return compute_loss(model, batch)
+
+    guard, data = make_guard("skip"), [batch_of(), with_fault(batch_of(), "unalignable")]
+    assert same(state(*train(data, guard, loss=loss)), state(*train(data[:1], loss=loss)))
+    assert seen(guard)[0][:2] == ("unalignable", "skipped")

@@ -1,4 +1,4 @@
-"""Every use of a private torch API, and every difference between torch versions."""
+"""Every use of a private torch API, and every difference between versions."""
 
 from __future__ import annotations
 
@@ -26,6 +26,15 @@ ONNX_USES_DYNAMO = VERSION >= (2, 9)
 _DISTRIBUTED = dist.is_available()
 # torch's stubs leave out much of what is private.
 _torch: Any = torch
+
+
+class KeywordOnly:
+    """Stands in for `dataclass(kw_only=True)`, which needs Python 3.10."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if args:
+            raise TypeError(f"{cls.__name__} takes keyword arguments only")
+        return super().__new__(cls)
 
 
 # Process groups

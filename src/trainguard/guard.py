@@ -17,7 +17,7 @@ from .batch.layout import Layout
 from .batch.load_errors import LoadErrors
 from .batch.loader import LoaderParts, guard_loader
 from .device import HostQueue
-from .incidents.record import Incident, UsageError
+from .incidents.record import Incident
 from .incidents.reporter import Reporter
 from .incidents.summary import Summary
 from .loss.decorator import decorate
@@ -25,7 +25,7 @@ from .loss.forward import ForwardPasses
 from .loss.guard import LossGuard
 from .model.guard import ModelGuard
 from .policy import Policy
-from .settings import Limits, Settings, resolve
+from .settings import Limits, resolve
 from .step.guard import StepGuard
 from .step.optimizers import Optimizers
 from .tracker import BatchTracker
@@ -71,7 +71,7 @@ class Guard:
             "locate": locate,
             "on_incident": on_incident,
         }
-        self._policy = policy = Policy(_settings(self._arguments))
+        self._policy = policy = Policy(resolve(self._arguments))
         self._reporter = reporter = Reporter(policy, BatchTracker(policy))
         self._queue = queue = HostQueue()
         batches = BatchGuard(reporter)
@@ -140,7 +140,7 @@ class Guard:
     def configure(self, **arguments: Any) -> None:
         """Change any of `Guard`'s arguments, say once the command line is parsed."""
         merged = {**self._arguments, **arguments}
-        settings = _settings(merged)
+        settings = resolve(merged)
         self._queue.deliver(wait=True)
         self._arguments = merged
         self._policy.configure(replace(settings, mode="off") if self._closed else settings)
@@ -200,12 +200,6 @@ class Guard:
             parts = weakref.ref(self._queue), weakref.ref(self._reporter)
             # Unlike atexit, this also runs when a multiprocessing child ends.
             Finalize(None, _flush_if_alive, parts, exitpriority=1)
-
-
-def _settings(arguments: Mapping[str, Any]) -> Settings:
-    if not isinstance(arguments["layout"], (Layout, type(None))):
-        raise UsageError(f"layout must be a trainguard.Layout, not {arguments['layout']!r}.")
-    return resolve(arguments)
 
 
 def _with_arguments(arguments: dict[str, Any]) -> Guard:

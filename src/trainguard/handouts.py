@@ -5,11 +5,12 @@ This is the tracker's index. It refers to tensors weakly, so it keeps no batch a
 
 from __future__ import annotations
 
+import threading
 import weakref
-from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -45,7 +46,9 @@ class Handout(Generic[Info]):
 class Handouts(Generic[Info]):
     def __init__(self) -> None:
         # Oldest first. A batch stays until it has been used and its loader has moved on.
-        self.in_flight: deque[Handout[Info]] = deque(maxlen=_MOST_IN_FLIGHT)
+        # A prefetcher may fetch on its own thread, so this tuple is replaced and never changed.
+        self.in_flight: tuple[Handout[Info], ...] = ()
+        self._lock = threading.Lock()
         # For each live tensor: its latest batch, and whether no other batch had it too.
         self._by_tensor: dict[int, tuple[Handout[Info], bool]] = {}
         self.batch_types: set[type] = set()
@@ -64,7 +67,8 @@ class Handouts(Generic[Info]):
         )
         for key in {id(tensor) for _, tensor in found}:
             index[key] = handout, key not in index
-        self.in_flight.append(handout)
+        with self._lock:
+            self.in_flight = (*self.in_flight, handout)[-_MOST_IN_FLIGHT:]
         self.batch_types.add(type(batch))
 
     def _moved_on(self, source: object) -> None:
@@ -85,14 +89,15 @@ class Handouts(Generic[Info]):
         self._moved_on(source)
 
     def use(self, info: Info, function: int, certain: bool) -> None:
-        handout = next((each for each in self.in_flight if each.info is info), None)
+        in_flight = self.in_flight
+        handout = next((each for each in in_flight if each.info is info), None)
         if handout is None:
             return
         handout.used_by.add(function)
         if certain and not handout.confirmed:
             handout.confirmed = True
             # Loops take a loader's batches in order, so the earlier ones were used or passed over.
-            earlier = list(self.in_flight)[: self.in_flight.index(handout)]
+            earlier = takewhile(lambda each: each is not handout, in_flight)
             self._drop([each for each in earlier if each.source is handout.source])
 
     def rebind(self, handout: Handout[Info], info: Info) -> None:
@@ -101,7 +106,7 @@ class Handouts(Generic[Info]):
     def whole(self, given: dict[int, tree.Path], function: int) -> list[Handout[Info]]:
         """The batches all of whose tensors were passed. `given` is keyed by their `id`."""
         found = []
-        for latest in dict.fromkeys(self._by_tensor[k][0] for k in given if k in self._by_tensor):
+        for latest in dict.fromkeys(entry[0] for entry in map(self._by_tensor.get, given) if entry):
             if latest.is_within(given):
                 # A loader may yield the same tensors again, and a loop takes them in order.
                 first = latest.tensors[0]()
@@ -116,8 +121,9 @@ class Handouts(Generic[Info]):
         return list(dict.fromkeys(entry[0] for entry in known if entry is not None and entry[1]))
 
     def _drop(self, handouts: Sequence[Handout[Info]]) -> None:
-        for handout in handouts:
-            self.in_flight.remove(handout)
+        if handouts:
+            with self._lock:
+                self.in_flight = tuple(each for each in self.in_flight if each not in handouts)
 
 
 def _forget(owner: weakref.ref[Handouts[Any]], key: int, tensor: object) -> None:

@@ -77,3 +77,20 @@ class Policy:
         if mode == "strict":
             return remedy if finding.handled and not overridden else "raised"
         return "skipped" if mode == "skip" and can_skip and remedy != "raised" else remedy
+
+
+def as_skipped(findings: Iterable[Finding]) -> list[Finding]:
+    """For a batch of which the chosen actions leave nothing that can run."""
+    return [
+        each if each.action == "logged" else replace(each, action="skipped") for each in findings
+    ]
+
+
+def as_logged(findings: Iterable[Finding]) -> list[Finding]:
+    """For findings whose actions cannot be carried out, so that nothing is changed."""
+    return [replace(each, action="logged") for each in findings]
+
+
+def as_unavoidable(finding: Finding) -> list[Finding]:
+    """For what follows from an earlier action, and so happens whatever the mode."""
+    return [replace(finding, action=finding.remedy)]

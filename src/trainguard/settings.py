@@ -6,27 +6,17 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from .batch.layout import Layout
+from .compat import KeywordOnly
 from .incidents.codes import CODES
 from .incidents.record import Incident, UsageError
-
-if TYPE_CHECKING:
-    from .batch.layout import Layout
 
 MODES = ("repair", "skip", "log", "strict", "off")
 _VARIABLES = ("TRAINGUARD_STRICT", "TRAINGUARD_MODE", "TRAINGUARD_DIR")
 _YES = ("1", "true", "yes", "on")
 _NO = ("0", "false", "no", "off")
-
-
-class KeywordOnly:
-    """Stands in for `dataclass(kw_only=True)`, which needs Python 3.10."""
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        if args:
-            raise TypeError(f"{cls.__name__} takes keyword arguments only")
-        return super().__new__(cls)
 
 
 @dataclass(frozen=True)
@@ -94,6 +84,8 @@ def resolve(arguments: Mapping[str, Any]) -> Settings:
     for name, kind in (("overrides", Mapping), ("limits", Limits)):
         if not isinstance(arguments[name], (kind, type(None))):
             raise UsageError(f"{name} must be a {kind.__name__}, not {arguments[name]!r}.")
+    if not isinstance(arguments["layout"], (Layout, type(None))):
+        raise UsageError(f"layout must be a trainguard.Layout, not {arguments['layout']!r}.")
     if arguments["on_incident"] is not None and not callable(arguments["on_incident"]):
         raise UsageError("on_incident must be a function that takes an Incident.")
     overrides = {

@@ -64,6 +64,8 @@ class BatchInfo:
     stage: Stage = Stage.LOADED
     lost: int = 0
     dropped: set[tuple[int, int]] = field(default_factory=set)
+    # The code of the fault for which it was skipped.
+    skipped_for: str | None = None
     # The codes already reported, so that a second check of the batch does not repeat them.
     reported: set[str] = field(default_factory=set)
     # The loss functions whose result for this batch went through a backward pass.
@@ -175,6 +177,7 @@ class BatchTracker:
             name=lost.name,
             source=lost.source,
             fetched_in=lost.fetched_in,
+            skipped_for=lost.skipped_for if dummy else None,
             dummy=dummy,
         )
 
@@ -233,7 +236,7 @@ class BatchTracker:
 
     def _presumably_accumulated(self) -> list[BatchInfo]:
         """With neither a loss nor a model guarded, no backward pass is seen."""
-        waiting = [info for info in self._loaded if info.stage < Stage.DONE]
+        waiting = [info for info in list(self._loaded) if info.stage < Stage.DONE]
         return [info for info in waiting if info.training] or waiting[-1:] or [self.open(1, True)]
 
     def _set_training(self, info: BatchInfo, training: bool) -> None:
@@ -271,6 +274,7 @@ class BatchTracker:
         self._budget.count_as_one([info.step for info in losing if info.training])
         for info in batches:
             info.reported.add(finding.code)
+            info.skipped_for = info.skipped_for or finding.code
             if info.stage == Stage.LOADED:
                 info.stage = Stage.DONE
         return lost

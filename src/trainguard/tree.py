@@ -63,6 +63,9 @@ def find_tensors(
         return [(path, node)]
     if not depth or (isinstance(node, (dict, list, tuple)) and len(node) > _LONGEST):
         return []
+    if not root and isinstance(node, Mapping) and not isinstance(node, (dict, UserDict)):
+        # Other mappings, such as a Hydra configuration, run code for each entry.
+        return []
     found = []
     for key, child in children(node, root) or ():
         if isinstance(child, Tensor):

@@ -1,5 +1,8 @@
 """Which batch a call holds, and which utterance each row of its loss is."""
 
+import queue
+import threading
+from collections.abc import Mapping
 from types import SimpleNamespace
 
 import pytest
@@ -310,3 +313,57 @@ def test_bad_gradients_are_not_laid_on_the_last_micro_batch(make_guard, tmp_path
     (incident,) = guard.incidents
     assert "sum of 2 batches" in incident.message and "batch 2" not in incident.message
     assert "dump" not in incident.details and len(incident.details["candidates"]) == 8
+
+
+@pytest.mark.parametrize("sync", [True, False])
+def test_ties_that_only_the_models_input_shows_reversed_get_no_id(make_guard, sync):
+    def loss(model, batch):
+        tokenize = {"abc": [1, 2], "abz": [1, 99]}.get
+        return plain_loss(model, rows_of(batch, [1, 0]), tokenize=tokenize)
+
+    guard = make_guard(sync=sync)
+    train([named("a", (24, 24), texts=["abz", "abc"])], guard, loss=loss)
+    guard.summary()
+    assert seen(guard) == [("bad-token", "dropped")]
+
+
+def test_a_prefetcher_on_its_own_thread(guard):
+    def in_background(loader):
+        ready = queue.Queue(3)
+        threading.Thread(target=lambda: [*map(ready.put, loader), ready.put(None)]).start()
+        return iter(ready.get, None)
+
+    model, optimizer = guarded(guard)
+    function = guard.loss(lambda m, x, *rest: ctc(m(x), *rest))
+    data = [named(f"b{n}r", (24 + n % 16, 20, 16, 15, 14, 13), long=n % 5 + 1) for n in range(60)]
+    for batch in in_background(guard.loader(data)):
+        step(optimizer, function(model, *parts(moved(batch))))
+    assert [(i.step, i.ids) for i in guard.incidents] == [
+        (n + 1, (f"b{n}r{n % 5 + 1}",)) for n in range(60)
+    ]
+
+
+def test_batches_that_are_cached_and_shuffled_keep_their_ids(guard):
+    model, optimizer = guarded(guard)
+    cached, function = list(guard.loader(three(alike=True))), guard.loss(plain_loss)
+    for index in (2, 1, 0, 1, 2, 0):
+        step(optimizer, function(model, cached[index]))
+    assert seen(guard) == [("unalignable", "dropped", "b1")] * 2 and guard.summary().steps == 6
+
+
+def test_a_teacher_and_a_student_share_one_step(guard):
+    teacher, (model, optimizer) = steady_net().eval(), guarded(guard)
+    teach = guard.loss(torch.no_grad()(lambda teacher, batch: teacher(batch["inputs"]).mean()))
+    learn = guard.loss(plain_loss)
+    for batch in prefetch(guard.loader(three())):
+        step(optimizer, teach(teacher, batch) + learn(model, batch))
+    assert [(i.step, i.ids) for i in guard.incidents] == [(2, ("b1",))]
+    assert guard.summary().steps == 3
+
+
+def test_a_configuration_among_the_arguments_is_not_searched(guard):
+    class Configuration(Mapping):
+        __len__ = __iter__ = __getitem__ = lambda *_: pytest.fail("it was read")
+
+    function = guard.loss(lambda config, model, batch: plain_loss(model, batch))
+    assert function(Configuration(), steady_net(), named("a")).isfinite()

@@ -293,3 +293,51 @@ def test_all_empty_batches_are_skipped_once_rnnt_is_in_use(guard):
     with pytest.raises(GuardError, match="every transcript of the batch is empty"):
         rnnt([[]] * 4, "simple", guard.loss)
     assert list(guard.loader(empty)) == [] and seen(guard)[-1][:2] == ("empty-text", "skipped")
+
+
+@pytest.mark.parametrize(("reduction", "infinite"), [("none", 1), ("sum", 0)])
+def test_evaluation_leaves_a_row_out_only_of_a_sum(guard, k2, reduction, infinite):
+    def scores(batch):
+        dense = k2.DenseFsaVec(
+            batch["inputs"].log_softmax(-1), torch.tensor([[0, 0, 20], [1, 0, 10]]).int()
+        )
+        return k2.ctc_loss(k2.ctc_graph([[1], [4] * 6]), dense, reduction=reduction)
+
+    def rnnt_scores(batch):
+        boundary = torch.tensor([[0, 0, 1, 20], [0, 0, 11, 10]])
+        lm, symbols = torch.randn(2, 12, VOCABULARY), torch.ones(2, 11).long()
+        options = {"boundary": boundary, "rnnt_type": "modified", "reduction": reduction}
+        return k2.rnnt_loss_simple(lm, batch["inputs"], symbols, 0, **options)
+
+    for function in (scores, rnnt_scores):
+        with torch.no_grad():
+            result = guard.loss(function)(lhotse_batch([20, 10], features=VOCABULARY))
+        assert result.isinf().sum() == infinite
+    action = "logged" if infinite else "dropped"
+    assert [row[:2] for row in seen(guard) if row[0] == "unalignable"] == [
+        ("unalignable", action)
+    ] * 2
+
+
+def test_evaluation_keeps_an_infinite_score_that_the_model_earned(guard, k2):
+    def score(batch):
+        scores = batch["inputs"].log_softmax(-1).index_fill(2, torch.tensor([1]), -INF)
+        dense = k2.DenseFsaVec(scores, torch.tensor([[0, 0, 20], [1, 0, 10]]).int())
+        return k2.ctc_loss(k2.ctc_graph([[1], [2]]), dense)
+
+    with torch.no_grad():
+        assert guard.loss(score)(lhotse_batch([20, 10], features=VOCABULARY)) == INF
+    assert guard.summary().lost == 0
+
+
+@pytest.mark.parametrize(("logged", "masked"), [("no-path", 3), ("unalignable", 1)])
+def test_each_cause_of_an_empty_lattice_follows_its_own_override(make_guard, k2, logged, masked):
+    guard, graphs = (
+        make_guard(overrides={logged: "log", "non-finite-loss": "log"}),
+        pathless(k2, "stuck"),
+    )
+    long = k2.Fsa(k2.ctc_graph([[4] * 6])[0].arcs)
+    graphs = k2.create_fsa_vec([graphs[0], graphs[1], graphs[2], long])
+    losses, _ = run(ctc(TOKENS, "none", graphs=graphs), guard.loss)
+    assert (losses == 0).nonzero().flatten().tolist() == [masked] and losses.isinf().sum() == 1
+    assert guard.summary().lost == 1

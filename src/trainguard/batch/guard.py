@@ -13,6 +13,7 @@ from ..incidents.dumps import Dump
 from ..incidents.findings import Finding, Utterance, sentence_for
 from ..incidents.record import UsageError
 from ..incidents.reporter import Reporter
+from ..policy import as_logged, as_skipped
 from ..randomness import RandomState
 from ..tracker import BatchInfo
 from .checks import check, has_nan
@@ -169,9 +170,8 @@ class BatchGuard:
                 note = FILLED if options.gathers else ""
                 return repaired, [_also(f, note) if f.drops else f for f in findings]
         if not options.can_skip:
-            return given, [replace(finding, action="logged") for finding in findings]
-        skipped = [f if f.action == "logged" else replace(f, action="skipped") for f in findings]
-        return Checked(NOTHING, ()), [_also(f, options.replacement) for f in skipped]
+            return given, as_logged(findings)
+        return Checked(NOTHING, ()), [_also(f, options.replacement) for f in as_skipped(findings)]
 
 
 def _also(finding: Finding, sentence: str) -> Finding:

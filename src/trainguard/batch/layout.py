@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Union
 
+from ..compat import KeywordOnly
 from ..incidents.record import UsageError
-from ..settings import KeywordOnly
 
 Key = Union[str, int, tuple[Union[str, int], ...]]
 

@@ -12,6 +12,7 @@ from ..incidents.quarantine import Quarantine
 from ..incidents.record import Incident
 from ..incidents.reporter import Reporter
 from ..incidents.text import some
+from ..policy import as_logged
 from ..tracker import BatchInfo
 from .cuts.names import earlier_ids
 from .fetch import Notes
@@ -53,7 +54,7 @@ class LoadErrors:
             findings.append(replace(finding, wording={**finding.wording, **wording}))
         decided = policy.decide(findings)
         if not all(policy.intervenes(finding.code) for finding in findings):
-            self._record(info, *(replace(finding, action="logged") for finding in decided))
+            self._record(info, *as_logged(decided))
             compat.reraise(notes.error)
         incidents = self._record(info, *decided)
         reporter.raise_any(incidents)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from .. import compat, tree
+from .. import compat
 from ..incidents.findings import Action, Finding
 from ..incidents.record import GuardError
 from ..incidents.reporter import Reporter
@@ -18,9 +17,7 @@ from .expected import ExpectedShape
 from .fetch import Fetched, FetchOptions, Notes, with_fetcher
 from .guard import FILLED, NOTHING, BatchGuard, Checked, Options, with_utterances
 from .load_errors import LoadErrors
-from .repair import Plan
-from .replacement import LastGoodBatch
-from .select import select
+from .replacement import BatchQueue, LastGoodBatch, Loaded
 
 
 class LoaderParts(NamedTuple):
@@ -83,15 +80,6 @@ def keep_count(loader: Any) -> Any:
     return loader
 
 
-class _Loaded(NamedTuple):
-    info: BatchInfo
-    checked: Checked
-    # How many rows the user's loader meant it to have, if that is known.
-    rows: int | None = None
-    # What the user's loader gave, if the checks left nothing of it.
-    original: Any = NOTHING
-
-
 class _Feed:
     """What one guarded loader keeps from epoch to epoch."""
 
@@ -132,28 +120,27 @@ class _Epoch(Iterator[Any]):
         self._feed, self._parts = feed, feed.parts
         self._reporter = feed.parts.reporter
         self._policy, self._tracker = self._reporter.policy, self._reporter.tracker
-        self._ready: deque[_Loaded] = deque()
-        # The lost batches that wait for a good one to take their place.
-        self._owed: list[_Loaded] = []
-        self._good_rows: int | None = None
+        self._queue = BatchQueue(
+            self._reporter, feed.parts.batches, feed.expected, feed.last_good, feed.keeps_count
+        )
         # How many batches in a row failed to load at all, and the ids quarantined for them.
         self._failed = 0
         self._blamed: list[str] = []
 
     def __next__(self) -> Any:
-        if not self._policy.active and not self._ready:
+        queue = self._queue
+        if not self._policy.active and not queue.ready:
             return self._unguarded()
-        while not self._ready:
+        while not queue.ready:
             loaded = self._load()
             if loaded is not None:
-                self._queue(loaded)
-            elif self._owed and compat.world_size() > 1:
-                self._without_good_batch()
-            else:
+                queue.add(loaded)
+            elif not queue.give_up_waiting():
                 self._tracker.handouts.end_epoch(self._feed.source)
                 raise StopIteration
-        info, (batch, utterances), *_ = self._ready.popleft()
-        self._tracker.hand_out(info, batch, utterances)
+        info, (batch, utterances), *_ = queue.ready.popleft()
+        with self._reporter.log.survives("note which batch is in flight"):
+            self._tracker.hand_out(info, batch, utterances)
         self._reporter.note_in_flight(info.step, utterances)
         return batch
 
@@ -163,71 +150,7 @@ class _Epoch(Iterator[Any]):
             compat.reraise(item.notes.error)
         return item.batch if isinstance(item, Fetched) else item
 
-    def _options(self, training: bool) -> Options:
-        # Every rank must run as many batches as its peers, and cannot ask them, since a collective
-        # would hang where only some ranks iterate. So there a lost batch is replaced.
-        if compat.world_size() > 1:
-            replacement = "A good batch is repeated in its place, so that no rank waits."
-            return Options(gathers=not training, replacement=replacement)
-        if training and self._feed.keeps_count:
-            return Options(replacement="A good batch takes its turn, and trains nothing.")
-        return Options()
-
-    def _queue(self, loaded: _Loaded) -> None:
-        """A lost batch is left out, or replaced by a repeat of a good one or by a dummy."""
-        lost, last_good = loaded.checked.batch is NOTHING, self._feed.last_good
-        options = self._options(loaded.info.training)
-        if options.replacement and self._policy.repairs:
-            dummy = compat.world_size() == 1
-            if lost:
-                self._owed.append(loaded)
-            elif dummy:
-                last_good.keep(
-                    loaded.checked._replace(batch=tree.copy(loaded.checked.batch)), False
-                )
-            else:
-                last_good.keep(loaded.checked, copy=True)
-                self._good_rows = loaded.rows
-            while self._owed and last_good:
-                owed, checked = self._owed.pop(0), last_good.take()
-                if options.gathers:
-                    checked = self._with_rows(checked, self._good_rows, owed.rows)
-                self._ready.append(_Loaded(self._tracker.replace(owed.info, dummy), checked))
-            if options.gathers and len(self._owed) > self._policy.limits.max_lost_batches:
-                self._without_good_batch()
-        if not lost:
-            self._ready.append(loaded)
-
-    def _without_good_batch(self) -> None:
-        owed, self._owed = self._owed, []
-        runs = all(not each.info.training and each.original is not NOTHING for each in owed)
-        finding = Finding(
-            "budget",
-            "this rank has no good batch to repeat, and the others would wait for it.",
-            "raised",
-            action="logged" if runs else "raised",
-            wording={"logged": "Ran the skipped batches after all, as they are."},
-            fix="Fix the data that the earlier incidents name.",
-        )
-        self._reporter.report([owed[-1].info], [finding])
-        self._ready.extend(_Loaded(each.info, Checked(each.original, ())) for each in owed)
-
-    def _with_rows(self, checked: Checked, has: int | None, wanted: int | None) -> Checked:
-        """The batch cut to `wanted` rows, or filled up to them with copies of its last."""
-        has = len(checked.utterances) or has
-        if not has or not wanted or has == wanted:
-            return checked
-        picks = [min(row, has - 1) for row in range(wanted)]
-        batches, expected = self._parts.batches, self._feed.expected
-        with self._reporter.log.survives("fill a batch up"):
-            view = batches.read(checked.batch, expected) if checked.utterances else None
-            if view is None:
-                return Checked(select(checked.batch, picks, has), ())
-            view = with_utterances(view, checked.utterances)
-            return batches.rebuilt(checked.batch, view, Plan(picks), expected)
-        return checked
-
-    def _load(self) -> _Loaded | None:
+    def _load(self) -> Loaded | None:
         """The next batch of the user's loader, counted and checked. `None` ends the epoch."""
         feed, batches, tracker = self._feed, self._parts.batches, self._tracker
         try:
@@ -245,7 +168,7 @@ class _Epoch(Iterator[Any]):
         failed = sum(failure.lost for failure in notes.failures)
         size = failed + (0 if notes.nothing_left else 1 if view is None else view.size())
         info = tracker.load(size, feed.source, self._parts.model_in_training())
-        options = self._options(info.training)
+        options = self._queue.options(info.training)
         rows = notes.items if view is None else failed + len(view.utterances)
         if view is not None and view.malformed:
             rows = failed + (view.row_count if view.inputs.dim() > 1 else len(view.utterances))
@@ -257,9 +180,9 @@ class _Epoch(Iterator[Any]):
             view = view and with_utterances(view, tracker.identify(info, view.utterances))
             checked = batches.check(batch, view, info, feed.expected, options)
         if failed and options.gathers and checked.batch is not NOTHING:
-            checked = self._with_rows(checked, rows and rows - failed, rows)
+            checked = self._queue.with_rows(checked, rows and rows - failed, rows)
         self._reporter.enforce_budget(info)
-        return _Loaded(info, checked, rows, batch)
+        return Loaded(info, checked, rows, batch)
 
     def _survives_loading(self, notes: Notes, info: BatchInfo, options: Options) -> bool:
         """Reports the items that failed to load, and returns whether any of the batch is left."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -92,10 +92,14 @@ class Budget:
             details={"cause": cause, "causes": dict(causes)},
         )
 
+    def _newest_first(self) -> Iterator[tuple[int, _Entry]]:
+        # A prefetcher on its own thread may add an entry at any time, so this reads a copy.
+        return reversed(self._entries.copy().items())
+
     def _streak(self, most: int) -> list[_Entry]:
         """`most` consecutive batches that were lost whole, if there are so many."""
         streak: list[_Entry] = []
-        for age, (step, entry) in enumerate(reversed(self._entries.items())):
+        for age, (step, entry) in enumerate(self._newest_first()):
             if entry.lost < entry.seen or step + 1 not in self._entries:
                 if age > _LATENESS:
                     break
@@ -110,7 +114,7 @@ class Budget:
     def _window(self, limits: Limits) -> dict[int, _Entry]:
         room = max(limits.budget_window, _FEWEST_STEPS * self._step_size)
         window = {}
-        for step, entry in reversed(self._entries.items()):
+        for step, entry in self._newest_first():
             if room <= 0:
                 break
             window[step] = entry
@@ -118,7 +122,7 @@ class Budget:
         return window
 
     def state(self, limits: Limits) -> dict[str, Any]:
-        recent = islice(reversed(self._entries.items()), limits.max_lost_batches + _LATENESS)
+        recent = islice(self._newest_first(), limits.max_lost_batches + _LATENESS)
         kept = {step: entry for step, entry in recent if entry.lost >= entry.seen}
         entries = sorted({**kept, **self._window(limits)}.items())
         return {

@@ -60,7 +60,7 @@ CODES: dict[str, Code] = {
     ),
     "load-error": Code(
         "The dataset or the collate function raised.",
-        "dropped; raised for a dead worker, a broken sampler or a generator",
+        "dropped; raised for a dead worker, a broken sampler or a generator; logged when it clears",
         "Restore the file, or correct its entry in the manifest.",
     ),
     "shape-mismatch": Code(

@@ -117,6 +117,7 @@ class LossCall:
         self.row_losses: list[RowLosses] = []
         # Checkpointing may compute one of its losses again in the backward pass.
         self.may_recur = False
+        self.ran_backward = False
         # For back ends that work in two stages.
         self.scratch: dict[str, Any] = {}
         self._masks: list[_GradientMask] = []
@@ -151,6 +152,12 @@ class LossCall:
         """For a lattice that the user scores, and so is reported on and never altered."""
         purpose = Purpose.TRAINING if _trains(scores) else Purpose.SCORING
         self.row_losses.append(RowLosses(explain, purpose, False, numbers))
+
+    def note_backward(self) -> None:
+        self.ran_backward = True
+
+    def note_recomputable(self) -> None:
+        self.may_recur |= compat.may_be_checkpointed()
 
     def is_clean(self) -> None:
         """The host has seen that no row was left out, which saves masking the gradients."""
@@ -267,5 +274,5 @@ def current(tensor: Any) -> LossCall | None:
     calls = running() if isinstance(tensor, Tensor) and not compat.is_traced(tensor) else []
     if not calls:
         return None
-    calls[-1].may_recur |= compat.may_be_checkpointed()
+    calls[-1].note_recomputable()
     return calls[-1]

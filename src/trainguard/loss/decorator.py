@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import compat, tree
@@ -20,7 +19,7 @@ from ..incidents.record import GuardError, UsageError
 from ..model.batchnorm import largest_values, statistics_are_finite
 from ..model.state import ModelState
 from ..randomness import RandomState
-from ..step.accumulation import GradientMark, MicroBatch, next_order
+from ..step.accumulation import MicroBatch, next_order
 from ..step.backward import Attachments
 from ..tracker import CallBatch, certain_utterances
 from . import call as calls
@@ -77,7 +76,6 @@ class _Run:
     # The tensors of its batches, and how often they had been written to before the call.
     tensors: Sequence[Tensor]
     writes: int
-    gradients: GradientMark
     attached: Attachments
     # It is kept only if the call may be retried.
     model_state: ModelState | None
@@ -113,10 +111,9 @@ class _GuardedLoss:
         context = CallContext(
             reporter, guard.batches, self._names, batches, inputs.training, inputs.has_model
         )
-        located = inputs.tensors
         saved = self._save(context, inputs)
         before = self._models.statistics.before_forward()
-        tensors = [tensor for _, tensor in located]
+        tensors = [tensor for _, tensor in inputs.tensors]
         retries = recovery.will_retry(self._policy)
         return _Run(
             inputs,
@@ -126,7 +123,6 @@ class _GuardedLoss:
             inputs.dummy,
             tensors,
             sum(map(compat.write_count, tensors)),
-            self._steps.probes.mark(),
             Attachments(),
             ModelState([*self._models, *saved.modules()]) if retries else None,
         )
@@ -140,15 +136,13 @@ class _GuardedLoss:
         random_state = RandomState.capture() if retries or (policy.sync and looks_back) else None
         # A function that is given the model's outputs cannot run the model again.
         given_graph = any(tensor.grad_fn is not None for _, tensor in inputs.tensors)
-        if given_graph:
-            arguments = without_graph(arguments, inputs.tensors)
+        clones = retries or (random_state is not None and self._mutates is not False)
+        kept = Arguments((), {}) if given_graph else arguments
         with self._reporter.log.survives("keep a copy of a batch"):
-            clones = retries or (random_state is not None and self._mutates is not False)
-            arguments = with_batches_copied(
-                arguments, context.batches, tree.clone if clones else tree.copy
-            )
+            kept = without_graph(arguments, inputs.tensors) if given_graph else arguments
+            kept = with_batches_copied(kept, context.batches, tree.clone if clones else tree.copy)
         function = None if given_graph or closes_over_graph(self._function) else self._function
-        return SavedCall(context, function, arguments, self._guard.rerunner, random_state)
+        return SavedCall(context, function, kept, self._guard.rerunner, random_state)
 
     def enter(self, run: _Run) -> None:
         self._models.enter_loss(run.saved.batches, run.saved.dump)
@@ -201,7 +195,7 @@ class _GuardedLoss:
                 f"trainguard finds no loss in the {type(result).__name__} that the function "
                 'returns. Return a tensor, a tuple that holds it, or a mapping with a "loss".',
             )
-        ran_backward = run.stepped or _has_new_gradients(run.gradients)
+        ran_backward = run.stepped or run.call.ran_backward
         trains = any(loss.requires_grad for _, loss in losses)
         training = ran_backward or (trains and run.inputs.may_train)
         if run.tensors:
@@ -231,7 +225,7 @@ class _GuardedLoss:
         return result
 
     def _keep(self, saved: SavedCall, batch: CallBatch) -> None:
-        if batch.path is not None:
+        if batch.path is not None and saved.function is not None:
             checked = Checked(saved.arguments.get(batch.path), batch.utterances)
             self._guard.last_good.keep(self._function, batch.path, checked)
 
@@ -245,7 +239,3 @@ def _so_far(run: _Run) -> MicroBatch:
 
 def _from_loader(saved: SavedCall) -> bool:
     return any(batch.info.source is not None for batch in saved.batches)
-
-
-def _has_new_gradients(before: GradientMark) -> bool:
-    return torch.is_grad_enabled() and bool(before.present()) and before.has_changed()

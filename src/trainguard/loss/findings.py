@@ -16,7 +16,8 @@ from ..incidents.findings import (
     ids_of,
 )
 from ..incidents.text import some
-from ..tracker import CallBatch, candidate_ids, certain_utterances
+from ..policy import as_unavoidable
+from ..tracker import BatchInfo, CallBatch, candidate_ids, certain_utterances
 from . import order
 from .call import CallContext, Purpose, RowLosses, places_of
 from .naming import LossRows
@@ -137,6 +138,13 @@ def bad_loss(
             "batch": candidate_ids(context.batches),
         },
     )
+
+
+def lost_with(skipped: BatchInfo, how: str, fix: str = "") -> list[Finding]:
+    """For a good batch that cannot train without a skipped one."""
+    found = f"this batch {how} {skipped.name}, which was skipped."
+    code = skipped.skipped_for or "non-finite-loss"
+    return as_unavoidable(Finding(code, found, "skipped", fix=fix))
 
 
 def affected(

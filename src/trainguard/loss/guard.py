@@ -26,6 +26,7 @@ from ..step.guard import StepGuard
 from ..step.optimizers import Optimizers
 from ..tracker import BatchInfo
 from . import call as calls
+from . import findings
 from .call import CallContext, LossCall, Purpose
 from .decision import Decision, LossNumbers, decide_loss
 from .report import CallReport
@@ -97,8 +98,10 @@ class LossGuard:
             on_backward()
             if not returned.stepped:
                 self.steps.add(micro_batch)
-        elif any(loss.requires_grad for loss in losses):
-            self.steps.keep_for_step(None if returned.dummy or not self._policy.sync else saved)
+        if any(loss.requires_grad for loss in losses):
+            self.steps.keep_for_step(
+                saved if self._policy.sync and not (returned.dummy or returned.stepped) else None
+            )
             late = self._skip_if_it_trains(found) if not returned.training else []
             if late:
                 decision, micro_batch = _SKIP, micro_batch._replace(grad_masked=True)
@@ -224,14 +227,8 @@ class LossGuard:
         bad = [info for info, is_bad in batches if is_bad]
         good = [info for info, is_bad in batches if not is_bad and info.lost < info.size]
         if bad and good:
-            finding = Finding(
-                "non-finite-loss",
-                f"this batch's loss was added to that of {bad[0].name}, which was skipped.",
-                "skipped",
-                action="skipped",
-                fix="Call backward on each loss by itself, and only the bad one is lost.",
-            )
-            self.reporter.record(good, [finding])
+            fix = "Call backward on each loss by itself, and only the bad one is lost."
+            self.reporter.record(good, findings.lost_with(bad[0], "had its loss added to", fix))
 
 
 def _split(values: list[Values]) -> tuple[LossNumbers, Values, list[Values]]:

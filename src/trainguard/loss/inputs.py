@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from .. import compat, tree
 from ..batch.expected import ExpectedShape
 from ..batch.guard import NOTHING, Options
-from ..incidents.findings import Finding
+from ..incidents.record import UsageError
 from ..tracker import CallBatch
+from . import findings
 from .arguments import Arguments, Signature
 from .finder import BatchFinder, Found
 from .guard import LossGuard
@@ -70,10 +71,7 @@ class CallInputs:
         # A validation loop may forget `no_grad`, but hardly `eval`.
         may_train = (in_training or self._trains_in_eval_mode) if declared is None else declared
         training = may_train and (declared or torch.is_grad_enabled())
-        located = arguments.tensors(named, self._tracker.handouts.batch_types)
-        found = self._finder.find(arguments, located, named, training)
-        if not found:
-            found = [Found(CallBatch(self._tracker.open(1, training), ()))]
+        located, found = self._find(arguments, named, training)
         loaded = [each.batch.info for each in found if each.batch.info.source is not None]
         if loaded and declared is None:
             may_train = any(self._tracker.may_train(info, in_training) for info in loaded)
@@ -100,6 +98,19 @@ class CallInputs:
         return Prepared(
             arguments, tuple(batches), located, training, may_train, bool(models), dummy, requested
         )
+
+    def _find(
+        self, arguments: Arguments, named: tree.Path | None, training: bool
+    ) -> tuple[list[tuple[tree.Path, Tensor]], list[Found]]:
+        located, found = [], []
+        try:
+            located = arguments.tensors(named, self._tracker.handouts.batch_types)
+            found = self._finder.find(arguments, located, named, training)
+        except UsageError:
+            raise
+        except Exception as error:
+            self._reporter.log.trouble("find the batch among the arguments", error)
+        return located, found or [Found(CallBatch(self._tracker.open(1, training), ()))]
 
     def _check(
         self,
@@ -130,8 +141,8 @@ class CallInputs:
         return repaired, batch._replace(utterances=checked.utterances), False
 
     def _report_bystanders(self, batches: Sequence[CallBatch]) -> None:
-        others = [batch.info for batch in batches if batch.info.lost < batch.info.size]
-        if others:
-            found = "this batch shares its loss with one of which nothing is left."
-            finding = Finding("non-finite-loss", found, "skipped", action="skipped", fix="")
-            self._reporter.report(others, [finding])
+        infos = [batch.info for batch in batches]
+        others = [info for info in infos if info.lost < info.size]
+        lost = next((info for info in infos if info.skipped_for), None)
+        if others and lost is not None:
+            self._reporter.record(others, findings.lost_with(lost, "shares its loss call with"))

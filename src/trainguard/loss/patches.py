@@ -15,6 +15,7 @@ from ..incidents.log import logger
 # Each pair is a library's module that must be imported already, and the back end for it.
 _BACK_ENDS = (
     ("torch", "torch_ctc"),
+    ("torch", "torch_backward"),
     ("torchaudio.transforms", "torchaudio_rnnt"),
     ("k2", "k2_ctc"),
     ("k2", "k2_rnnt"),

@@ -16,7 +16,7 @@ from ..failures import is_fatal
 from ..incidents.findings import Finding, ids_of
 from ..incidents.text import some
 from ..model.state import ModelState
-from ..policy import Policy
+from ..policy import Policy, as_skipped, as_unavoidable
 from ..tracker import certain_utterances
 from .call import LossCall, standing_in
 from .saved import SavedCall
@@ -76,7 +76,7 @@ class Retry:
         if done is None and training and last_good:
             done = self._attempt(last_good.take())
             if done is not None:
-                self._report(replace(finding, action="skipped"))
+                self._report(as_skipped([finding]))
                 return done._replace(dummy=True)
         if done is None:
             self._rewind()
@@ -102,22 +102,21 @@ class Retry:
         if done is not None:
             culprits = tuple(view.utterances[index] for index in bad)
             cause = f" It is caused by {some(ids_of(culprits))}." if ids_of(culprits) else ""
-            self._report(
-                replace(
-                    finding,
-                    found=finding.found + cause,
-                    action="dropped" if bad else "repaired",
-                    wording={"dropped": "Dropped what causes it.", "repaired": "It did not recur."},
-                    named=culprits,
-                    culprits=culprits,
-                    drops=culprits,
-                    rows=tuple(bad),
-                )
+            finding = replace(
+                finding,
+                found=finding.found + cause,
+                remedy="dropped" if bad else "repaired",
+                wording={"dropped": "Dropped what causes it.", "repaired": "It did not recur."},
+                named=culprits,
+                culprits=culprits,
+                drops=culprits,
+                rows=tuple(bad),
             )
+            self._report(as_unavoidable(finding))
         return done
 
-    def _report(self, finding: Finding) -> None:
-        self._reporter.report([self._saved.batches[0].info], [finding], self._saved.dump)
+    def _report(self, findings: list[Finding]) -> None:
+        self._reporter.report([self._saved.batches[0].info], findings, self._saved.dump)
 
     def _attempt(self, checked: Checked, reports: bool = False) -> Recovered | None:
         self._rewind()

@@ -67,41 +67,33 @@ class Accumulated(NamedTuple):
 
 
 class GradientMark(NamedTuple):
-    """The state of a few gradients at one moment."""
+    """A few parameters, each with its gradient and that gradient's write count at one moment."""
 
-    gradients: list[tuple[weakref.ref[Tensor], weakref.ref[Tensor] | None, int]]
+    states: list[tuple[weakref.ref[Tensor], weakref.ref[Tensor], int]]
 
-    def has_changed(self) -> bool:
-        for parameter, then, writes in self.gradients:
-            now: Tensor | None = getattr(parameter(), "grad", None)
-            if now is None or then is None:
-                if (now is None) != (then is None):
-                    return True
-            elif compat.write_count(now) != writes or then() is not now:
-                return True
-        return False
-
-    def present(self) -> list[Tensor]:
-        gradients = (getattr(parameter(), "grad", None) for parameter, _, _ in self.gradients)
+    def gradients(self) -> list[Tensor]:
+        """Those that the parameters have now."""
+        gradients = (getattr(parameter(), "grad", None) for parameter, _, _ in self.states)
         return [gradient for gradient in gradients if gradient is not None]
+
+    def is_unchanged(self) -> bool:
+        now = [(id(each), compat.write_count(each)) for each in self.gradients()]
+        return bool(now) and now == [(id(then()), writes) for _, then, writes in self.states]
 
 
 class GradientProbes:
-    """Watches a few parameters, to notice a `zero_grad` or a backward pass that no hook sees."""
+    """Watches a few parameters, to notice a `zero_grad` that no hook sees."""
 
     def __init__(self, parameters: Callable[[], Iterable[Tensor]]) -> None:
         self._parameters = parameters
-        self._probes: list[weakref.ref[Tensor]] = []
+        self._mark = GradientMark([])
 
-    def mark(self, after_backward: bool = False) -> GradientMark:
-        probes = [probe for reference in self._probes if (probe := reference()) is not None]
-        if not probes or (after_backward and all(probe.grad is None for probe in probes)):
-            trainable = [each for each in self._parameters() if each.requires_grad]
-            found = [each for each in trainable if each.grad is not None] or trainable
+    def mark(self) -> GradientMark:
+        probes = [probe for each, _, _ in self._mark.states if (probe := each()) is not None]
+        if all(probe.grad is None for probe in probes):
+            found = [each for each in self._parameters() if each.grad is not None]
             probes = [found[0], found[len(found) // 2], found[-1]] if found else []
-            self._probes = list(map(weakref.ref, probes))
-        return GradientMark([(weakref.ref(probe), *_state(probe.grad)) for probe in probes])
-
-
-def _state(gradient: Tensor | None) -> tuple[weakref.ref[Tensor] | None, int]:
-    return (None, 0) if gradient is None else (weakref.ref(gradient), compat.write_count(gradient))
+        pairs = ((probe, gradient) for probe in probes if (gradient := probe.grad) is not None)
+        states = [(weakref.ref(p), weakref.ref(g), compat.write_count(g)) for p, g in pairs]
+        self._mark = GradientMark(states)
+        return self._mark

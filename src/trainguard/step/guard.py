@@ -53,7 +53,7 @@ class StepGuard:
         self._reporter, self._policy, self._tracker = reporter, reporter.policy, reporter.tracker
         self._models, self._queue = models, queue
         self.passes = BackwardPasses()
-        self.probes = GradientProbes(parameters)
+        self._probes = GradientProbes(parameters)
         self._accumulated: Accumulated | None = None
         # The gradients as the last backward pass left them.
         self._mark: GradientMark | None = None
@@ -108,13 +108,13 @@ class StepGuard:
             gradients.release()
 
     def _mark_gradients(self) -> None:
-        self._mark = self.probes.mark(after_backward=True)
+        self._mark = self._probes.mark()
 
     def _were_cleared(self, mark: GradientMark) -> bool:
         """GradScaler or the user may skip a step, and clear the gradients unseen."""
-        if mark.present() and not mark.has_changed():
+        if mark.is_unchanged():
             return False
-        left = [each for each in mark.present() if type(each) is Tensor and not each.is_sparse]
+        left = [each for each in mark.gradients() if type(each) is Tensor and not each.is_sparse]
         # Clipping changes gradients too, and only their values tell it from `zero_grad`.
         if not left or not self._policy.sync:
             return True
@@ -206,7 +206,7 @@ class StepGuard:
         findings: list[Finding] = []
         if not is_sound(sum(squares.tolist())) and not policy.ignores("non-finite-grad"):
             # A bad loss whose gradients could not be masked in time is on record already.
-            if all(b.lost >= b.size and "non-finite-loss" in b.reported for b in step.batches):
+            if all(info.skipped_for == "non-finite-loss" for info in step.batches):
                 return []
             findings = self._explained(step, self._bad_gradients(step, squares), may_rerun)
             if policy.intervenes("non-finite-grad"):
