@@ -16,6 +16,7 @@ from trainguard import GuardError, Layout, Limits, quarantined
 
 from ..helpers import NAN, batch_of, quarantine, same, seen, with_fault
 from ..speech import RATE, dataset_of, make_cut, make_cuts, texts_of
+from ..tools.commands import command
 
 
 def corpus(folder, count=8):
@@ -176,8 +177,9 @@ def test_a_cut_that_loads_later_leaves_it(make_guard, tmp_path, monkeypatch, bef
     (tmp_path / "away").rename(tmp_path / "cut1.wav")
     assert not visit(second) and not visit(second)
     assert sum("loads now" in incident.message for incident in second.incidents) == 1
+    assert "The worst recordings" not in command("report", run).output
     (tmp_path / "cut1.wav").unlink()
-    assert visit(second)
+    assert visit(second) and "The worst recordings" in command("report", run).output
 
 
 def test_loading_does_not_clear_another_fault(make_guard, tmp_path):

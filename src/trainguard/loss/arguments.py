@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -55,6 +55,9 @@ class Signature:
     def __init__(self, function: Callable[..., Any], batch: str | None) -> None:
         self._batch = batch or "batch"
         self._signature = None
+        # A loop calls its function in one way, so the paths of the last call are kept.
+        self._form: object = None
+        self._paths: dict[str, tree.Path] = {}
         with suppress(TypeError, ValueError):
             target = function.forward if isinstance(function, nn.Module) else function
             self._signature = inspect.signature(target)
@@ -69,17 +72,19 @@ class Signature:
 
     def read(self, arguments: Arguments) -> tuple[tree.Path | None, bool | None]:
         """The path of the batch argument, and the value of an `is_training` argument."""
-        paths: dict[str, Any] = {}
-        if self._signature is not None and arguments.args:
-            # A wrong call is left for Python to reject, with its usual message.
-            with suppress(TypeError):
-                places = ([0, position] for position in range(len(arguments.args)))
-                paths = self._signature.bind_partial(*places).arguments
-        paths.update((name, [1, name]) for name in arguments.kwargs)
-        batch, flag = (paths.get(name) for name in (self._batch, "is_training"))
-        # The places that `*args` collects come as a tuple, and are no single argument.
-        declared = arguments.get(tuple(flag)) if isinstance(flag, list) else None
-        return (
-            tuple(batch) if isinstance(batch, list) else None,
-            declared if isinstance(declared, bool) else None,
-        )
+        form = len(arguments.args), tuple(arguments.kwargs)
+        if self._form != form:
+            self._form, self._paths = form, self._bind(*form)
+        flag = self._paths.get("is_training")
+        declared = None if flag is None else arguments.get(flag)
+        return self._paths.get(self._batch), declared if isinstance(declared, bool) else None
+
+    def _bind(self, count: int, keywords: tuple[str, ...]) -> dict[str, tree.Path]:
+        positions: Mapping[str, Any] = {}
+        # A wrong call is left for Python to reject, with its usual message.
+        with suppress(TypeError):
+            if self._signature is not None:
+                positions = self._signature.bind_partial(*range(count)).arguments
+        # The positions that `*args` collects come as a tuple, and are no single argument.
+        paths = {name: (0, at) for name, at in positions.items() if isinstance(at, int)}
+        return {**paths, **{name: (1, name) for name in keywords}}

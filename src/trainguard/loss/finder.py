@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .. import tree
 from ..batch.expected import ExpectedShape
-from ..batch.guard import BatchGuard, with_utterances
+from ..batch.guard import BatchGuard, off_host, with_utterances
 from ..batch.view import BatchView
 from ..handouts import Handout
 from ..incidents.findings import Utterance
@@ -130,15 +130,16 @@ class BatchFinder:
     ) -> list[Found]:
         """The batch argument is in no known layout, or is on a device and cannot be read."""
         node = arguments.get(path)
-        readable = self._batches is not None and self._batches.may_read(node)
+        on_host = not off_host(node)
         if not guessed:
+            readable = self._batches is not None and self._batches.may_read(node)
             if self._batches is not None and readable:
                 # A `Layout` that does not fit raises here, since no loader has read this batch.
                 self._batches.read(node, self.expected(path))
             return [Found(CallBatch(self._tracker.open(1, training), (), path), readable)]
         if len(guessed) > 1:
             return list(map(Found, guessed))
-        return [Found(guessed[0]._replace(path=path), readable and not guessed[0].utterances)]
+        return [Found(guessed[0]._replace(path=path), on_host and not guessed[0].utterances)]
 
     def _rebuilt(
         self,
@@ -151,6 +152,9 @@ class BatchFinder:
     ) -> Found | None:
         """A batch in a known layout that is no loader's own object. It may be a copy of one."""
         node, view = arguments.get(path), None
+        if off_host(node) and self._was_only_moved(node, training):
+            # Reading it would wait for the device, and the loader has checked it on the host.
+            return None
         if self._batches is not None and self._batches.may_read(node, warn=is_named):
             with suppress(UsageError):
                 view = self._batches.read(node, self.expected(path))
@@ -175,6 +179,10 @@ class BatchFinder:
                 batch = batch._replace(rivals=())
         batch = batch._replace(path=path, in_order=True)
         return Found(batch, True, with_utterances(view, batch.utterances))
+
+    def _was_only_moved(self, node: Any, training: bool) -> bool:
+        shapes = [tensor.shape for _, tensor in tree.find_tensors(node)]
+        return any(each.shapes == shapes for each in self._candidates(training))
 
     def _carried_over(
         self, batch: CallBatch, rows: Sequence[Utterance], key: Callable[[Utterance], Any] | None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -74,7 +74,7 @@ def explain_rows(
     """
     losses, targets, lengths = values[:3]
     had = [int(n) for n in values[3].tolist()] if known_frames is None else known_frames
-    tokens_of = cache(partial(_tokens, targets, lengths))
+    tokens_of = partial(_tokens, targets, lengths)
     used = targets[np.arange(targets.shape[1]) < lengths[:, None]] if targets.ndim == 2 else targets
     seen = set(used.tolist())
     plain = not seen or (min(seen) >= 0 and max(seen) < vocabulary and blank not in seen)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,8 +56,11 @@ def _ctc_loss(
     raw = original(alias, safe, at_least_one, target_lengths, blank, _NONE, False)
 
     lengths = _as_vector(target_lengths, raw)
-    frames = cache(partial(_as_vector, input_lengths, lengths))
-    too_short = cache(lambda: _too_short(safe, frames(), lengths))
+    frames = partial(_as_vector, input_lengths, lengths)
+
+    def too_short() -> Tensor:
+        return _too_short(safe, frames(), lengths)
+
     if not has_frames:
         raw = raw.masked_fill(frames() <= 0, 0)
     if not has_frames or not raw.is_cpu:

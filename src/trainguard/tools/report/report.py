@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...incidents import journal
 from ...incidents.codes import CODES
+from ...incidents.quarantine import Quarantine
 from ...incidents.record import Incident
 from ...incidents.text import count, some
 from ..terminal import say, show_table
@@ -55,13 +56,15 @@ class Report:
         self.run_dir = run_dir
         self.warnings: list[str] = []
         self.ranks: set[int] = set()
-        self.quarantined: set[str] = set()
         # For each dump, the fix for each of its codes.
         self.dumps: dict[str, dict[str, str]] = {}
         self._causes: dict[str, Cause] = {}
         self._recordings: dict[str, Recording] = {}
-        for incident in journal.read(run_dir, self.warnings.append):
+        quarantine = Quarantine()
+        for time, incident in journal.read_with_times(run_dir, self.warnings.append):
             self._add(incident)
+            quarantine.add(time, incident)
+        self.quarantined = quarantine.ids()
 
     def _add(self, incident: Incident) -> None:
         code, details = incident.code, incident.details
@@ -72,7 +75,6 @@ class Report:
         cause.lost += details.get("lost", 0)
         self.ranks.add(incident.rank)
         at_fault = set(details.get("quarantine", ()))
-        self.quarantined |= at_fault
         for cut in (cut for cut in incident.ids if cut in at_fault):
             name = details.get("recordings", {}).get(cut, cut)
             recording = self._recordings.setdefault(name, Recording(name))
@@ -87,7 +89,8 @@ class Report:
 
     @property
     def worst(self) -> list[Recording]:
-        return sorted(self._recordings.values(), key=lambda r: (-r.incidents, r.name))[:_WORST]
+        at_fault = (r for r in self._recordings.values() if self.quarantined.intersection(r.cuts))
+        return sorted(at_fault, key=lambda r: (-r.incidents, r.name))[:_WORST]
 
     @property
     def incidents(self) -> int:
