@@ -4,6 +4,7 @@ python -m benchmarks.overhead [--device cuda] [--seconds 60] [--json FILE]
 """
 
 import argparse
+import contextlib
 import json
 import platform
 import random
@@ -89,6 +90,8 @@ def measure(size, device, seconds, fewest_rounds):
         draws = random.Random(0)
         medians = [statistics.median(draws.choices(ratios, k=len(ratios))) for _ in range(1000)]
         low, *_, high = statistics.quantiles(medians, n=40)
+        # A guard does more work after another variant has run its model, so it gets a step first.
+        counted(variant, contextlib.nullcontext())
         with OpCounter() as counter:
             peak = peak_bytes(variant, device)
         rows[variant.name] = {

@@ -367,3 +367,29 @@ def test_a_configuration_among_the_arguments_is_not_searched(guard):
 
     function = guard.loss(lambda config, model, batch: plain_loss(model, batch))
     assert function(Configuration(), steady_net(), named("a")).isfinite()
+
+
+@pytest.mark.parametrize("frames", [(24, 20, 16), (40, 38, 14)])
+def test_a_second_batch_that_the_guard_cannot_see_is_not_taken_for_the_first(guard, frames):
+    def loss(model, batch):
+        return plain_loss(model, batch) + plain_loss(model, named("hidden", frames, long=1))
+
+    train([named("a")], guard, loss=loss)
+    assert seen(guard) == [("unalignable", "dropped")]
+
+
+def test_losses_at_two_frame_rates_both_name_their_rows(guard):
+    def loss(model, batch):
+        inputs, texts, frames = parts(batch)
+        slower = ctc(model(inputs)[:, ::2], texts, (frames + 1) // 2, tokenize=pieces)
+        return plain_loss(model, batch) + slower
+
+    train([named("a", long=1)], guard, loss=loss)
+    assert seen(guard) == [("unalignable", "dropped", "a1")]
+
+
+def test_a_teachers_outputs_beside_the_batch_are_not_checked_as_inputs(make_guard):
+    scores = torch.zeros(3, 12, 8).index_fill(2, torch.tensor([3]), -float("inf"))
+    teacher = scores, torch.tensor([12, 10, 8]), torch.ones(3, 2).long(), torch.full((3,), 2)
+    function = make_guard("strict").loss(lambda m, batch, teacher: plain_loss(m, batch))
+    assert function(steady_net(), named("a"), teacher).isfinite()

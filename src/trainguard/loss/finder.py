@@ -163,8 +163,9 @@ class BatchFinder:
         candidates = self._handouts.owners(tensors) or self._candidates(training)
         candidates = [each for each in candidates if not _other_labels(each, view)]
         alike, key = _by_content(candidates, view.utterances)
-        # Without gradients, a tuple of the model's outputs looks like a batch of its inputs.
-        if not (alike or is_named or torch.is_grad_enabled()) and isinstance(node, (tuple, list)):
+        # A tuple of a model's outputs, if it has no gradient, looks like a batch of inputs.
+        may_be_outputs = isinstance(node, (tuple, list)) and not (alike or is_named)
+        if may_be_outputs and not torch.is_grad_enabled():
             return None
         known = [each.batch.info for each in found]
         unused = [h for h in alike or candidates if h.info not in known and not h.used_by]
@@ -178,7 +179,8 @@ class BatchFinder:
                 # Its own ids name its rows, whichever of the candidates it is.
                 batch = batch._replace(rivals=())
         batch = batch._replace(path=path, in_order=True)
-        return Found(batch, True, with_utterances(view, batch.utterances))
+        checks = not (may_be_outputs and found)
+        return Found(batch, checks, with_utterances(view, batch.utterances))
 
     def _was_only_moved(self, node: Any, training: bool) -> bool:
         shapes = [tensor.shape for _, tensor in tree.find_tensors(node)]

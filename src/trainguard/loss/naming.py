@@ -76,6 +76,10 @@ class _Pairing:
             self.judge_swap(a, b) < 0 for a, b in zip(ranked[: len(ranked) // 2], ranked[::-1])
         )
 
+    def could_be_the_targets(self) -> bool:
+        pairs = zip((each.transcript for each in self.utterances), self.tokens)
+        return all(text is None or order.could_be_tokens_of(text, tokens) for text, tokens in pairs)
+
     def fits_reordered(self, favourite: _Pairing) -> bool:
         """Whether other utterances than the favourite's could, in some order, be these rows."""
         if set(map(id, self.utterances)) == set(map(id, favourite.utterances)):
@@ -104,7 +108,9 @@ class RowNames:
         self._examined = 0
         self._seen_reordered = False
         self._seen_unsorted = False
+        # Both describe the latest call.
         self._inputs_in_place = False
+        self._losses_differ = False
 
     @property
     def is_learning(self) -> bool:
@@ -116,6 +122,8 @@ class RowNames:
         """`inputs_moved` says whether the model got the rows in another order, if that is known."""
         self._seen_reordered |= bool(inputs_moved)
         self._inputs_in_place = inputs_moved is False
+        faulty = len(losses) > 1 and any(rows.faults or rows.with_nan for rows in losses)
+        self._losses_differ = faulty and len(set(map(_contents, losses))) > 1
         if not self.is_learning:
             return
         self._examined += 1
@@ -133,8 +141,11 @@ class RowNames:
         if any(batch.rivals for batch in batches):
             return {}
         pairings = _pairings(rows, _orders_of([batch.utterances for batch in batches]))
-        if len(pairings) > 1 or len(batches) > 1:
+        if len(pairings) > 1 or len(batches) > 1 or self._losses_differ:
             pairings = _best(pairings)
+        if self._losses_differ:
+            # One of the losses may be for data that the guard cannot see, such as a second batch.
+            pairings = [pairing for pairing in pairings if pairing.could_be_the_targets()]
         answers = [self._proven(pairing, wanted) for pairing in pairings]
         return {
             row: utterance
@@ -180,6 +191,11 @@ def settle(batch: CallBatch, losses: Sequence[LossRows]) -> CallBatch:
                 utterances = batch.utterances if same else info.utterances
                 return batch._replace(info=info, utterances=utterances, rivals=())
     return batch
+
+
+def _contents(rows: LossRows) -> tuple[object, ...]:
+    tokens = map(tuple, rows.tokens()) if rows.tokens else ()
+    return tuple(sorted(rows.frames)), tuple(sorted(tokens))
 
 
 def _orders_of(batches: list[tuple[Utterance, ...]]) -> list[tuple[Utterance, ...]]:
