@@ -4,7 +4,17 @@ import pytest
 import torch
 from torch import nn
 
-from .helpers import INF, batch_of, batches, compute_loss, random_states, same, state, train
+from .helpers import (
+    INF,
+    TORCH_2,
+    batch_of,
+    batches,
+    compute_loss,
+    random_states,
+    same,
+    state,
+    train,
+)
 from .loops import steady_net
 
 
@@ -19,6 +29,8 @@ def with_minus_inf_parameter():
 
 
 def float16_weights():
+    if not TORCH_2:
+        pytest.skip("torch 1.13 has no float16 Adam on the CPU")
     torch.manual_seed(0)
     model = nn.ParameterList([nn.Parameter(torch.randn(6).half())])
     optimizer = torch.optim.Adam(model.parameters(), 0.01, eps=1e-3)
