@@ -120,7 +120,7 @@ def trace_supervisions(
         pairs = [(track, each) for track in speech_tracks(cut) for each in track.supervisions]
         track, supervision = pairs[met[row]] if met[row] < len(pairs) else (cut, None)
         met[row] += 1
-        name = by_prefix(by_track, track.id) if len(by_track) else None
+        name = by_prefix(by_track, track.id)
         if name is None and supervision is not None:
             name = by_prefix(by_supervision(), supervision.id)
         if name is None and (whole := by_prefix(by_cut, cut.id)) is not None:
