@@ -12,11 +12,13 @@ from ... import tree
 from ...incidents.findings import CutTraces, Utterance
 from ..view import Mix
 
-# What lhotse's samplers add to a cut that they hand to a second rank.
-_DUPLICATE = re.compile(r"_dup\d+")
 REPEAT = re.compile(r"_repeat\d+")
 # What `repeat` and lhotse's transforms of the audio add to an id.
-_SUFFIX = re.compile(r"_((repeat|it|sp|tp|vp|rs|ln|cl|lowpassed)-?[\d.]+|rvb|wpe)$")
+_ADDED = r"_((repeat|it|sp|tp|vp|rs|ln|cl|lowpassed)-?[\d.]+|rvb|wpe)"
+_SUFFIX = re.compile(rf"{_ADDED}$")
+# What lhotse's samplers add to a cut that they hand to a second rank. Only lhotse's own suffixes
+# can follow it, so anywhere else it is part of the manifest's id.
+_DUPLICATE = re.compile(rf"_dup\d+(?=(_dup\d+|{_ADDED})*$)")
 _RANDOM_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
