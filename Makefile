@@ -2,19 +2,33 @@ PYTHON ?= python3
 # PyPI's k2 is built for torch 1.13.1, and that needs an old Python.
 PYTHON39 ?= $(firstword $(wildcard $(shell pyenv root 2>/dev/null)/versions/3.9.*/bin/python) python3.9)
 K2 = k2==1.23.4 torch==1.13.1 torchaudio==0.13.1 lhotse==1.31.1 "numpy<2"
+PYTHON312 ?= $(firstword $(wildcard $(shell pyenv root 2>/dev/null)/versions/3.12.*/bin/python) python3.12)
+TORCH24 = torch==2.4.1 torchaudio==2.4.1 lhotse==1.31.1 "numpy<2"
 BIN = .venv/bin
 WORKERS ?= 2
+PYTEST = pytest -q -n $(WORKERS) --dist loadgroup
 
-.PHONY: demo test test-k2 test-package lint bench soak
+.PHONY: demo test test-sim test-gpu test-k2 test-torch24 test-package lint bench soak
 
 demo: .venv/demo.stamp
 	$(BIN)/trainguard demo
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -q -n $(WORKERS)
+	$(BIN)/$(PYTEST)
+
+test-sim: .venv/dev.stamp
+	$(BIN)/$(PYTEST) --device sim
+
+# It installs nothing, so that it checks the very environment in which you train.
+test-gpu:
+	$(PYTHON) -m pytest -q --device cuda
+	PYTHONPATH=src $(PYTHON) -m benchmarks.overhead --device cuda --sizes standard tiny --seconds 30
+
+test-torch24: .venv-torch24/test.stamp
+	.venv-torch24/bin/$(PYTEST)
 
 test-k2: .venv-k2/test.stamp
-	.venv-k2/bin/pytest -q -n $(WORKERS) --require-k2
+	.venv-k2/bin/$(PYTEST) --require-k2
 
 test-package: .venv/dev.stamp
 	PYTHON=$(PYTHON) bash .ci/package
@@ -30,7 +44,7 @@ bench: .venv/demo.stamp
 	$(BIN)/python -m benchmarks.plot build/overhead.json build/catch.json build/performance.png
 
 soak: .venv/dev.stamp
-	$(BIN)/pytest -q -n $(WORKERS) tests/test_oracle.py --draws 5000 --timeout 3000
+	$(BIN)/$(PYTEST) tests/test_oracle.py --draws 5000 --timeout 3000
 	$(BIN)/python -m benchmarks.soak
 
 $(BIN)/python:
@@ -45,4 +59,10 @@ $(BIN)/python:
 	$(PYTHON39) -m venv .venv-k2 || { echo "Needs Python 3.9: make test-k2 PYTHON39=/path/to/python3.9"; exit 1; }
 	.venv-k2/bin/pip install --quiet --upgrade pip
 	.venv-k2/bin/pip install --quiet $(K2) onnx onnxruntime --editable ".[scan,demo,test]"
+	touch $@
+
+.venv-torch24/test.stamp: pyproject.toml Makefile
+	$(PYTHON312) -m venv .venv-torch24 || { echo "Needs Python 3.12: make test-torch24 PYTHON312=/path/to/python3.12"; exit 1; }
+	.venv-torch24/bin/pip install --quiet --upgrade pip
+	.venv-torch24/bin/pip install --quiet $(TORCH24) onnx onnxruntime --editable ".[scan,demo,test,lightning]"
 	touch $@

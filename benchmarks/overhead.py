@@ -1,10 +1,11 @@
-"""What each kind of check costs on a clean step. Needs only torch and torchaudio.
+"""What each kind of check costs on a clean step. On a GPU it needs only torch and torchaudio.
 
 python -m benchmarks.overhead [--device cuda] [--seconds 60] [--json FILE]
 """
 
 import argparse
 import contextlib
+import importlib
 import json
 import platform
 import random
@@ -17,7 +18,7 @@ import torch
 
 import trainguard
 
-from .counting import CudaReadCounter, MemoryMeter, OpCounter, ReadCounter
+from .counting import MemoryMeter, OpCounter, ReadCounter
 from .workload import VARIANTS, Size, Variant, Workload
 
 SIZES = {"standard": Size(width=144, rows=8, frames=200), "tiny": Size(width=16, rows=2, frames=64)}
@@ -56,18 +57,16 @@ def counted(variant, meter):
     return meter
 
 
-def blocking_reads(name, size, variant, device):
-    if device.type == "cuda":
-        return counted(variant, CudaReadCounter()).reads
-    if name == "detect_anomaly":
-        # It turns its own check off on the meta device, so count its scalar reads on the CPU.
-        scalars = "aten._local_scalar_dense.default"
-        small = Workload(replace(size, rows=2), "cpu")
-        plain, own = (counted(Variant(n, small), OpCounter()) for n in ("unguarded", name))
-        return own.ops[scalars] - plain.ops[scalars]
-    on_meta = Variant(name, Workload(size, "meta"))
-    counted(on_meta, ReadCounter())
-    return counted(on_meta, ReadCounter()).reads
+def blocking_reads(size, device):
+    """Without a GPU they are counted on the simulated device, once all timing is done."""
+    if device.type != "cuda":
+        importlib.import_module("tests.simulated")
+        size, device = replace(size, rows=2, frames=32), "sim"
+    workload, reads = Workload(size, device, reduction="sum"), {}
+    for variant in (Variant(name, workload) for name in VARIANTS):
+        for _ in range(2):
+            reads[variant.name] = counted(variant, ReadCounter(device)).reads
+    return reads
 
 
 def peak_bytes(variant, device):
@@ -100,7 +99,6 @@ def measure(size, device, seconds, fewest_rounds):
             "ratio": statistics.median(ratios),
             "interval": [low, high],
             "ops": counter.total,
-            "reads": blocking_reads(variant.name, size, variant, device),
             "peak": peak,
         }
         if variant.guard is not None and variant.guard.incidents:
@@ -161,7 +159,10 @@ def main():
     results = {}
     for name in options.sizes:
         results[name] = measure(SIZES[name], device, options.seconds, options.rounds)
-        show(name, SIZES[name], results[name])
+    for name, rows in results.items():
+        for variant, reads in blocking_reads(SIZES[name], device).items():
+            rows[variant]["reads"] = reads
+        show(name, SIZES[name], rows)
     if options.json:
         options.json.parent.mkdir(parents=True, exist_ok=True)
         options.json.write_text(json.dumps({"hardware": hardware, "sizes": results}))

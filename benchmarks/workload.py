@@ -53,10 +53,12 @@ def make_batch(size):
     )
 
 
-def compute_loss(model, batch, device):
+def compute_loss(model, batch, device, reduction):
     features, lengths, targets = (part.to(device, non_blocking=True) for part in batch[:3])
     log_probs = model(features, lengths)
-    return nn.functional.ctc_loss(log_probs, targets, batch[1].tolist(), batch[3].tolist())
+    return nn.functional.ctc_loss(
+        log_probs, targets, batch[1].tolist(), batch[3].tolist(), 0, reduction
+    )
 
 
 def _check_output(module, args, output):
@@ -84,7 +86,9 @@ VARIANTS = [
 class Workload:
     """All variants share one model and one Adam state, so none gains from its place in memory."""
 
-    def __init__(self, size, device, fused=False):
+    def __init__(self, size, device, fused=False, reduction="mean"):
+        """Count reads with "sum": for a mean, torch has a wait of its own that the guard saves."""
+        self.reduction = reduction
         torch.manual_seed(0)
         self.device = torch.device(device)
         self.model = Recogniser(size).to(device)
@@ -131,7 +135,7 @@ class Variant:
 
     def step(self):
         model = self.workload.model
-        loss = self._loss(model, next(self._batches), self.workload.device)
+        loss = self._loss(model, next(self._batches), self.workload.device, self.workload.reduction)
         if self.name == "isfinite(loss)":
             bool(torch.isfinite(loss))
         loss.backward()

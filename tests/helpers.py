@@ -1,6 +1,7 @@
 """A tiny CTC model, its batches, and a training loop that does not know about the guard."""
 
 import copy
+import importlib
 import os
 import random
 import signal
@@ -18,7 +19,15 @@ SHARED = ROOT.parent / "shared" / "data"
 NAN, INF = float("nan"), float("inf")
 FEATURES, VOCABULARY = 6, 8
 TORCH_2 = not torch.__version__.startswith("1.")
+VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
+# `pytest --device` sets this. Batches are made on the host, and the loss function moves them.
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+if DEVICE == "sim":
+    importlib.import_module("tests.simulated")
 needs_torch_2 = pytest.mark.skipif(not TORCH_2, reason="needs torch 2")
+on_cpu, accelerated = pytest.mark.on("cpu"), pytest.mark.on("sim", "cuda")
+on_sim = pytest.mark.on("sim")
+needs_fsdp2 = pytest.mark.skipif(VERSION < (2, 6), reason="FSDP2 is public from torch 2.6")
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="../shared/data is absent")
 
 
@@ -34,7 +43,7 @@ class Net(nn.Module):
         self.output = nn.Linear(8, VOCABULARY)
 
     def forward(self, x):
-        x = self.middle(self.embed(x[:, ::2]))
+        x = self.middle(self.embed(x[:, ::2].to(self.embed.weight.device)))
         x = self.norm(x.transpose(1, 2)).transpose(1, 2)
         return self.output(self.dropout(x)).float().log_softmax(-1)
 
@@ -53,7 +62,7 @@ def net(norm=True, middle=None):
     model = Net(norm)
     if middle is not None:
         model.middle = middle if isinstance(middle, nn.Module) else Apply(middle)
-    return model
+    return model.to(DEVICE)
 
 
 def seed(number):
@@ -108,9 +117,10 @@ def compute_loss(model, batch, **options):
     marked = {name: inputs[:, 1, 0] == mark for name, mark in MARKS.items()}
     if marked["exception"].any():
         raise KeyError("no such word")
-    inputs = inputs.masked_fill(marked["nan-loss"][:, None, None], NAN)
+    inputs = inputs.masked_fill(marked["nan-loss"][:, None, None], NAN).to(DEVICE)
     log_probs = model(inputs * 1e20 if marked["huge"].any() else inputs)
     frames = torch.div(lengths + 1, 2, rounding_mode="floor")
+    targets = targets.to(DEVICE)
     loss = nn.functional.ctc_loss(log_probs.transpose(0, 1), targets, frames, counts, **options)
     if marked["nan-grad"].any():
         loss = loss + (log_probs.sum() * 0).sqrt()
@@ -137,12 +147,14 @@ def state(*owners):
 
 
 def random_states():
-    return [random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state()]
+    own = [] if DEVICE == "cpu" else [getattr(torch, DEVICE).get_rng_state()]
+    return [random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state(), *own]
 
 
 def same(a, b):
     """Bit for bit, at any depth."""
     if isinstance(a, torch.Tensor):
+        a, b = a.cpu(), b.cpu()
         alike = a.shape == b.shape and a.dtype == b.dtype
         return alike and bool(((a == b) | ((a != a) & (b != b))).all())
     if isinstance(a, dict):
@@ -166,10 +178,11 @@ def quarantine(guard):
 
 def run_python(*arguments, timeout=200, cwd=ROOT, **environment):
     """In a process group of its own, so that a hang leaves nothing running."""
+    path = os.pathsep.join([str(ROOT), str(ROOT / "src"), *filter(None, [os.getenv("PYTHONPATH")])])
     process = subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
-        env={**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **environment},
+        env={**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

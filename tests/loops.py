@@ -5,10 +5,17 @@ import gc
 import weakref
 
 import torch
-from lhotse import MonoCut
 from torch import nn
 
-from .helpers import FEATURES, NAN, net
+from .helpers import DEVICE, FEATURES, NAN, net
+
+try:
+    from lhotse import MonoCut
+except ModuleNotFoundError:
+    # `make test-gpu` runs without lhotse, and the layout takes ids in place of cuts.
+    def MonoCut(name, *span):
+        return name
+
 
 # It needs 25 output frames, and the longest row of any batch here has 20.
 LONG = "abcdefg" * 3 + "abcd"
@@ -32,6 +39,20 @@ def named(name, frames=(24, 20, 16), long=None, nan=None, texts=None):
         "cut": [MonoCut(f"{name}{row}", 0, 1.0, 0) for row in range(len(frames))],
     }
     return {"inputs": inputs, "supervisions": supervisions}
+
+
+def lhotse_batch(lengths, width=None, rows=None, starts=None, texts=None, features=6):
+    rows = list(range(len(lengths))) if rows is None else rows
+    generator = torch.Generator().manual_seed(0)
+    return {
+        "inputs": torch.randn(max(rows) + 1, width or max(lengths), features, generator=generator),
+        "supervisions": {
+            "text": texts or [f"text {index}" for index in range(len(lengths))],
+            "sequence_idx": torch.tensor(rows, dtype=torch.int32),
+            "start_frame": torch.tensor(starts or [0] * len(lengths), dtype=torch.int32),
+            "num_frames": torch.tensor(lengths, dtype=torch.int32),
+        },
+    }
 
 
 def letters(text):
@@ -63,7 +84,7 @@ def parts(batch):
 
 def plain_loss(model, batch, **options):
     inputs, texts, frames = parts(batch)
-    return ctc(model(inputs), texts, frames, **options)
+    return ctc(model(inputs.to(DEVICE)), texts, frames, **options)
 
 
 def rows_of(batch, rows, keys=None):
@@ -77,13 +98,13 @@ def rows_of(batch, rows, keys=None):
     return {"inputs": batch["inputs"][rows], "supervisions": supervisions}
 
 
-def moved(batch):
-    """New tensors with the same values, as after a move to a GPU."""
+def moved(batch, device="cpu"):
+    """New tensors with the same values."""
     if isinstance(batch, dict):
-        return {key: moved(value) for key, value in batch.items()}
-    if isinstance(batch, tuple):
-        return tuple(map(moved, batch))
-    return batch.clone() if torch.is_tensor(batch) else batch
+        return {key: moved(value, device) for key, value in batch.items()}
+    if isinstance(batch, (tuple, list)):
+        return type(batch)(moved(each, device) for each in batch)
+    return batch.to(device, copy=True) if torch.is_tensor(batch) else batch
 
 
 def prefetch(loader, depth=1, change=lambda batch: batch):

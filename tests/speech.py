@@ -1,8 +1,7 @@
-"""Real lhotse cuts and loaders, and hand-built batches in lhotse's layout."""
+"""Real lhotse cuts and loaders."""
 
 import numpy as np
 import soundfile
-import torch
 from lhotse import CutSet, Fbank, FbankConfig, Recording, SupervisionSegment
 from lhotse.dataset import K2SpeechRecognitionDataset, OnTheFlyFeatures, SimpleCutSampler
 from torch.utils.data import DataLoader
@@ -42,17 +41,3 @@ def loader_of(cuts, max_cuts=4, dataset=None, **options):
 
 def texts_of(loader):
     return [text for batch in loader for text in batch["supervisions"]["text"]]
-
-
-def lhotse_batch(lengths, width=None, rows=None, starts=None, texts=None, features=6):
-    rows = list(range(len(lengths))) if rows is None else rows
-    generator = torch.Generator().manual_seed(0)
-    return {
-        "inputs": torch.randn(max(rows) + 1, width or max(lengths), features, generator=generator),
-        "supervisions": {
-            "text": texts or [f"text {index}" for index in range(len(lengths))],
-            "sequence_idx": torch.tensor(rows, dtype=torch.int32),
-            "start_frame": torch.tensor(starts or [0] * len(lengths), dtype=torch.int32),
-            "num_frames": torch.tensor(lengths, dtype=torch.int32),
-        },
-    }

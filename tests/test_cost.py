@@ -1,22 +1,23 @@
 """Counts only: timing is in benchmarks/."""
 
-import contextlib
 import gc
 import weakref
 
 import pytest
 import torch
 
-from benchmarks.counting import CudaReadCounter, MemoryMeter, OpCounter, ReadCounter, fused_on_meta
+from benchmarks.counting import MemoryMeter, OpCounter, ReadCounter
 from benchmarks.workload import Size, Variant, Workload
 
 from .helpers import (
+    DEVICE,
+    accelerated,
     batch_of,
     batches,
-    compute_loss,
     finite,
     needs_torch_2,
     net,
+    on_cpu,
     same,
     seen,
     state,
@@ -28,21 +29,19 @@ TINY = Size(width=8, rows=2, frames=16, layers=2)
 SYNC, ASYNC = "trainguard", "trainguard, sync=False"
 
 
-def measure(name, workload, meter, warm=contextlib.nullcontext):
+def measure(name, workload, meter):
     variant = Variant(name, workload)
     with variant.switched_on():
-        with warm():
-            variant.step(), variant.step()
+        variant.step(), variant.step()
         with meter:
             variant.step()
     return meter
 
 
-@needs_torch_2
+@accelerated
 @pytest.mark.parametrize(
-    ("name", "fused", "reads"),
+    ("name", "fused", "added"),
     [
-        ("unguarded", False, 0),
         ("isfinite(loss)", False, 1),  # The control: the counter can see a read.
         (SYNC, False, 2),
         (SYNC, True, 1),
@@ -50,43 +49,27 @@ def measure(name, workload, meter, warm=contextlib.nullcontext):
         (ASYNC, True, 0),
     ],
 )
-def test_blocking_reads(name, fused, reads):
-    with fused_on_meta():
-        assert (
-            measure(name, Workload(TINY, "meta", fused), ReadCounter(), ReadCounter).reads == reads
-        )
+def test_blocking_reads(name, fused, added):
+    # They are counted against the unguarded step, because CTC waits for the device itself.
+    workload = Workload(TINY, DEVICE, fused, "sum")
+    own = measure("unguarded", workload, ReadCounter(DEVICE)).reads
+    assert measure(name, workload, ReadCounter(DEVICE)).reads - own == added
 
 
-@needs_torch_2
+@accelerated
 @pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.cpu, bool])
 def test_the_counter_sees_every_kind_of_read(read):
-    with ReadCounter() as counter:
-        read(torch.ones(1, device="meta"))
-        torch.ones(1, device="meta").to("cpu", non_blocking=True)
+    one = torch.ones(1, device=DEVICE)
+    with ReadCounter(DEVICE) as counter:
+        read(one)
+        one.to("cpu", non_blocking=True)
     assert counter.reads == 1
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize(
-    ("name", "fused", "added"),
-    [
-        ("isfinite(loss)", False, 1),
-        (SYNC, False, 2),
-        (SYNC, True, 1),
-        (ASYNC, False, 0),
-        (ASYNC, True, 0),
-    ],
-)
-def test_blocking_reads_on_cuda(name, fused, added):
-    # Against the unguarded step, because CUDA's CTC waits for the device itself.
-    workload = Workload(TINY, "cuda", fused)
-    own = measure("unguarded", workload, CudaReadCounter()).reads
-    assert measure(name, workload, CudaReadCounter()).reads - own == added
 
 
 @needs_torch_2
 @pytest.mark.parametrize("name", [SYNC, ASYNC])
 @pytest.mark.parametrize("fused", [False, True])
+@on_cpu
 def test_added_ops_are_few_and_do_not_grow_with_depth(name, fused):
     def added(layers):
         workload = Workload(Size(8, 2, 16, layers), "cpu", fused)
@@ -98,6 +81,7 @@ def test_added_ops_are_few_and_do_not_grow_with_depth(name, fused):
 
 @needs_torch_2
 @pytest.mark.parametrize("transposed", [False, True])
+@on_cpu
 def test_checking_a_batch_copies_nothing(guard, transposed):
     inputs = torch.randn(8, 80, 500).transpose(1, 2) if transposed else torch.randn(8, 500, 80)
     batch = inputs, torch.full((8,), 500), torch.ones(8, 2).long(), torch.full((8,), 2)
@@ -109,6 +93,7 @@ def test_checking_a_batch_copies_nothing(guard, transposed):
 @needs_torch_2
 @pytest.mark.parametrize("name", [SYNC, ASYNC])
 @pytest.mark.parametrize("width", [64, 144])
+@on_cpu
 def test_no_copy_of_the_gradients_is_made(name, width):
     workload = Workload(Size(width, 1, 16, 2), "cpu")
     weights = sum(parameter.numel() * 4 for parameter in workload.model.parameters())
@@ -137,21 +122,15 @@ def test_one_batch_is_kept_and_no_activation(make_guard, sync):
 
 
 FAULTS = ["nan-loss", "nan-grad", "unalignable", "bad-token", "huge", "all-unalignable"]
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
-def on(device):
-    return lambda model, batch: compute_loss(model, [part.to(device) for part in batch])
-
-
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("fault", FAULTS)
-def test_late_verdicts_have_the_right_step_and_ids(make_guard, fault, device):
+def test_late_verdicts_have_the_right_step_and_ids(make_guard, fault):
     def run(sync):
         heard = []
         guard = make_guard(sync=sync, locate=False, on_incident=heard.append)
         data = [batch_of(), with_fault(batch_of(), fault), *batches(2)]
-        assert finite(train(data, guard, net(norm=fault == "huge").to(device), loss=on(device))[0])
+        assert finite(train(data, guard, net(norm=fault == "huge"))[0])
         guard.close()
         return [(incident.step, incident.code, incident.action, incident.ids) for incident in heard]
 

@@ -9,7 +9,17 @@ from torch.utils.data import DataLoader
 
 from trainguard import Guard, GuardError
 
-from .helpers import MARKS, NAN, batch_of, batches, compute_loss, finite, needs_torch_2, with_fault
+from .helpers import (
+    DEVICE,
+    MARKS,
+    NAN,
+    batch_of,
+    batches,
+    compute_loss,
+    finite,
+    needs_torch_2,
+    with_fault,
+)
 from .loops import Marked, collector_off, guarded, steady_net, step
 
 
@@ -47,7 +57,7 @@ def test_no_graph_outlives_its_call(make_guard, tmp_path, ending, fault, argumen
             loss = None
             if ending == "an error in backward":
                 # torch itself keeps the nodes of a failed backward pass until the next one.
-                torch.ones((), requires_grad=True).exp().backward()
+                torch.ones((), requires_grad=True, device=DEVICE).exp().backward()
             assert marked.alive() == 0
 
 

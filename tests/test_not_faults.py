@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from .helpers import (
+    DEVICE,
     INF,
     TORCH_2,
     batch_of,
@@ -20,7 +21,7 @@ from .loops import steady_net
 
 def with_minus_inf_parameter():
     model = steady_net()
-    model.floor = nn.Parameter(torch.tensor([0.0, -INF]))
+    model.floor = nn.Parameter(torch.tensor([0.0, -INF], device=DEVICE))
 
     def loss(model, batch):
         return compute_loss(model, batch) * model.floor.softmax(0)[0]
@@ -32,11 +33,11 @@ def float16_weights():
     if not TORCH_2:
         pytest.skip("torch 1.13 has no float16 Adam on the CPU")
     torch.manual_seed(0)
-    model = nn.ParameterList([nn.Parameter(torch.randn(6).half())])
+    model = nn.ParameterList([nn.Parameter(torch.randn(6).half())]).to(DEVICE)
     optimizer = torch.optim.Adam(model.parameters(), 0.01, eps=1e-3)
 
     def loss(model, batch):
-        return (batch[0] * model[0].float()).square().mean()
+        return (batch[0].to(DEVICE) * model[0].float()).square().mean()
 
     return {"data": batches(), "model": model, "optimizer": optimizer, "loss": loss}
 
@@ -44,13 +45,13 @@ def float16_weights():
 def frozen_and_unused_layers():
     model = steady_net()
     model.embed.requires_grad_(False)
-    model.unused = nn.Linear(2, 2)
+    model.unused = nn.Linear(2, 2).to(DEVICE)
     return {"data": batches(), "model": model, "accumulate": 2}
 
 
 def blank_penalty():
     def loss(model, batch):
-        return compute_loss(lambda x: model(x) - torch.eye(8)[0], batch)
+        return compute_loss(lambda x: model(x) - torch.eye(8)[0].to(DEVICE), batch)
 
     return {"data": batches(), "loss": loss}
 

@@ -1,4 +1,4 @@
-"""The promises that span all checkpoints. Promise 4 is in distributed/."""
+"""The promises that span all four guards. Promise 4 is in distributed/."""
 
 import copy
 import gc
@@ -16,6 +16,7 @@ from torch import nn
 from trainguard import Guard, GuardError, Limits
 
 from .helpers import (
+    DEVICE,
     NAN,
     batch_of,
     batches,
@@ -23,6 +24,7 @@ from .helpers import (
     finite,
     needs_torch_2,
     net,
+    on_cpu,
     random_states,
     run_python,
     same,
@@ -98,11 +100,13 @@ def test_5_nan_weights_end_the_run(make_guard, sync):
     assert caught.value.incident.step in (25, 26)
 
 
+@on_cpu
 def test_5_one_good_batch_ends_a_streak(guard):
     bad = [with_fault(batch_of(), "all-nan")] * 24
     assert len(list(guard.loader([*bad, batch_of(), *bad]))) == 1
 
 
+@on_cpu
 def test_5_a_fifth_of_the_utterances(make_guard):
     quarter = with_fault(batch_of(), "nan-input")
     guard = make_guard()
@@ -111,12 +115,14 @@ def test_5_a_fifth_of_the_utterances(make_guard):
     assert len(list(make_guard().loader([quarter, quarter, batch_of()] * 500))) == 1500
 
 
+@on_cpu
 def test_5_the_window_forgets_good_times(make_guard):
     data = [batch_of()] * 1000 + [with_fault(batch_of(), "nan-input")] * 30
     with pytest.raises(GuardError, match="step 1021: 21 of the last 100"):
         list(make_guard(limits=Limits(budget_window=100)).loader(data))
 
 
+@on_cpu
 def test_5_repairs_that_lose_nothing_do_not_count(guard):
     batch = batch_of()
     batch[0][3, -1] = NAN
@@ -124,6 +130,7 @@ def test_5_repairs_that_lose_nothing_do_not_count(guard):
     assert guard.summary().counts == {"non-finite-input": {"repaired": 300}}
 
 
+@on_cpu
 def test_5_the_budget_survives_a_checkpoint(make_guard):
     bad = [with_fault(batch_of(), "all-nan")] * 20
     first, second, file = make_guard(), make_guard(), io.BytesIO()
@@ -137,7 +144,8 @@ def test_5_the_budget_survives_a_checkpoint(make_guard):
 
 def conformer():
     torch.manual_seed(0)
-    return torchaudio.models.Conformer(8, 2, 8, 1, 3), (torch.randn(2, 9, 8), torch.tensor([9, 7]))
+    inputs = torch.randn(2, 9, 8).to(DEVICE), torch.tensor([9, 7]).to(DEVICE)
+    return torchaudio.models.Conformer(8, 2, 8, 1, 3).to(DEVICE), inputs
 
 
 def hooks_of(model):
@@ -160,10 +168,11 @@ def test_6_the_model_stays_the_users(make_guard, mode):
 @needs_torch_2
 def test_6_export_works(guard):
     model, _ = train(batches(1), guard)
-    x = batch_of()[0]
+    x = batch_of()[0].to(DEVICE)
     assert same(torch.export.export(model.eval(), (x,)).module()(x), model(x))
 
 
+@on_cpu
 def test_6_a_copy_is_not_guarded_even_with_no_guarded_loss(guard):
     model, _ = conformer()
     model.register_forward_pre_hook(print)
@@ -184,6 +193,7 @@ def test_6_script_and_compile_work_even_with_no_guarded_loss(guard):
     )
 
 
+@on_cpu
 def test_6_close_removes_everything():
     model, original = conformer()[0], torch.ctc_loss
     optimizer, later = (torch.optim.SGD(model.parameters(), 0.1) for _ in range(2))
@@ -230,6 +240,7 @@ def test_each_part_works_alone(make_guard):
     assert finite(model)
 
 
+@on_cpu
 def test_memory_stays_flat_over_100_000_steps_with_an_incident_in_each(make_guard, caplog):
     caplog.set_level(logging.ERROR, "trainguard")
     guard, model = make_guard(), nn.Linear(1, 1, bias=False)
@@ -251,6 +262,7 @@ def test_memory_stays_flat_over_100_000_steps_with_an_incident_in_each(make_guar
     assert blocks[100_000] - blocks[20_000] < 2000
 
 
+@on_cpu
 def test_import_loads_nothing_optional():
     optional = "lhotse torchaudio k2 click rich jinja2 matplotlib onnx lightning transformers"
     script = (

@@ -100,6 +100,7 @@ def test_reading_the_incidents_never_runs_the_model(guard):
     loss = guard.loss(lambda model, batch: calls.append(1) or compute_loss(model, batch))
     train([batch_of(), NAN_GRAD], None, model, optimizer, loss)
     before = len(calls)
+    guard.summary()
     assert seen(guard)[0][:2] == ("non-finite-grad", "skipped") and len(calls) == before
 
 

@@ -22,10 +22,16 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 TORCH_2 = VERSION >= (2, 0)
+# The fused optimizers of this one release ignore `found_inf` unless `grad_scale` is set too.
+FOUND_INF_NEEDS_SCALE = torch.__version__.startswith("2.0.0")
 ONNX_USES_DYNAMO = VERSION >= (2, 9)
 _DISTRIBUTED = dist.is_available()
 # torch's stubs leave out much of what is private.
 _torch: Any = torch
+
+
+def _never() -> bool:
+    return False
 
 
 class KeywordOnly:
@@ -35,6 +41,22 @@ class KeywordOnly:
         if args:
             raise TypeError(f"{cls.__name__} takes keyword arguments only")
         return super().__new__(cls)
+
+
+# Accelerators
+
+
+def _accelerator_type() -> str:
+    """A build of torch serves one kind, and before 2.6 it does not say which."""
+    device = _torch.accelerator.current_accelerator() if VERSION >= (2, 6) else None
+    return "cuda" if device is None else str(device.type)
+
+
+def accelerator_in_use() -> list[torch.device]:
+    """The current accelerator, unless asking it anything would start it."""
+    kind = _accelerator_type()
+    started = getattr(getattr(torch, kind, None), "is_initialized", _never)()
+    return [torch.device(kind)] if started else []
 
 
 # Process groups
@@ -82,10 +104,6 @@ def collectives_refused() -> Iterator[None]:
 
 
 # Compilation and autograd
-
-
-def _never() -> bool:
-    return False
 
 
 is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", _never)
@@ -197,7 +215,7 @@ def write_count(tensor: Tensor) -> int:
 
 def autocast_state() -> list[tuple[str, torch.dtype]]:
     if VERSION >= (2, 4):
-        kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+        kinds = [kind for kind in ("cpu", _accelerator_type()) if torch.is_autocast_enabled(kind)]
         return [(kind, torch.get_autocast_dtype(kind)) for kind in kinds]
     state = [("cpu", torch.get_autocast_cpu_dtype())] if torch.is_autocast_cpu_enabled() else []
     return state + (
@@ -301,9 +319,10 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 def can_zero_at_once(tensor: Tensor) -> bool:
-    return (
-        VERSION >= (2, 4) and tensor.device.type in ("cpu", "cuda") and tensor.is_floating_point()
-    )
+    if VERSION < (2, 4) or not tensor.is_floating_point():
+        return False
+    key = _torch._C._dispatch_key_for_device(tensor.device.type)
+    return bool(_torch._C._dispatch_has_computed_kernel_for_dispatch_key("aten::_fused_sgd_", key))
 
 
 def zero_at_once(tensors: list[Tensor], zeros: list[Tensor], unless: Tensor) -> None:

@@ -28,6 +28,35 @@ def to_device_of(tensor: Tensor, other: Tensor) -> Tensor:
     return tensor if tensor.device == device else tensor.to(device, non_blocking=not other.is_cpu)
 
 
+def module_of(device: torch.device) -> Any:
+    """torch's module for that kind of device, such as `torch.cuda`, if it is there to be used."""
+    module: Any = getattr(torch, device.type, None)
+    usable = device.type != "cpu" and hasattr(module, "is_available") and module.is_available()
+    return module if usable else None
+
+
+def has_streams(device: torch.device) -> bool:
+    return device.type != "cpu" and hasattr(getattr(torch, device.type, None), "current_stream")
+
+
+def portable_name(device: torch.device) -> str:
+    """The current device goes without its index, so that rank 3's dump can be replayed alone."""
+    current = getattr(module_of(device), "current_device", None)
+    return device.type if current is None or device.index in (None, current()) else str(device)
+
+
+def by_portable_name(name: str) -> torch.device | None:
+    """That device, or else the current one of its kind, or `None` if this machine has neither."""
+    kind = name.partition(":")[0]
+    device = torch.device(name) if hasattr(torch, kind) else _HOST
+    module = module_of(device)
+    if module is None:
+        return None
+    return (
+        device if not device.index or device.index < module.device_count() else torch.device(kind)
+    )
+
+
 def all_of(flags: Iterable[Any]) -> Flag:
     return _combine(flags, torch.logical_and, neutral=True)
 
@@ -77,10 +106,9 @@ class PendingCopy:
 
     def _send(self, packed: Tensor, device: torch.device, wait: bool) -> None:
         # A non-blocking copy lands in pinned memory, and an event tells when.
-        signals = device.type in ("cuda", "xpu")
-        later = not wait and (signals or packed.is_meta)
+        later = not wait and has_streams(device)
         self._copies[device] = packed.to(_HOST, non_blocking=later)
-        if later and signals:
+        if later:
             self._events.append(getattr(torch, device.type).current_stream(device).record_event())
 
     def has_arrived(self) -> bool:

@@ -5,19 +5,31 @@ from __future__ import annotations
 import re
 import sys
 
-_FATAL_TYPES = {"MemoryError", "OutOfMemoryError", "AcceleratorError", "DistError"}
-_FATAL_TEXT = re.compile(
-    r"out of memory|can't allocate memory|CUDA (driver )?error|CUBLAS_STATUS|CUDNN_STATUS|HIP error"
-    r"|NCCL|device-side assert|DataLoader worker \(pid",
-    re.IGNORECASE,
-)
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|_ALLOC_FAILED", re.IGNORECASE)
+_DEVICE = re.compile(r"(CUDA|HIP) (driver )?error|CU(BLAS|DNN)_STATUS|device-side assert", re.I)
+_PROCESSES = re.compile(r"NCCL|DataLoader worker \(pid", re.IGNORECASE)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return _is_one_of(error, {"MemoryError", "OutOfMemoryError"}, _OUT_OF_MEMORY)
+
+
+def is_device_error(error: BaseException) -> bool:
+    """A kernel has failed. The device takes no more work, and says so at each later wait."""
+    return _is_one_of(error, {"AcceleratorError"}, _DEVICE) and not is_out_of_memory(error)
 
 
 def is_fatal(error: BaseException) -> bool:
     """Out of memory, a device error or a dead worker: dropping data would only hide it."""
-    if any(kind.__name__ in _FATAL_TYPES for kind in type(error).__mro__):
+    lost_process = _is_one_of(error, {"DistError"}, _PROCESSES)
+    return lost_process or is_out_of_memory(error) or is_device_error(error)
+
+
+def _is_one_of(error: BaseException, types: set[str], text: re.Pattern[str]) -> bool:
+    """Older versions of torch raise a plain `RuntimeError`, which only its text tells apart."""
+    if any(kind.__name__ in types for kind in type(error).__mro__):
         return True
-    return isinstance(error, RuntimeError) and _FATAL_TEXT.search(str(error)) is not None
+    return isinstance(error, RuntimeError) and text.search(str(error)) is not None
 
 
 def add_note(error: BaseException, note: str) -> None:

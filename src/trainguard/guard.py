@@ -17,6 +17,7 @@ from .batch.layout import Layout
 from .batch.load_errors import LoadErrors
 from .batch.loader import LoaderParts, guard_loader
 from .device import HostQueue
+from .incidents.device_errors import note_device_error
 from .incidents.record import Incident
 from .incidents.reporter import Reporter
 from .incidents.summary import Summary
@@ -128,20 +129,20 @@ class Guard:
     def incidents(self) -> list[Incident]:
         """The most recent incidents, oldest first. It never waits for the device."""
         self._reporter.folder()
-        self._queue.deliver()
+        self._deliver(wait=False)
         return list(self._reporter.recent)
 
     def summary(self) -> Summary:
         """Counts by code and action, and utterances seen and lost. Prints as a table."""
         self._reporter.folder()
-        self._queue.deliver(wait=True)
+        self._deliver(wait=True)
         return self._reporter.summary()
 
     def configure(self, **arguments: Any) -> None:
         """Change any of `Guard`'s arguments, say once the command line is parsed."""
         merged = {**self._arguments, **arguments}
         settings = resolve(merged)
-        self._queue.deliver(wait=True)
+        self._deliver(wait=True)
         self._arguments = merged
         self._policy.configure(replace(settings, mode="off") if self._closed else settings)
         self._reporter.follow_limits()
@@ -155,11 +156,11 @@ class Guard:
 
     def state_dict(self) -> dict[str, Any]:
         """The counters and the budget, for a checkpoint."""
-        self._queue.deliver(wait=True)
+        self._deliver(wait=True)
         return self._reporter.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._queue.deliver(wait=True)
+        self._deliver(wait=True)
         self._reporter.load_state_dict(state)
 
     def close(self) -> None:
@@ -185,6 +186,9 @@ class Guard:
         """A copy has the same settings, and guards nothing yet."""
         return _with_arguments, (self._arguments,)
 
+    def _deliver(self, wait: bool) -> None:
+        _deliver(self._queue, self._reporter, wait)
+
     def _is_on(self) -> bool:
         self._left_unguarded |= not self._policy.active and not self._closed
         return self._policy.active
@@ -206,9 +210,20 @@ def _with_arguments(arguments: dict[str, Any]) -> Guard:
     return Guard(**arguments)
 
 
+def _deliver(queue: HostQueue, reporter: Reporter, wait: bool) -> None:
+    # After a device error, the results that were on their way will never come.
+    if reporter.log.device_has_failed:
+        return
+    try:
+        queue.deliver(wait)
+    except Exception as error:
+        note_device_error(reporter, error, "when the guard read its last results")
+        raise
+
+
 def _flush(queue: HostQueue, reporter: Reporter) -> None:
     with reporter.log.survives("read the last results from the device"):
-        queue.deliver(wait=True)
+        _deliver(queue, reporter, wait=True)
     reporter.log.flush()
 
 

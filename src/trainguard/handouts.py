@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from . import tree
+from . import compat, tree
 
 Info = TypeVar("Info")
 # How far a loop may read ahead and still have its moved or repacked batches recognised.
@@ -31,12 +31,19 @@ class Handout(Generic[Info]):
     # The path of its first tensor within the batch.
     first_path: tree.Path
     shapes: list[torch.Size]
+    # How often its tensors had been written to when the loader checked it.
+    writes: int
     # The loss functions that have been called on it, and whether any such call was certain.
     used_by: set[int] = field(default_factory=set)
     confirmed: bool = False
 
     def is_alive(self) -> bool:
         return any(reference() is not None for reference in self.tensors)
+
+    def was_altered(self) -> bool:
+        """Whether it was changed in place. All its tensors must be alive."""
+        tensors: list[Any] = [each() for each in self.tensors]
+        return sum(map(compat.write_count, tensors)) != self.writes
 
     def is_within(self, given: dict[int, tree.Path]) -> bool:
         """Whether all its tensors are among those whose `id` is a key of `given`."""
@@ -64,6 +71,7 @@ class Handouts(Generic[Info]):
             [weakref.ref(t, partial(_forget, weakref.ref(self), id(t))) for _, t in found],
             found[0][0] if found else (),
             [tensor.shape for _, tensor in found],
+            sum(compat.write_count(tensor) for _, tensor in found),
         )
         for key in {id(tensor) for _, tensor in found}:
             index[key] = handout, key not in index

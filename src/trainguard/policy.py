@@ -32,6 +32,10 @@ class Policy:
         """Whether a fault of this kind is kept from reaching the weights."""
         return self._mode(code) in ("repair", "skip", "strict")
 
+    def is_requested(self, code: str) -> bool:
+        """Whether the user has asked, by its code, for a remedy that is not the default."""
+        return code in self.settings.overrides and self.intervenes(code)
+
     def skips(self, code: str) -> bool:
         """Whether a fault of this kind costs its whole batch."""
         return self._mode(code) == "skip"

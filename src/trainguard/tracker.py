@@ -111,6 +111,8 @@ class BatchTracker:
         self._serials = itertools.count()
         self._budget = Budget()
         self._accumulated: deque[BatchInfo] = deque(maxlen=_MOST_ACCUMULATED)
+        # A device runs behind the host, so it may still be at work on the batch before the last.
+        self._computed: deque[CallBatch] = deque(maxlen=2)
         # What the loaders have yielded since the last optimizer step.
         self._loaded: deque[BatchInfo] = deque(maxlen=64)
 
@@ -203,9 +205,13 @@ class BatchTracker:
         """A loss has returned. `training` is `None` if its result does not tell."""
         info = batch.info
         self.handouts.use(info, function, certain=not batch.rivals)
+        self._computed.append(batch)
         if training is not None and info.stage < Stage.ACCUMULATED:
             self._set_training(info, training)
         info.stage = max(info.stage, Stage.COMPUTED)
+
+    def recently_computed(self) -> list[CallBatch]:
+        return list(self._computed)
 
     def accumulated(self, info: BatchInfo, function: int | None = None) -> None:
         self._set_training(info, True)

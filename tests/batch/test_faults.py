@@ -8,7 +8,8 @@ from torch import nn
 from trainguard import GuardError, Limits, quarantined
 
 from ..helpers import INF, NAN, batch_of, finite, net, same, seen, with_fault
-from ..speech import dataset_of, lhotse_batch, loader_of, make_cut, make_cuts, texts_of
+from ..loops import lhotse_batch
+from ..speech import dataset_of, loader_of, make_cut, make_cuts, texts_of
 
 
 def through(guard, *batches):

@@ -19,7 +19,8 @@ from torch import nn
 from trainguard import GuardError, Layout, Limits
 
 from ..helpers import NAN, batch_of, random_states, same, seed, seen, state, train, with_fault
-from ..speech import dataset_of, lhotse_batch, loader_of, make_cut, make_cuts
+from ..loops import lhotse_batch
+from ..speech import dataset_of, loader_of, make_cut, make_cuts
 
 BAD = with_fault(batch_of(), "nan-input")
 KEPT = [0, 2, 3]
@@ -217,12 +218,6 @@ def test_not_faults(make_guard, tmp_path, setup):
         guard = make_guard(mode)
         assert same(run(guard), expected)
         assert {row[:2] for row in seen(guard)} <= {("span-mismatch", "logged")}
-
-
-@pytest.mark.cuda
-def test_a_repair_stays_pinned(guard):
-    (fixed,) = guard.loader([tuple(part.pin_memory() for part in BAD)])
-    assert all(part.is_pinned() for part in fixed)
 
 
 def four(shape, lengths, counts=None):

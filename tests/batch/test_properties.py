@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from trainguard import Guard
 
 from ..helpers import INF, NAN, same
-from ..speech import lhotse_batch
+from ..loops import lhotse_batch
 
 WIDTH = 30
 spoils = st.lists(

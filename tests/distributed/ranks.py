@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 
 import trainguard
 
-from ..helpers import TORCH_2, batch_of, compute_loss, net, state, with_fault
+from ..helpers import TORCH_2, VERSION, batch_of, compute_loss, net, state, with_fault
 
 # At module level, as users write it: each child builds it again before its rank is known.
 module_guard = trainguard.Guard()
@@ -127,7 +127,7 @@ def many(rank, folder):
     results["gather", "on request"] = gather(rank, "nan-input", [(0, 0)], "non-finite-input")
     results["gather", "items"] = gather_items(rank)
     results["own collective"] = own_collective(rank)
-    if TORCH_2:
+    if VERSION >= (2, 6):
         for fault, place in itertools.product(["nan-loss", "nan-grad", "all-nan"], PLACES):
             results["fsdp", fault, place] = sharded(rank, fault, PLACES[place])
         results["fsdp", "one shard"] = sharded(rank, None, [], spoil_shard=True)

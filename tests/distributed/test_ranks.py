@@ -6,7 +6,7 @@ import socket
 import pytest
 import torch
 
-from ..helpers import batch_of, needs_torch_2, run_python, same
+from ..helpers import batch_of, needs_fsdp2, run_python, same
 from .ranks import EVALUATION_FAULTS, FAULTS, PLACES, SETUP_FAULTS, SETUPS, STEPS
 
 # One worker runs them all, so the ranks are started once.
@@ -138,7 +138,7 @@ def test_a_rerun_issues_no_collective(both):
     assert both("own collective") == [[2.0] * STEPS] * 2
 
 
-@needs_torch_2
+@needs_fsdp2
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("fault", SETUP_FAULTS)
 def test_fsdp2(both, fault, place):
@@ -148,7 +148,7 @@ def test_fsdp2(both, fault, place):
     assert ranks[0]["steps"] == ranks[1]["steps"] == {STEPS - skipped}
 
 
-@needs_torch_2
+@needs_fsdp2
 def test_fsdp2_ranks_skip_together_for_one_bad_shard(both):
     ranks = both("fsdp", "one shard")
     assert_equal_and_finite(ranks)

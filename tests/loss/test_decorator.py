@@ -18,6 +18,7 @@ from ..helpers import (
     compute_loss,
     finite,
     net,
+    on_cpu,
     random_states,
     same,
     seen,
@@ -25,7 +26,6 @@ from ..helpers import (
     train,
     with_fault,
 )
-from ..speech import loader_of, make_cut, make_cuts
 
 NAN_LOSS = with_fault(batch_of(), "nan-loss")
 
@@ -72,6 +72,7 @@ def test_the_loss_is_found_in_any_structure(guard, pack, unpack):
     assert not any(parameter.grad.any() for parameter in model.parameters())
 
 
+@on_cpu
 def test_methods_keywords_and_other_names(guard):
     class Task(nn.Module):
         @guard.loss(batch="inputs")
@@ -170,7 +171,10 @@ def test_statistics_poisoned_outside_the_loss_function(guard):
     assert finite(model) and model.norm.num_batches_tracked == 1
 
 
+@on_cpu
 def test_a_batch_that_bypasses_the_loader_is_repaired(guard, tmp_path):
+    from ..speech import loader_of, make_cut, make_cuts
+
     cuts = [*make_cuts(tmp_path, 2), make_cut(tmp_path, "two", 1.0, extra=[(0.5, 0.25)])]
     loader = guard.loader(loader_of(cuts))
     loader.dataset.return_cuts = True
@@ -305,6 +309,7 @@ def test_device_errors_are_never_retried(make_guard, error):
     assert calls == [1]
 
 
+@on_cpu
 def test_a_result_with_no_loss_gets_one_warning(guard, caplog):
     compute = guard.loss(lambda: {"value": NAN})
     compute(), compute()

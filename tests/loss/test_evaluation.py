@@ -8,6 +8,7 @@ from torchaudio.functional import rnnt_loss
 from trainguard import GuardError
 
 from ..helpers import (
+    DEVICE,
     INF,
     batch_of,
     batches,
@@ -68,8 +69,10 @@ def test_a_score_for_each_row_keeps_its_inf(guard):
 
 @pytest.mark.parametrize(("reduction", "infinite"), [("none", [False, True]), ("sum", False)])
 def test_a_bad_token_in_an_rnnt_score_is_no_zero(guard, reduction, infinite):
-    numbers = [torch.tensor(each).int() for each in ([[1], [99]], [3, 3], [1, 1])]
-    score = guard.loss(lambda: rnnt_loss(torch.randn(2, 3, 2, 5), *numbers, 0, -1, reduction))
+    numbers = [torch.tensor(each).int().to(DEVICE) for each in ([[1], [99]], [3, 3], [1, 1])]
+    score = guard.loss(
+        lambda: rnnt_loss(torch.randn(2, 3, 2, 5).to(DEVICE), *numbers, 0, -1, reduction)
+    )
     with torch.no_grad():
         assert score().isinf().tolist() == infinite
 

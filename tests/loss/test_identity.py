@@ -11,6 +11,7 @@ import torch
 from trainguard import Layout
 
 from ..helpers import (
+    DEVICE,
     NAN,
     Apply,
     batch_of,
@@ -148,7 +149,7 @@ def test_a_batch_that_is_lost_takes_its_partner_on_record(guard):
 def test_a_row_is_not_dropped_from_under_a_tensor_that_pairs_with_it(guard):
     model, optimizer = guarded(guard)
     weighted = guard.loss(lambda m, batch, w: (plain_loss(m, batch, reduction="none") * w).sum())
-    step(optimizer, weighted(model, named("a", nan=1), torch.ones(3)))
+    step(optimizer, weighted(model, named("a", nan=1), torch.ones(3).to(DEVICE)))
     assert seen(guard) == [("non-finite-input", "skipped", "a1")] and finite(model)
 
 
@@ -157,7 +158,9 @@ def test_model_outputs_in_a_tuple_are_not_taken_for_a_batch(make_guard):
     function = guard.loss(lambda outputs: outputs[0].nan_to_num(0, 0, 0).sum())
     for grad in (True, False):
         with torch.set_grad_enabled(grad):
-            log_probs = model(batch_of()[0]).index_fill(2, torch.tensor([3]), -float("inf"))
+            log_probs = model(batch_of()[0]).index_fill(
+                2, torch.tensor([3]).to(DEVICE), -float("inf")
+            )
             function((log_probs, torch.tensor([12, 10, 8, 6]), *batch_of()[2:]))
     assert guard.incidents == []
 
@@ -251,7 +254,7 @@ def test_other_targets_for_the_same_rows_are_blamed_on_nobody(guard):
 
 
 def poison(row):
-    return Apply(lambda x: x.index_fill(0, torch.tensor([row]), NAN))
+    return Apply(lambda x: x.index_fill(0, torch.tensor([row]).to(DEVICE), NAN))
 
 
 class SortsInside(torch.nn.Module):
@@ -270,7 +273,7 @@ class SortsInside(torch.nn.Module):
     [
         lambda x: x[[2, 1, 0]],
         lambda x: x.flip(0),
-        lambda x: x.index_select(0, torch.arange(3).flip(0)),
+        lambda x: x.index_select(0, torch.arange(3).flip(0).to(DEVICE)),
     ],
 )
 def test_the_tracer_names_no_row_that_the_model_has_moved(guard, reorder):

@@ -1,14 +1,21 @@
 import signal
+from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 import torch
 
 from trainguard import GuardError
 
-from ..helpers import INF, NAN, run_python, same, seen
-from ..speech import lhotse_batch
+from ..helpers import DEVICE, INF, NAN, on_cpu, run_python, same, seen
+from ..loops import lhotse_batch
 
-pytestmark = pytest.mark.k2
+pytestmark = [pytest.mark.k2, pytest.mark.on("cpu", "cuda")]
+IS_NEW = find_spec("k2") is not None and hasattr(
+    import_module("k2.rnnt_loss"), "get_hat_logprobs_pruned"
+)
+# These tests are for one k2 or the other. They are deselected, since --require-k2 allows no skip.
+old_k2, new_k2 = (pytest.mark.on(*["cpu", "cuda"] * holds) for holds in (not IS_NEW, IS_NEW))
 VOCABULARY = 8
 # Not sorted, so that k2's rows are not the batch's.
 FRAMES = [10, 20, 12, 16]
@@ -31,13 +38,15 @@ def run(score, wrap=lambda f: f, batch=None, spoil=None, segments=None):
     import k2
 
     batch = batch or lhotse_batch(FRAMES, features=VOCABULARY)
-    logits = batch["inputs"].clone().requires_grad_()
+    logits = batch["inputs"].to(DEVICE, copy=True).requires_grad_()
 
     def compute(batch):
         keys = ("sequence_idx", "start_frame", "num_frames")
         table = torch.stack([batch["supervisions"][key] for key in keys], 1)
         order = table[:, 2].argsort(descending=True)
-        scores = logits if spoil is None else logits.index_fill(0, torch.tensor([spoil]), NAN)
+        scores = (
+            logits if spoil is None else logits.index_fill(0, torch.tensor([spoil]).to(DEVICE), NAN)
+        )
         table = table[order] if segments is None else torch.tensor(segments, dtype=torch.int32)
         return score(k2.DenseFsaVec(scores.log_softmax(-1), table), order.tolist())
 
@@ -50,8 +59,8 @@ def ctc(tokens, reduction="sum", module=False, graphs=None):
     import k2
 
     def score(dense, order):
-        graph = graphs or k2.ctc_graph([tokens[row] for row in order])
-        counts = torch.tensor([len(tokens[row]) for row in order])
+        graph = (graphs or k2.ctc_graph([tokens[row] for row in order])).to(DEVICE)
+        counts = torch.tensor([len(tokens[row]) for row in order], device=DEVICE)
         if module:
             return k2.CtcLoss(10, reduction)(graph, dense, target_lengths=counts)
         return k2.ctc_loss(graph, dense, reduction=reduction, target_lengths=counts)
@@ -83,11 +92,17 @@ def test_the_right_cut_is_named_and_left_out(guard, module, tokens, code, words)
         seen(guard) == [(code, "dropped", "batch 1 row 0")] and words in guard.incidents[0].message
     )
     mean = run(ctc(with_row(0, tokens), "mean", module), guard.loss)[0]
-    assert mean == (losses / torch.tensor([3, 2, 1, 1])).mean()
+    assert mean == (losses / torch.tensor([3, 2, 1, 1], device=DEVICE)).mean()
 
 
-def test_unguarded_an_unalignable_row_is_inf_and_a_large_id_segfaults():
+@on_cpu
+def test_unguarded_an_unalignable_row_is_inf():
     assert run(ctc(with_row(0, [4] * 6)))[0] == INF
+
+
+@old_k2
+@on_cpu
+def test_unguarded_a_large_id_segfaults():
     script = "from tests.loss.test_k2 import *; run(ctc(with_row(0, [10**8])))"
     assert run_python("-c", script).returncode == -signal.SIGSEGV
 
@@ -151,6 +166,7 @@ def mmi(tokens, paired):
 
 @pytest.mark.parametrize("paired", [False, True])
 @pytest.mark.parametrize("tokens", [TOKENS, with_row(2, [4] * 7)])
+@on_cpu
 def test_lattices_are_reported_and_never_altered(make_guard, paired, tokens):
     guard = make_guard("strict")
     assert same(run(mmi(tokens, paired), guard.loss), run(mmi(tokens, paired)))
@@ -164,6 +180,7 @@ def test_one_shared_graph(make_guard, k2, caplog):
     assert "scored only the first of 4 segments" in caplog.text
 
 
+@on_cpu
 def test_a_bad_token_in_a_lattice_of_your_own_raises(guard):
     with pytest.raises(GuardError, match=r"token id 100000000.*That is batch 1 row 2\."):
         run(mmi(with_row(2, [10**8]), paired=True), guard.loss)
@@ -176,7 +193,6 @@ def test_a_bad_token_in_a_lattice_of_your_own_raises(guard):
         (3, [[1, 0, 20], [0, 0, 10]], "3 graphs for 2 segments.*batch 1 row 0, batch 1 row 1"),
         (2, [[0, 0, 10], [1, 0, 20]], "unsorted: 10, 20 frames. That is batch 1 row 1"),
         (2, [[1, 0, 25], [0, 0, 10]], r"\[1, 0, 25\].*20 frames.*That is batch 1 row 1"),
-        (2, [[1, 0, 20], [0, 0, 0]], r"\[0, 0, 0\].*That is batch 1 row 0"),
         (2, [[1, 0, 20], [2, 0, 10]], r"\[2, 0, 10\].*2 rows"),
     ],
 )
@@ -190,112 +206,8 @@ def test_bad_loss_input_never_reaches_k2(make_guard, k2, mode, graphs, segments,
     assert caught.value.incident.code == "bad-loss-input"
 
 
-def rnnt(
-    tokens, kind, wrap=lambda f: f, reduction="none", frames=(10, 5, 3, 4), spoil=None, **options
-):
-    import k2
-    from k2 import rnnt_loss_pruned
-
-    width, generator = max(map(len, tokens)), torch.Generator().manual_seed(0)
-    am = torch.randn(4, 10, VOCABULARY, generator=generator).requires_grad_()
-    lm = torch.randn(4, 20, VOCABULARY, generator=generator).requires_grad_()
-
-    def compute(batch):
-        symbols = torch.tensor([row + [0] * (width - len(row)) for row in tokens], dtype=torch.long)
-        boundary = torch.tensor([[0, 0, len(row), n] for row, n in zip(tokens, frames)])
-        own_lm = lm[:, : width + 1]
-        own_am = am if spoil is None else am.index_fill(0, torch.tensor([spoil]), NAN)
-        common = {"boundary": boundary, "reduction": reduction, **options}
-        if kind == "joint":
-            return k2.rnnt_loss(own_am[:, :, None] + own_lm[:, None], symbols, 0, **common)
-        if kind == "simple":
-            return k2.rnnt_loss_simple(own_lm, own_am, symbols, 0, **common)
-        smoothed, grads = k2.rnnt_loss_smoothed(
-            own_lm, own_am, symbols, 0, return_grad=True, **common
-        )
-        if kind == "smoothed":
-            return smoothed
-        ranges = k2.get_rnnt_prune_ranges(*grads, boundary, 3)
-        logits = sum(k2.do_rnnt_pruning(own_am, own_lm, ranges))
-        return rnnt_loss_pruned(logits, symbols, ranges, 0, **common)
-
-    loss = wrap(compute)(lhotse_batch([10 * n for n in (10, 5, 3, 4)]))
-    loss.sum().backward()
-    return loss.detach(), am.grad, lm.grad
-
-
-KINDS = ["simple", "smoothed", "pruned", "joint"]
-
-
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
-def test_clean_rnnt_is_bit_identical(make_guard, kind, reduction):
-    guard = make_guard("strict")
-    assert same(rnnt(TOKENS, kind, guard.loss, reduction), rnnt(TOKENS, kind, reduction=reduction))
-
-
-def left_out(result, row):
-    losses, am, lm = result
-    others = [index for index in range(4) if index != row]
-    return (
-        losses[row] == 0
-        and (losses[others] > 0).all()
-        and not am[row].any()
-        and lm.isfinite().all()
-    )
-
-
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("token", [-3, 10**8])
-def test_rnnt_bad_token(guard, kind, token):
-    assert left_out(rnnt(with_row(1, [1, token]), kind, guard.loss), 1)
-    assert seen(guard) == [("bad-token", "dropped", "batch 1 row 1")]
-
-
-def test_pruned_rnnt_with_too_many_tokens_a_frame(guard):
-    tokens = with_row(2, [1, 2, 3] * 3)
-    unguarded = rnnt(tokens, "pruned")[0]
-    assert unguarded.isinf().tolist() == [False, False, True, False]
-    assert left_out(rnnt(tokens, "pruned", guard.loss), 2)
-    assert seen(guard) == [("unalignable", "dropped", "batch 1 row 2")]
-    assert "has 3 output frames, and its 9 tokens need 5" in guard.incidents[0].message
-    assert rnnt(tokens, "pruned", guard.loss, "mean")[0] == unguarded.nan_to_num(posinf=0).mean()
-
-
-def test_modified_rnnt_needs_a_frame_for_each_token(guard):
-    assert left_out(rnnt(with_row(2, [1, 2, 3, 4]), "simple", guard.loss, rnnt_type="modified"), 2)
-    assert "has 3 output frames, and its 4 tokens need 4" in guard.incidents[0].message
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_more_tokens_than_the_batch_has_frames(guard, kind):
-    tokens = with_row(1, [1, 2, 3] * 5)
-    with pytest.raises(AssertionError):
-        rnnt(tokens, kind)
-    assert left_out(rnnt(tokens, kind, guard.loss), 1)
-    assert seen(guard) == [("unalignable", "dropped", "batch 1 row 1")]
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_rnnt_nan(guard, kind):
-    assert not any(part.any() for part in rnnt(TOKENS, kind, guard.loss, spoil=3))
-    assert seen(guard) == [("non-finite-loss", "skipped", "batch 1 row 3")]
-
-
-def test_a_boundary_past_the_output(guard):
-    with pytest.raises(GuardError, match=r"boundary is \[0, 0, 2, 12\].*That is batch 1 row 0"):
-        rnnt(TOKENS, "smoothed", guard.loss, frames=(12, 5, 3, 4))
-
-
-def test_all_empty_batches_are_skipped_once_rnnt_is_in_use(guard):
-    empty = [lhotse_batch([20, 20], texts=["", ""])]
-    assert len(list(guard.loader(empty))) == 1
-    with pytest.raises(GuardError, match="every transcript of the batch is empty"):
-        rnnt([[]] * 4, "simple", guard.loss)
-    assert list(guard.loader(empty)) == [] and seen(guard)[-1][:2] == ("empty-text", "skipped")
-
-
 @pytest.mark.parametrize(("reduction", "infinite"), [("none", 1), ("sum", 0)])
+@on_cpu
 def test_evaluation_leaves_a_row_out_only_of_a_sum(guard, k2, reduction, infinite):
     def scores(batch):
         dense = k2.DenseFsaVec(
@@ -319,6 +231,7 @@ def test_evaluation_leaves_a_row_out_only_of_a_sum(guard, k2, reduction, infinit
     ] * 2
 
 
+@on_cpu
 def test_evaluation_keeps_an_infinite_score_that_the_model_earned(guard, k2):
     def score(batch):
         scores = batch["inputs"].log_softmax(-1).index_fill(2, torch.tensor([1]), -INF)
@@ -341,3 +254,17 @@ def test_each_cause_of_an_empty_lattice_follows_its_own_override(make_guard, k2,
     losses, _ = run(ctc(TOKENS, "none", graphs=graphs), guard.loss)
     assert (losses == 0).nonzero().flatten().tolist() == [masked] and losses.isinf().sum() == 1
     assert guard.summary().lost == 1
+
+
+def test_a_segment_with_no_frames(guard, k2):
+    score, batch = ctc(TOKENS, graphs=k2.ctc_graph(TOKENS[:2])), lhotse_batch([10, 20], features=8)
+    segments = [[1, 0, 20], [0, 0, 0]]
+    try:
+        run(score, batch=batch, segments=segments)
+    except AssertionError:
+        # k2 1.23 rejects it.
+        with pytest.raises(GuardError, match=r"\[0, 0, 0\].*That is batch 1 row 0"):
+            run(score, guard.loss, batch, segments=segments)
+    else:
+        assert run(score, guard.loss, batch, segments=segments)[0].isfinite()
+        assert seen(guard) == [("unalignable", "dropped", "batch 1 row 0")]

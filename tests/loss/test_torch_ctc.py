@@ -11,6 +11,7 @@ from torch.nn.functional import ctc_loss
 from trainguard import Guard, GuardError
 
 from ..helpers import (
+    DEVICE,
     INF,
     NAN,
     batch_of,
@@ -18,6 +19,7 @@ from ..helpers import (
     compute_loss,
     finite,
     net,
+    on_cpu,
     same,
     seen,
     state,
@@ -37,11 +39,11 @@ def case(rows):
 
 
 def loss_and_gradient(batch, form="function", flat=False, wrap=lambda f: f, **options):
-    logits = batch[0].clone().requires_grad_()
+    logits = batch[0].to(DEVICE, copy=True).requires_grad_()
 
     def compute(batch):
         _, frames, targets, counts = batch
-        targets = targets[targets != -100] if flat else targets
+        targets = (targets[targets != -100] if flat else targets).to(DEVICE)
         log_probs = logits.log_softmax(-1).transpose(0, 1)
         if form == "module":
             return nn.CTCLoss(**options)(log_probs, targets, frames, counts)
@@ -132,7 +134,7 @@ def test_the_blank_inside_a_target_is_logged(make_guard):
 @pytest.mark.parametrize("frames", [0, -1])
 def test_a_row_with_no_output_frames(guard, frames):
     def compute(batch):
-        log_probs = batch[0].log_softmax(-1).transpose(0, 1)
+        log_probs = batch[0].to(DEVICE).log_softmax(-1).transpose(0, 1)
         return ctc_loss(log_probs, batch[2], torch.tensor([9, frames]), batch[3], reduction="none")
 
     assert guard.loss(compute)(case([(9, [1]), (2, [2])]))[1] == 0
@@ -140,7 +142,7 @@ def test_a_row_with_no_output_frames(guard, frames):
 
 
 def test_unbatched(guard):
-    logits = torch.randn(3, 6, requires_grad=True)
+    logits = torch.randn(3, 6, requires_grad=True, device=DEVICE)
 
     def compute(tokens):
         lengths = torch.tensor(3), torch.tensor(len(tokens))
@@ -155,6 +157,7 @@ def test_minus_inf_scores_are_not_called_unalignable(guard):
 
     def compute(batch):
         log_probs = batch[0].requires_grad_().log_softmax(-1).index_fill(2, torch.tensor([2]), -INF)
+        log_probs = log_probs.to(DEVICE)
         return ctc_loss(log_probs.transpose(0, 1), *(batch[i] for i in (2, 1, 3)))
 
     assert guard.loss(compute)(batch).isfinite()
@@ -215,7 +218,7 @@ def test_other_threads_and_later_calls_get_torchs_own(guard):
 
 def test_scripting_works_inside_the_loss(guard):
     batch = case(ROWS[:1])
-    arguments = batch[0].log_softmax(-1).transpose(0, 1), batch[2], batch[1], batch[3]
+    arguments = batch[0].to(DEVICE).log_softmax(-1).transpose(0, 1), batch[2], batch[1], batch[3]
     assert guard.loss(lambda: torch.jit.script(nn.CTCLoss())(*arguments))() == ctc_loss(*arguments)
 
 
@@ -226,6 +229,7 @@ def test_skip_mode_loses_the_whole_batch(make_guard):
         assert loss == 0 and not gradient.any() and guard.summary().lost == 2
 
 
+@on_cpu
 def test_torchs_own_errors_stay_its_own(guard):
     with pytest.raises(RuntimeError) as caught:
         guard.loss(

@@ -5,16 +5,21 @@ from torchaudio.functional import rnnt_loss
 
 from trainguard import GuardError
 
-from ..helpers import NAN, batch_of, same, seen
+from ..helpers import DEVICE, NAN, batch_of, same, seen
 
 
 def run(batch, wrap=lambda f: f, module=False, reduction="none", frames=None, spoil=None):
-    logits = torch.randn(4, 12, 6, 8, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    logits = torch.randn(4, 12, 6, 8, generator=torch.Generator().manual_seed(0))
+    logits = logits.to(DEVICE).requires_grad_()
 
     def compute(batch):
         lengths = torch.tensor(frames or [12, 10, 8, 6], dtype=torch.int32)
-        scores = logits * 1 if spoil is None else logits.index_fill(0, torch.tensor([spoil]), NAN)
-        arguments = scores, batch[2].int(), lengths, batch[3].int()
+        scores = (
+            logits * 1
+            if spoil is None
+            else logits.index_fill(0, torch.tensor([spoil]).to(DEVICE), NAN)
+        )
+        arguments = scores, *(each.int().to(DEVICE) for each in (batch[2], lengths, batch[3]))
         if module:
             return torchaudio.transforms.RNNTLoss(blank=0, reduction=reduction)(*arguments)
         return rnnt_loss(*arguments, blank=0, reduction=reduction)

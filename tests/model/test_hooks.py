@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 import torchaudio
@@ -7,7 +9,27 @@ from torch import nn
 
 from trainguard import Guard, GuardError
 
-from ..helpers import TORCH_2, batch_of, needs_torch_2, same, seed, seen, state, train
+from ..helpers import (
+    DEVICE,
+    TORCH_2,
+    batch_of,
+    needs_torch_2,
+    on_cpu,
+    same,
+    seed,
+    seen,
+    state,
+    train,
+)
+
+
+@pytest.fixture(autouse=True)
+def made_on_the_device():
+    with torch.device(DEVICE) if DEVICE != "cpu" else contextlib.nullcontext():
+        yield
+
+
+BATCH = batch_of()
 
 
 class Holder(nn.Module):
@@ -27,7 +49,7 @@ def test_the_original_crash_is_named_before_the_module_runs(guard):
         model(*arguments)
     loss = guard.loss(lambda batch: guard.model(model)(*arguments))
     with pytest.raises(GuardError) as caught:
-        loss(batch_of())
+        loss(BATCH)
     assert str(caught.value).startswith(
         "step 1: in module inner (MultiheadAttention), query (32, 37, 512) has batch size 37 but "
         "key (74, 36, 512) has 36 (batch_first=False, key_padding_mask (36, 74)). The batch holds "
@@ -106,6 +128,9 @@ def test_custom_modules_are_checked_on_the_batch_axis_alone(make_guard, inputs, 
     assert seen(guard) == ([] if valid else [("shape-mismatch", "logged")])
 
 
+UNEVEN = [batch_of(0, (26, 20, 16)), batch_of(1, (18, 9))]
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -118,17 +143,17 @@ def test_custom_modules_are_checked_on_the_batch_axis_alone(make_guard, inputs, 
 def test_real_encoders_train_bit_identically_in_strict_mode(make_guard, make):
     def loss(model, batch):
         context = 2 if hasattr(model, "emformer_layers") else 0
-        return model(batch[0], batch[1] - context)[0].square().mean()
+        return model(batch[0].to(DEVICE), batch[1].to(DEVICE) - context)[0].square().mean()
 
     def run(guard):
         seed(0)
-        data = [batch_of(0, (26, 20, 16)), batch_of(1, (18, 9))]
-        return state(*train(data, guard, make(), loss=loss))
+        return state(*train(UNEVEN, guard, make(), loss=loss))
 
     assert same(run(make_guard("strict")), run(None))
 
 
 @pytest.mark.parametrize("guarded_loss", [True, False])
+@on_cpu
 def test_the_encoders_fast_path_stays_on_in_evaluation(make_guard, guarded_loss):
     layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
     model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=True)
@@ -175,7 +200,7 @@ class Residual(nn.Module):
 
 
 SHAPES = {"inner.layers.*": "T B D -> T B D", "inner": "T B 4, B -> ... B _, B"}
-X, LENGTHS = torch.zeros(7, 2, 4), torch.tensor([7, 5])
+X, LENGTHS = torch.zeros(7, 2, 4).to(DEVICE), torch.tensor([7, 5]).to(DEVICE)
 
 
 @pytest.mark.parametrize(
@@ -211,6 +236,7 @@ def test_names_bind_within_one_call(guard):
         ({"inner": "->"}, "declare nothing"),
     ],
 )
+@on_cpu
 def test_a_bad_declaration_is_an_error_at_once(guard, shapes, words):
     with pytest.raises(GuardError, match=words):
         guard.model(Holder(Residual(abs)), shapes=shapes)

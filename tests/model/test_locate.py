@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from trainguard import Limits, quarantined
 
 from ..helpers import (
+    DEVICE,
     INF,
     NAN,
     Apply,
@@ -24,7 +25,7 @@ from ..helpers import (
     with_fault,
 )
 
-ROW_2 = (torch.arange(4) == 2)[:, None, None]
+ROW_2 = (torch.arange(4) == 2)[:, None, None].to(DEVICE)
 
 
 def only(guard):
@@ -82,8 +83,8 @@ class Attend(nn.Module):
         return self.attention(x, x, x, self.padding, True, self.make_plane(x))[0]
 
 
-PADDING = torch.arange(12) >= torch.tensor([[12], [10], [8], [6]])
-CAUSAL = torch.full((12, 12), -INF).triu(1)
+PADDING = (torch.arange(12) >= torch.tensor([[12], [10], [8], [6]])).to(DEVICE)
+CAUSAL = torch.full((12, 12), -INF, device=DEVICE).triu(1)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +96,11 @@ CAUSAL = torch.full((12, 12), -INF).triu(1)
             2,
         ),
         ({"padding": ~PADDING}, "hides every key from some query, and looks inverted", 0),
-        ({"plane": torch.full((12, 12), -INF).triu()}, "attn_mask hides every key", None),
+        (
+            {"plane": torch.full((12, 12), -INF, device=DEVICE).triu()},
+            "attn_mask hides every key",
+            None,
+        ),
         ({"padding": PADDING, "plane": CAUSAL.T.isinf()}, "attn_mask with key_padding_mask", None),
     ],
 )
@@ -149,7 +154,7 @@ def test_in_the_backward_pass(guard, reentrant, module):
 
 
 class Gamble(nn.Module):
-    """Ruins one row, chosen by three random streams, and counts its calls."""
+    """Ruins one row, chosen by four random streams, and counts its calls."""
 
     def __init__(self):
         super().__init__()
@@ -159,9 +164,10 @@ class Gamble(nn.Module):
     def forward(self, x):
         self.calls += 1
         self.total += 1
-        row = (random.randrange(4) + np.random.randint(4) + int(torch.randint(4, ()))) % 4
+        row = random.randrange(4) + np.random.randint(4) + int(torch.randint(4, ()))
+        row = (row + int(torch.randint(4, (), device=x.device))) % 4
         self.rows = [*self.rows, row]
-        return x.index_fill(0, torch.tensor([row]), NAN)
+        return x.index_fill(0, torch.tensor([row]).to(DEVICE), NAN)
 
 
 def test_the_rerun_has_the_same_random_state_and_leaves_no_trace(make_guard):

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from trainguard import GuardError
 
 from ..helpers import (
+    DEVICE,
     NAN,
     TORCH_2,
     batch_of,
@@ -18,6 +19,7 @@ from ..helpers import (
     finite,
     needs_torch_2,
     net,
+    on_cpu,
     same,
     seen,
     state,
@@ -192,6 +194,7 @@ def test_the_guard_stays_out_of_a_wrappers_checkpoint(guard):
     assert finite(model) and list(wrapper.state_dict()) == ["steps"]
 
 
+@on_cpu
 def test_something_that_is_no_optimizer(guard):
     with pytest.raises(GuardError, match="cannot find the parameters of a Net"):
         guard.optimizer(net())
@@ -216,6 +219,7 @@ def test_several_optimizers(guard):
 
 
 @pytest.mark.parametrize("sync", [True, False])
+@on_cpu
 def test_sparse_half_and_strided_gradients(make_guard, sync):
     guard = make_guard(sync=sync)
     table, conv = (
@@ -234,12 +238,12 @@ def test_sparse_half_and_strided_gradients(make_guard, sync):
 
 def scaled(data, guard, fused=False, overflow=(), clip=False):
     model, loss = steady_net(), compute_loss
-    optimizer, scaler = adam(model, fused), torch.amp.GradScaler("cpu", init_scale=1024.0)
+    optimizer, scaler = adam(model, fused), torch.amp.GradScaler(DEVICE, init_scale=1024.0)
     if guard:
         guard.model(model), guard.optimizer(optimizer)
         loss, data = guard.loss(loss), guard.loader(data)
     for index, batch in enumerate(data):
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(DEVICE, torch.float16):
             value = loss(model, batch)
         scaler.scale(value * (1e6 if index in overflow else 1)).backward()
         if clip:
@@ -278,7 +282,7 @@ class TestGradScaler:
 
 def test_autocast(make_guard):
     def loss(model, batch):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16):
             return compute_loss(model, batch)
 
     actual = train([*batches(2), NAN_LOSS], make_guard(), loss=loss)

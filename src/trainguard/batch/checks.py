@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -11,13 +12,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..device import read
 from ..incidents.findings import Action, Fault, Finding, Utterance, group_faults, ids_of
 from ..incidents.text import some
 from .cuts.names import name_of_track
 from .cuts.noise import is_out_of_range
 from .pairing import check_pairing, check_spans
 from .rules import Rules
-from .view import BatchView
+from .view import BatchView, InputSummary
 
 # A fault in padding that belongs to no utterance is given this index.
 _NO_UTTERANCE = -1
@@ -57,24 +59,41 @@ def check(view: BatchView, rules: Rules, batch_name: str, needs_tokens: bool) ->
 def has_nan(tensors: list[Tensor]) -> bool:
     """An unknown batch may hold an additive mask, so inf does not count."""
     floats = [t for t in tensors if t.is_floating_point() and t.numel() and not t.is_sparse]
-    return any(np.isnan(_number(tensor.detach().amax())) for tensor in floats)
+    return any(map(np.isnan, read([tensor.detach().amax() for tensor in floats])))
 
 
 def _value_faults(view: BatchView, rules: Rules, sound: list[int]) -> Iterator[Fault]:
     if not view.inputs.numel() or view.inputs.is_complex():
         return
     inputs = view.inputs.detach() if view.inputs.requires_grad else view.inputs
-    # aminmax is the fastest way, but it copies a tensor that is not contiguous.
-    low, high = torch.aminmax(inputs) if inputs.is_contiguous() else (inputs.amin(), inputs.amax())
-    clean = rules.in_range(_number(low), _number(high))
-    data = _on_host(view.by_row_and_time(inputs))
     utterances = {index: view.utterances[index] for index in sound}
-    for index in _may_be_constant(data, utterances) if clean else sound:
-        fault = rules.values(_frames(data, utterances[index]))
+    by_row, summary = view.by_row_and_time(inputs), view.summary
+    if not rules.in_range(*(_extremes(inputs) if summary is None else summary[:2])):
+        yield from _out_of_range(_on_host(by_row), rules, utterances)
+        return
+    if summary is None:
+        suspects = _may_be_constant(_on_host(by_row), utterances)
+    else:
+        suspects = [index for index, each in utterances.items() if _looks_constant(summary, each)]
+    for index in suspects:
+        fault = rules.values(_on_host(_frames(by_row, utterances[index])))
         if fault is not None:
             yield fault._replace(at=index)
-    if clean:
-        return
+
+
+def _extremes(inputs: Tensor) -> tuple[float, float]:
+    # aminmax is the fastest way, but it copies a tensor that is not contiguous.
+    low, high = torch.aminmax(inputs) if inputs.is_contiguous() else (inputs.amin(), inputs.amax())
+    return float(low.item()), float(high.item())
+
+
+def _out_of_range(
+    data: NDArray[Any], rules: Rules, utterances: dict[int, Utterance]
+) -> Iterator[Fault]:
+    for index, each in utterances.items():
+        fault = rules.values(_frames(data, each))
+        if fault is not None:
+            yield fault._replace(at=index)
     for row, frames in enumerate(data):
         if rules.in_range(float(frames.min()), float(frames.max())):
             continue
@@ -86,12 +105,14 @@ def _value_faults(view: BatchView, rules: Rules, sound: list[int]) -> Iterator[F
             yield Fault("non-finite-input", "repaired", found, at, own=False)
 
 
-def _frames(data: NDArray[Any], utterance: Utterance) -> NDArray[Any]:
+def _looks_constant(summary: InputSummary, utterance: Utterance) -> bool:
+    ends = utterance.start, utterance.start + utterance.length
+    first, last = (bisect_left(summary.frames, frame) for frame in ends)
+    return utterance.length > 1 and len(set(summary.samples[utterance.row, first:last])) < 2
+
+
+def _frames(data: Any, utterance: Utterance) -> Any:
     return data[utterance.row, utterance.start : utterance.start + utterance.length]
-
-
-def _number(scalar: Any) -> float:
-    return float(scalar.tolist())
 
 
 def _on_host(inputs: Tensor) -> NDArray[Any]:

@@ -73,8 +73,7 @@ class BatchGuard:
 
     def may_read(self, batch: Any, warn: bool = True) -> bool:
         """Checking a batch that is on a device means waiting for the device."""
-        elsewhere = off_host(batch)
-        if not elsewhere or (self._policy.sync and not elsewhere[0].is_meta):
+        if self._policy.sync or not off_host(batch):
             return True
         if warn:
             self._reporter.log.once(

@@ -7,6 +7,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .. import compat
+from ..failures import is_device_error
+from ..incidents.device_errors import note_device_error
 from ..incidents.findings import Action, Finding
 from ..incidents.record import GuardError
 from ..incidents.reporter import Reporter
@@ -132,7 +134,11 @@ class _Epoch(Iterator[Any]):
         if not self._policy.active and not queue.ready:
             return self._unguarded()
         while not queue.ready:
-            loaded = self._load()
+            try:
+                loaded = self._load()
+            except Exception as error:
+                note_device_error(self._reporter, error, "when the next batch was loaded")
+                raise
             if loaded is not None:
                 queue.add(loaded)
             elif not queue.give_up_waiting():
@@ -158,7 +164,8 @@ class _Epoch(Iterator[Any]):
         except StopIteration:
             return None
         except Exception as error:
-            self._stop(error)
+            if not is_device_error(error):
+                self._stop(error)
             raise
         batch, notes = item if isinstance(item, Fetched) else (item, Notes())
         if notes.trouble is not None:

@@ -45,6 +45,16 @@ class Mix(NamedTuple):
     noise: tuple[Any, ...]
 
 
+class InputSummary(NamedTuple):
+    """Enough of the inputs on a device to clear a clean batch without copying it."""
+
+    low: float
+    high: float
+    # Some frames in ascending order, and for each row one value at each of them.
+    frames: list[int]
+    samples: Any
+
+
 @dataclass(frozen=True)
 class BatchView:
     kind: Kind
@@ -69,6 +79,7 @@ class BatchView:
     malformed: str | None = None
     # It may as well be a valid batch of another layout, unless earlier batches say otherwise.
     ambiguous: bool = False
+    summary: InputSummary | None = None
 
     @property
     def width(self) -> int:

@@ -11,7 +11,8 @@ from torch import Tensor
 from ..incidents.text import describe_module, some
 from ..model.attention import is_padding_mask, is_torch_attention
 from .reordering import Reordering
-from .tracer import HUGE, Sighting, Tracer, Visit
+from .tracer import Sighting, Tracer, Visit
+from .values import is_within, largest_finite
 
 BAD_INPUT = "bad input"
 BAD_MASK = "bad-mask"
@@ -69,7 +70,7 @@ def diagnose(tracer: Tracer) -> Diagnosis | None:
 
 
 def _cause(sighting: Sighting, visit: Visit, rows: list[tuple[int, ...]]) -> tuple[str, str]:
-    weights = [name for name, p in visit.module.named_parameters() if not p.isfinite().all()]
+    weights = [name for name, p in visit.module.named_parameters() if not is_within(p)]
     if weights:
         return BAD_WEIGHTS, f", from bad weights: {some(weights)} is already non-finite"
     mask = _blinding_mask(visit, rows)
@@ -78,12 +79,9 @@ def _cause(sighting: Sighting, visit: Visit, rows: list[tuple[int, ...]]) -> tup
     inputs = [
         a for a in visit.arguments.values() if isinstance(a, Tensor) and a.is_floating_point()
     ]
-    largest = max(
-        (float(a.detach().float().nan_to_num(0, 0, 0).abs().amax()) for a in inputs if a.numel()),
-        default=0.0,
-    )
+    largest = max((largest_finite(each) for each in inputs if each.numel()), default=0.0)
     if sighting.values.dtype == torch.float16 and (
-        largest > _FLOAT16_ROOT or sighting.values.isposinf().any()
+        largest > _FLOAT16_ROOT or sighting.values.has_plus_inf
     ):
         return "half-precision overflow", (
             f", from half-precision overflow: its inputs reach {largest:.3g}, "
@@ -101,8 +99,10 @@ def _blinding_mask(visit: Visit, rows: list[tuple[int, ...]]) -> str | None:
         if fits and not padding.all(-1).any() and not plane.all(-1).any():
             masks["attn_mask with key_padding_mask"] = padding[:, None] | plane
     for name, value in visit.arguments.items():
-        if name not in masks and isinstance(value, Tensor) and value.is_floating_point():
-            masks[f"the mask applied to {name}"] = value == float("-inf")
+        is_scores = isinstance(value, Tensor) and value.is_floating_point() and value.numel()
+        if name not in masks and is_scores:
+            best = value.detach().amax(-1, keepdim=True)
+            masks[f"the mask applied to {name}"] = best == float("-inf")
     for name, hidden in masks.items():
         # In other masks True may mean "keep", so they count only if they hide the bad rows.
         sure = is_padding_mask(name) or is_torch_attention(visit.module) or " " in name
@@ -127,10 +127,8 @@ def _rows(sighting: Sighting, visit: Visit) -> dict[int, tuple[int, ...]]:
     # The gradient of a weight has no batch axis, whatever its sizes are.
     if values.shape not in visit.shapes:
         return {}
-    bad = ~(values.float().abs() < (HUGE if sighting.operation else float("inf")))
     found: dict[int, tuple[int, ...]] = {}
-    for axis, size in enumerate(values.shape[:2]):
-        rows = tuple(bad.movedim(axis, 0).reshape(size, -1).any(1).nonzero().flatten().tolist())
+    for size, rows in zip(values.shape, values.indexes):
         telling = len(rows) < size or size == 1
         found[size] = rows if telling and found.get(size, rows) == rows else ()
     return found

@@ -12,9 +12,7 @@ from torch import Tensor, nn
 from .. import compat, tree
 from ..model import attention
 from .reordering import Reordering, RowWatch
-
-# The square of a larger gradient overflows float32, so the step guard counts it as non-finite.
-HUGE = 1.8e19
+from .values import HUGE, BadValues, has_stray_minus_inf, highest, is_within
 
 
 @dataclass(eq=False)
@@ -25,8 +23,8 @@ class Visit:
     module: nn.Module
     arguments: dict[str, Any]
     parent: Visit | None
-    # Its inputs that held NaN or +inf on entry.
-    bad_inputs: list[Tensor]
+    # Whether any of its inputs held NaN or +inf on entry.
+    bad_inputs: bool
     # How rows had been moved by the time that it was entered, and then by the time it returned.
     reordering: Reordering
     shapes: set[torch.Size] = field(default_factory=set)
@@ -49,7 +47,7 @@ class Visit:
 class Sighting:
     # `None` is code outside the guarded models.
     visit: Visit | None
-    values: Tensor
+    values: BadValues
     # How rows had been moved before these values were made.
     reordering: Reordering
     # The values were already bad when they entered the model.
@@ -102,9 +100,9 @@ class Tracer:
             self._claim(inputs, self._visit)
             bad = [tensor for tensor in inputs if _has_nan_or_plus_inf(tensor)]
             moved, shapes = self._rows.so_far, {tensor.shape for tensor in inputs}
-            visit = Visit(name, module, arguments, self._visit, bad, moved, shapes)
+            visit = Visit(name, module, arguments, self._visit, bool(bad), moved, shapes)
             if bad and visit.parent is None and self.in_forward is None:
-                self._saw(Sighting(visit, bad[0].detach().clone(), moved, arrived=True))
+                self._saw(Sighting(visit, BadValues.of(bad[0]), moved, arrived=True))
             self._visit = visit
 
         return on_entry
@@ -121,18 +119,18 @@ class Tracer:
         self._claim(outputs, visit)
         visit.shapes.update(tensor.shape for tensor in outputs)
         bad = next((tensor for tensor in outputs if _has_nan_or_plus_inf(tensor)), None)
-        minus_inf = next((tensor for tensor in outputs if _has_stray_minus_inf(tensor)), None)
-        fed_minus_inf = any(map(_has_stray_minus_inf, _floats(visit.arguments)))
+        minus_inf = next((tensor for tensor in outputs if has_stray_minus_inf(tensor)), None)
+        fed_minus_inf = any(map(has_stray_minus_inf, _floats(visit.arguments)))
         if bad is not None:
             if self.in_forward is None and not visit.bad_inputs:
                 earlier = self._minus_inf if fed_minus_inf else None
-                self._saw(earlier or Sighting(visit, bad.detach().clone(), moved))
+                self._saw(earlier or Sighting(visit, BadValues.of(bad), moved))
         elif self.in_forward and self.in_forward.visit and visit in self.in_forward.visit.lineage():
             self.in_forward = None
         elif minus_inf is not None and not visit.masks():
             if self._minus_inf is None or not (fed_minus_inf or self._is_inside(visit)):
                 arrived = fed_minus_inf and visit.parent is None
-                self._minus_inf = Sighting(visit, minus_inf.detach().clone(), moved, arrived)
+                self._minus_inf = Sighting(visit, BadValues.of(minus_inf), moved, arrived)
             if visit.parent is None and self.in_forward is None:
                 self._saw(self._minus_inf)
         if self.in_forward is None:
@@ -164,7 +162,9 @@ class Tracer:
             for gradient, (following, _) in zip(produced, node.next_functions):
                 if following is not None and _is_bad_gradient(gradient):
                     moved = visit.reordering if visit else self._rows.so_far
-                    source = inherited or Sighting(visit, gradient, moved, operation=node.name())
+                    source = inherited or Sighting(
+                        visit, BadValues.of(gradient, HUGE), moved, operation=node.name()
+                    )
                     self._tainted.setdefault(following, source)
                     if hasattr(following, "variable") and self.in_backward is None:
                         self.in_backward = source
@@ -187,16 +187,8 @@ def _floats(values: Any) -> list[Tensor]:
 
 
 def _has_nan_or_plus_inf(tensor: Tensor) -> bool:
-    return not bool(tensor.detach().amax().float() < float("inf"))
-
-
-def _has_stray_minus_inf(tensor: Tensor) -> bool:
-    """A tensor that holds only 0 and -inf is an additive mask, and so does not count."""
-    minus_inf = tensor.detach() == float("-inf")
-    return bool(minus_inf.any()) and not bool((minus_inf | (tensor == 0)).all())
+    return not highest(tensor) < float("inf")
 
 
 def _is_bad_gradient(gradient: Tensor | None) -> bool:
-    if gradient is None or not _is_plain(gradient):
-        return False
-    return not bool(gradient.abs().amax().float() < HUGE)
+    return gradient is not None and _is_plain(gradient) and not is_within(gradient, HUGE)

@@ -90,6 +90,12 @@ CODES: dict[str, Code] = {
         "dropped; logged for a lattice that you score yourself",
         "Check the transcript against the audio, filter the utterance out, or subsample less.",
     ),
+    "prune-range": Code(
+        "A row has so many tokens a frame that k2 widens the prune range of the whole batch.",
+        "logged; dropped on request",
+        "Check the transcript against the audio. To keep the range, and the memory that it costs, "
+        'pass overrides={"prune-range": "repair"}.',
+    ),
     "no-path": Code(
         "A k2 graph is empty or cannot reach its final state.",
         "dropped; logged for a lattice that you score yourself",

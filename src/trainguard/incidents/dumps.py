@@ -21,7 +21,7 @@ from .journal import require_version
 from .record import Incident, UsageError
 from .text import describe_error
 
-VERSION = 1
+VERSION = 2
 Result = TypeVar("Result")
 
 
@@ -88,6 +88,7 @@ def load(path: str | os.PathLike[str], live: bool = False) -> Dump:
         stored = torch.load(path, map_location="cpu", weights_only=True)
         require_version(stored["version"], VERSION, path)
         parts = json.loads(stored["json"])
+        parts = _from_version_1(parts) if stored["version"] == 1 else parts
         fields = {name: decode(part, stored["tensors"], live) for name, part in parts.items()}
         return Dump(**{**fields, "random_state": RandomState(*fields["random_state"])})
     except UsageError:
@@ -99,6 +100,22 @@ def load(path: str | os.PathLike[str], live: bool = False) -> Dump:
             f"Cannot read {path} as a trainguard dump ({cause}). "
             "Give a file from the dumps folder of a run."
         ) from error
+
+
+def _from_version_1(parts: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 knew only the current CUDA device: by its index, and with its one random state."""
+
+    def without_index(value: Any) -> Any:
+        if not isinstance(value, list):
+            return value
+        if value[:1] == ["tensor"] and len(value) == 3 and isinstance(value[1], int):
+            return [*value[:2], value[2].partition(":")[0]]
+        return list(map(without_index, value))
+
+    kind, (*on_host, cuda), names = parts["random_state"]
+    devices = ["mapping", [] if cuda is None else [["cuda", cuda]], "dict"]
+    random_state = [kind, [*on_host, devices], names]
+    return {**parts, "batch": without_index(parts["batch"]), "random_state": random_state}
 
 
 def replay(path: str | os.PathLike[str], fn: Callable[[Any], Result]) -> Result:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import tree
+from ..device import by_portable_name, portable_name
 from .record import UsageError
 
 
@@ -25,7 +26,7 @@ def encode(value: Any, store: list[Tensor], root: bool = False) -> Any:
     if isinstance(value, Tensor):
         # A view would drag its whole storage into the file.
         store.append(value.detach().to("cpu", copy=True))
-        return ["tensor", len(store) - 1, str(value.device)]
+        return ["tensor", len(store) - 1, portable_name(value.device)]
     if isinstance(value, bytes):
         return ["bytes", encode(np.frombuffer(value, np.uint8), store)]
     if isinstance(value, np.ndarray):
@@ -56,8 +57,8 @@ def decode(value: Any, store: list[Tensor], live: bool) -> Any:
         return value
     kind, content, *extra = value
     if kind == "tensor":
-        on_gpu = live and extra[0].startswith("cuda") and torch.cuda.is_available()
-        return store[content].cuda() if on_gpu else store[content]
+        device = by_portable_name(extra[0]) if live else None
+        return store[content] if device is None else store[content].to(device)
     if kind in ("list", "tuple"):
         items = [decode(item, store, live) for item in content]
         if extra[0]:

@@ -6,6 +6,7 @@ import logging
 import time
 from collections import Counter
 
+from ..failures import is_device_error
 from ..settings import Limits
 from .record import Incident
 from .text import describe_error, printable
@@ -19,6 +20,7 @@ class Log:
         self._held: Counter[str] = Counter()
         self._last: dict[str, float] = {}
         self._warned: set[str] = set()
+        self.device_has_failed = False
 
     def incident(self, incident: Incident, limits: Limits) -> None:
         code, now = incident.code, time.monotonic()
@@ -48,11 +50,20 @@ class Log:
             self._warned.add(topic)
             logger.warning("%s", printable(message))
 
+    def note_device_failure(self) -> None:
+        """It has been reported, and from now on it only costs whatever else needs the device."""
+        self.device_has_failed = True
+
     def survives(self, task: str) -> _Survival:
         """The guard's own troubles cost a warning, never the run."""
         return _Survival(self, task)
 
     def trouble(self, task: str, error: Exception | str) -> None:
+        if not isinstance(error, str) and is_device_error(error):
+            if self.device_has_failed:
+                return
+            # An earlier kernel has failed, and the guard only happened to be the next to wait.
+            raise error
         why = error if isinstance(error, str) else describe_error(error)
         self.once(task, f"trainguard could not {task}: {why}. Training goes on.")
 

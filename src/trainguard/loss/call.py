@@ -167,6 +167,9 @@ class LossCall:
     def forget(self) -> None:
         self.row_losses, self.scratch, self._masks = [], {}, []
 
+    def is_requested(self, code: str) -> bool:
+        return self._policy.is_requested(code)
+
     def require_tokens(self) -> None:
         self.context.batch_guard.require_tokens()
 

@@ -14,7 +14,8 @@ from .. import compat, tree
 from ..batch.guard import Checked
 from ..device import any_of, negate
 from ..diagnosis import exceptions
-from ..failures import is_fatal
+from ..failures import is_device_error, is_fatal
+from ..incidents.device_errors import note_device_error
 from ..incidents.record import GuardError, UsageError
 from ..model.batchnorm import largest_values, statistics_are_finite
 from ..model.state import ModelState
@@ -97,6 +98,13 @@ class _GuardedLoss:
 
     def prepare(self, args: Any, kwargs: Any) -> _Run | None:
         """`None` if this call needs no guarding: the guard is off, or it is inside another."""
+        try:
+            return self._prepare(args, kwargs)
+        except Exception as error:
+            note_device_error(self._reporter, error, "before the next loss call")
+            raise
+
+    def _prepare(self, args: Any, kwargs: Any) -> _Run | None:
         guard, reporter = self._guard, self._reporter
         nested = any(call.context.reporter is reporter for call in calls.running())
         # In a backward pass, checkpointing is running it again, and the first decision stands.
@@ -133,7 +141,9 @@ class _GuardedLoss:
         looks_back = policy.settings.run_dir is not None or (
             policy.settings.locate and self._models
         )
-        random_state = RandomState.capture() if retries or (policy.sync and looks_back) else None
+        random_state = None
+        if retries or (policy.sync and looks_back):
+            random_state = RandomState.capture(self._models.devices())
         # A function that is given the model's outputs cannot run the model again.
         given_graph = any(tensor.grad_fn is not None for _, tensor in inputs.tensors)
         clones = retries or (random_state is not None and self._mutates is not False)
@@ -162,6 +172,10 @@ class _GuardedLoss:
     def recover(self, run: _Run, error: Exception) -> recovery.Recovered | None:
         saved, fatal = run.saved, is_fatal(error)
         run.call.forget()
+        if is_device_error(error):
+            where = "in the loss function"
+            note_device_error(self._reporter, error, where, saved.batches, saved.dump)
+            return None
         for batch in saved.batches:
             self._reporter.tracker.computed(batch, self._inputs.key, None)
         try:
@@ -188,6 +202,14 @@ class _GuardedLoss:
         return None
 
     def finish(self, run: _Run, result: Any) -> Any:
+        try:
+            return self._finish(run, result)
+        except Exception as error:
+            saved, where = run.saved, "when the guard read the loss"
+            note_device_error(self._reporter, error, where, saved.batches, saved.dump)
+            raise
+
+    def _finish(self, run: _Run, result: Any) -> Any:
         losses = find_losses(result)
         if not losses and result is not None:
             self._reporter.log.once(

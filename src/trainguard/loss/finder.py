@@ -52,7 +52,7 @@ class BatchFinder:
         """`named` is the path of the batch argument. An empty list means that none is known."""
         paths = {id(tensor): path for path, tensor in reversed(located)}
         whole = self._handouts.whole(paths, id(self))
-        found = [Found(self._as_handed_out(each, paths, training)) for each in whole]
+        found = [self._as_handed_out(arguments, each, paths, training) for each in whole]
         own = {id(reference()) for each in whole for reference in each.tensors}
         loose = [(path, tensor) for path, tensor in located if id(tensor) not in own]
         if found and not loose:
@@ -74,14 +74,31 @@ class BatchFinder:
         return self._unknown_layout(arguments, named, guessed, training)
 
     def _as_handed_out(
-        self, handout: Handout[BatchInfo], paths: dict[int, tree.Path], training: bool
-    ) -> CallBatch:
+        self,
+        arguments: Arguments,
+        handout: Handout[BatchInfo],
+        paths: dict[int, tree.Path],
+        training: bool,
+    ) -> Found:
         first, inner = paths[id(handout.tensors[0]())], handout.first_path
         outer = first[: len(first) - len(inner)]
         intact = len(outer) >= 2 and first[len(outer) :] == inner
-        return self._batch([handout], training)._replace(
+        batch = self._batch([handout], training)._replace(
             path=outer if intact else None, in_order=True
         )
+        view = None
+        if intact and handout.was_altered():
+            view = self._read(arguments.get(outer), outer, warn=False)
+        if view is None or len(view.utterances) != len(batch.utterances):
+            return Found(batch)
+        named = tuple(map(Utterance.named_as, view.utterances, batch.utterances))
+        return Found(batch._replace(utterances=named), True, with_utterances(view, named))
+
+    def _read(self, node: Any, path: tree.Path, warn: bool) -> BatchView | None:
+        if self._batches is not None and self._batches.may_read(node, warn):
+            with suppress(UsageError):
+                return self._batches.read(node, self.expected(path))
+        return None
 
     def _batch(self, candidates: Candidates, training: bool) -> CallBatch:
         """The likeliest candidate: loops take batches in order, and hold the one in hand."""
@@ -151,13 +168,8 @@ class BatchFinder:
         training: bool,
     ) -> Found | None:
         """A batch in a known layout that is no loader's own object. It may be a copy of one."""
-        node, view = arguments.get(path), None
-        if off_host(node) and self._was_only_moved(node, training):
-            # Reading it would wait for the device, and the loader has checked it on the host.
-            return None
-        if self._batches is not None and self._batches.may_read(node, warn=is_named):
-            with suppress(UsageError):
-                view = self._batches.read(node, self.expected(path))
+        node = arguments.get(path)
+        view = self._read(node, path, warn=is_named and not self._was_loaded(node, training))
         if view is None or (view.inputs.grad_fn is not None and not is_named):
             return None
         candidates = self._handouts.owners(tensors) or self._candidates(training)
@@ -182,7 +194,8 @@ class BatchFinder:
         checks = not (may_be_outputs and found)
         return Found(batch, checks, with_utterances(view, batch.utterances))
 
-    def _was_only_moved(self, node: Any, training: bool) -> bool:
+    def _was_loaded(self, node: Any, training: bool) -> bool:
+        """Whether a loader has checked a batch of these shapes, before it went to a device."""
         shapes = [tensor.shape for _, tensor in tree.find_tensors(node)]
         return any(each.shapes == shapes for each in self._candidates(training))
 

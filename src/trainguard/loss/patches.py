@@ -6,6 +6,7 @@ import functools
 import importlib
 import sys
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -61,6 +62,27 @@ class Patch:
         return shielded
 
 
+class CodePatch(Patch):
+    """For a function that users import by name, and that calls nothing that could be replaced."""
+
+    def __init__(self, function: Any, stand_in: Callable[..., Any]) -> None:
+        super().__init__(function, "__code__", stand_in)
+        self._code = function.__code__
+        twin = types.FunctionType(self._code, function.__globals__, None, function.__defaults__)
+        twin.__kwdefaults__ = function.__kwdefaults__
+        function.__kwdefaults__ = {**(twin.__kwdefaults__ or {}), "_target": self._replace(twin)}
+
+    def install(self) -> None:
+        self._owner.__code__ = _call_target.__code__
+
+    def remove(self) -> None:
+        self._owner.__code__ = self._code
+
+
+def _call_target(*args: Any, _target: Any, **kwargs: Any) -> Any:
+    return _target(*args, **kwargs)
+
+
 _lock = threading.Lock()
 _users: set[object] = set()
 _installed: list[Patch] = []
@@ -94,7 +116,7 @@ def _patches(back_end: str) -> list[Patch]:
         for patch in patches:
             patch.install()
             patch.remove()
-    except (ImportError, AttributeError, KeyError) as error:
+    except (ImportError, AttributeError, KeyError, TypeError) as error:
         logger.warning(
             "trainguard does not know this version of %s, and checks its loss only for NaN: %r",
             back_end.split("_")[0],

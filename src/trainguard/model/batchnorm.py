@@ -105,6 +105,7 @@ class BatchNormStatistics:
 
     def _earlier(self, group: _Group) -> Tensor:
         for old, flat in self._fallback.items():
+            # A large model may have been built without memory, and so without values.
             if (old.places, old.sizes) == (group.places, group.sizes) and not flat.is_meta:
                 return flat.to(group.views[0])
         return group.initial()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any, Protocol
 
 import torch
@@ -51,6 +52,7 @@ class ModelGuard:
         self._inputs: list[Tensor] = []
         self._calls = 0
         self._surveyed: list[int] = []
+        self._devices: tuple[list[torch.device], list[torch.device]] = [], []
         self.statistics = BatchNormStatistics([])
 
     def add(self, model: nn.Module, shapes: Mapping[str, str] | None) -> None:
@@ -82,6 +84,14 @@ class ModelGuard:
 
     def parameters(self) -> Iterator[nn.Parameter]:
         return (parameter for model in self for parameter in model.parameters())
+
+    def devices(self) -> list[torch.device] | None:
+        """Where the models are, or `None` if there is no model."""
+        # Looking at every parameter is slow, and a model that moves takes its first one along.
+        firsts = [each.device for model in self.alive() for each in islice(model.parameters(), 1)]
+        if firsts != self._devices[0]:
+            self._devices = firsts, list(dict.fromkeys(each.device for each in self.parameters()))
+        return self._devices[1] or None
 
     def listen(self, listener: ForwardListener | None) -> None:
         """With a listener the hooks are always on, and with none only while a loss runs."""

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import compat
-from ..device import to_device_of
+from ..device import has_streams, to_device_of
 
 # Gradients up to this size are measured together, in a temporary copy. Most parameters are small
 # biases and scales, for which a separate norm each would cost more than the copy.
@@ -65,7 +65,8 @@ class Gradients:
     def __init__(self) -> None:
         self._plans: dict[Any, _Plan] = {}
         self._plan = _Plan([], [])
-        self._shard_groups: list[Any] = []
+        # The process groups over which gradients are sharded, each with the device that it serves.
+        self._shard_groups: dict[Any, str] = {}
         self.parameters: list[Tensor] = []
         self._gradients: list[Tensor] = []
 
@@ -107,8 +108,11 @@ class Gradients:
             parts[0] if len(parts) == 1 else torch.cat([to_device_of(p, parts[0]) for p in parts])
         )
         # This is the guard's only collective. Every rank steps a sharded model, so none waits.
-        for ranks in self._shard_groups:
-            dist.all_reduce(squares, group=ranks)
+        for ranks, kind in self._shard_groups.items():
+            # With CPU offload the gradients are on the host, and NCCL takes nothing from there.
+            shared = squares if squares.device.type == kind else squares.to(kind)
+            dist.all_reduce(shared, group=ranks)
+            squares = to_device_of(shared, squares)
         return squares
 
     def _squares_of(self, group: _Group, each: bool) -> Tensor:
@@ -143,8 +147,8 @@ class Gradients:
             return gradient
         for axis, placement in enumerate(gradient.placements):
             ranks = gradient.device_mesh.get_group(axis)
-            if not placement.is_replicate() and ranks not in self._shard_groups:
-                self._shard_groups.append(ranks)
+            if not placement.is_replicate():
+                self._shard_groups[ranks] = gradient.device_mesh.device_type
         return gradient.to_local()
 
 
@@ -156,7 +160,11 @@ def _zeros_like(gradients: list[Tensor]) -> list[Tensor]:
     """Empty if the fused kernel cannot take these, as when a gradient has gaps."""
     sizes = [1 + sum((n - 1) * s for n, s in zip(g.shape, g.stride())) for g in gradients]
     dense = all(size == math.prod(gradient.shape) for size, gradient in zip(sizes, gradients))
-    if not dense or not compat.can_zero_at_once(gradients[0]):
+    first = gradients[0]
+    # Apple's devices, which have no streams, have the kernel without `found_inf`.
+    if not (
+        dense and (first.is_cpu or has_streams(first.device)) and compat.can_zero_at_once(first)
+    ):
         return []
     block = gradients[0].new_zeros(max(sizes))
     return [block.as_strided(gradient.shape, gradient.stride()) for gradient in gradients]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .. import compat
 from ..device import HostQueue, Values, read
+from ..incidents.device_errors import note_device_error
 from ..incidents.findings import Action, Finding, batch_holds, ids_of
 from ..incidents.reporter import Reporter
 from ..incidents.text import some
@@ -104,8 +105,14 @@ class StepGuard:
                     return True
                 fused = not under_way and compat.obeys_found_inf(optimizer)
                 return self._approve(optimizer, gradients, fused)
+        except Exception as error:
+            self.note_error(error)
+            raise
         finally:
             gradients.release()
+
+    def note_error(self, error: Exception) -> None:
+        note_device_error(self._reporter, error, "at the optimizer's step")
 
     def _mark_gradients(self) -> None:
         self._mark = self._probes.mark()
@@ -139,6 +146,8 @@ class StepGuard:
         )
         # A late report needs each gradient's norm, since by then the gradients have changed.
         squares = scaler.unscaled(gradients.squares(each=not reads_now), optimizer)
+        if fused:
+            scaler.make_found_inf_count(optimizer, squares)
         numbers = [[squares], largest_values(step.statistics)]
         masked = accumulated.grad_masked if accumulated else False
         # Ranks cannot tell each other what they masked. That all did shows as a norm of zero.

@@ -16,6 +16,7 @@ from .. import compat
 from ..incidents.record import UsageError
 from ..incidents.reporter import Reporter
 from ..model.guard import ModelGuard
+from . import scaler
 from .gradients import Gradients
 from .guard import StepGuard
 
@@ -114,7 +115,6 @@ class Optimizers:
         if not self._policy.active or self._stepping.now:
             return step(*args, **kwargs)
         inner = _torch_optimizer(optimizer)
-        scalers = vars(inner).get("found_inf", _ABSENT)
 
         def approve(loss: Any = None) -> None:
             # An old GradScaler passes itself to a fused optimizer, which then checks for overflow.
@@ -125,18 +125,20 @@ class Optimizers:
 
         self._stepping.now = True
         try:
-            checked = _with_checked_closure(args, kwargs, approve)
-            if checked is None:
-                approve()
-            args, kwargs = checked or (args, kwargs)
-            return step(*args, **kwargs)
+            with scaler.flags_restored(inner):
+                checked = _with_checked_closure(args, kwargs, approve)
+                if checked is None:
+                    approve()
+                args, kwargs = checked or (args, kwargs)
+                return step(*args, **kwargs)
         except _SkipStep as skip:
             compat.note_skipped_step(optimizer)
             return skip.loss
+        except Exception as error:
+            self._steps.note_error(error)
+            raise
         finally:
             self._stepping.now = False
-            vars(inner).pop("found_inf", None)
-            vars(inner).update({} if scalers is _ABSENT else {"found_inf": scalers})
 
     @compat.eager
     def _approve(self, optimizer: Any, gradients: Gradients) -> bool:

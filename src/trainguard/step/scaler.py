@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import compat
 from ..device import to_device_of
 
 # Under bfloat16 nothing overflows, so the scale grows past this until sound squares do.
 _HUGE_SCALE = 2.0**40
+_FLAGS = ("found_inf", "grad_scale")
 
 
 def unscaled(squares: Tensor, optimizer: Any) -> Tensor:
@@ -27,6 +31,24 @@ def unscaled(squares: Tensor, optimizer: Any) -> Tensor:
         squares = squares / scale / scale
         excused = excused | (scale > _HUGE_SCALE)
     return torch.where(excused, squares.nan_to_num(1.0, 1.0), squares)
+
+
+@contextmanager
+def flags_restored(optimizer: Any) -> Iterator[None]:
+    """What the guard tells a fused optimizer holds for one step. GradScaler removes its own."""
+    attributes = vars(optimizer)
+    before = {name: attributes[name] for name in _FLAGS if name in attributes}
+    try:
+        yield
+    finally:
+        for name in _FLAGS:
+            attributes.pop(name, None)
+        attributes.update(before)
+
+
+def make_found_inf_count(optimizer: Any, like: Tensor) -> None:
+    if compat.FOUND_INF_NEEDS_SCALE and vars(optimizer).get("grad_scale") is None:
+        optimizer.grad_scale = like.new_ones(())
 
 
 def skip_on_device(optimizer: Any, skip: Tensor) -> None:

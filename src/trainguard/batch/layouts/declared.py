@@ -12,6 +12,7 @@ from ...incidents.record import UsageError
 from ..cuts.names import is_cut, name_without_sampler
 from ..layout import Layout
 from ..view import BatchView, Fields, Kind
+from .on_device import read_fields
 from .rows import disagreement, read_targets, utterances_in_rows, whole_numbers
 
 DECLARED = Kind("declared")
@@ -25,19 +26,22 @@ def read(batch: Any, layout: Layout) -> BatchView:
         if (key := getattr(layout, name)) is not None
     }
     values = {name: _field(batch, name, path) for name, path in paths.items()}
-    inputs = values["inputs"]
+    inputs = values.pop("inputs")
     if not isinstance(inputs, Tensor):
         raise UsageError(f"Layout(inputs={layout.inputs!r}) must point at a tensor.")
+    has_axes = inputs.dim() > 1 and -inputs.dim() <= layout.time_axis < inputs.dim()
+    time_axis = layout.time_axis % inputs.dim() if has_axes else 0
+    batch_axis, summary = int(time_axis == 0), None
+    if has_axes:
+        values, summary = read_fields(values, inputs, batch_axis, time_axis)
     for name in ("lengths", "target_lengths"):
         if name in values and whole_numbers(values[name]) is None:
             raise UsageError(f"Layout({name}=...) must point at one whole number for each row.")
     paths.pop("ids", None)
     fields = Fields(**paths)  # type: ignore[arg-type]
-    if inputs.dim() < 2 or not -inputs.dim() <= layout.time_axis < inputs.dim():
+    if not has_axes:
         why = f"the inputs have no axis {layout.time_axis} beside the batch axis"
         return BatchView(DECLARED, fields, inputs, malformed=why)
-    time_axis = layout.time_axis % inputs.dim()
-    batch_axis = int(time_axis == 0)
     rows = inputs.shape[batch_axis]
     lengths = whole_numbers(values.get("lengths", [inputs.shape[time_axis]] * rows)) or []
     targets = read_targets(values.get("targets"), values.get("target_lengths"))
@@ -56,6 +60,7 @@ def read(batch: Any, layout: Layout) -> BatchView:
         feature_axis=3 - time_axis - batch_axis if inputs.dim() == 3 else None,
         axes_given=True,
         malformed=targets.malformed or disagreement({**sizes, **dict(targets.sizes)}),
+        summary=summary,
     )
 
 

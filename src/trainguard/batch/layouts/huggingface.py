@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...incidents.findings import Utterance
 from ..view import BatchView, Fields, Kind
+from .on_device import read_fields
 from .rows import Targets, disagreement, is_float, is_whole, utterances_in_rows
 
 # Whisper's encoder takes one width only, so a repair never trims these batches.
@@ -41,11 +42,13 @@ def read(batch: Any, provenance: object) -> BatchView | None:
     elif inputs.dim() == 3:
         time_axis, feature_axis = 2, 1 if inputs.shape[2] in (masked, _WHISPER_FRAMES) else None
     width = inputs.shape[time_axis]
-    lengths, starts = [width] * len(inputs), []
+    spans = []
     if mask is not None and masked == width > 0:
         heard = mask != 0
         # Some feature extractors pad on the left, so a row need not start at zero.
-        lengths, starts = heard.sum(1).tolist(), heard.to(torch.uint8).argmax(1).tolist()
+        spans = [heard.sum(1), heard.view(torch.uint8).argmax(1)]
+    (labels, *spans), summary = read_fields([labels, *spans], inputs, time_axis=time_axis)
+    lengths, starts = [each.tolist() for each in spans] or ([width] * len(inputs), [])
     tokens = [[token for token in row if token != -100] for row in labels.tolist()]
     names = _names(batch)
     sizes = {"input rows": len(inputs), "lengths": len(lengths)}
@@ -60,6 +63,7 @@ def read(batch: Any, provenance: object) -> BatchView | None:
         axes_given=True,
         lengths_guessed=inputs.dim() == 3 and feature_axis is None,
         malformed=disagreement({**sizes, "ids": len(names)} if names else sizes),
+        summary=summary,
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from ...incidents.findings import Utterance
 from ..cuts.names import Provenance, is_cut, trace_supervisions
 from ..view import BatchView, Fields, Kind
+from .on_device import read_fields
 from .rows import disagreement, is_float, time_may_be_last, whole_numbers, with_names
 
 # Two stride-2 convolutions leave nothing of fewer than 9 frames, and lhotse pads with log(1e-10).
@@ -37,7 +38,11 @@ def read(batch: Any, provenance: Provenance | None) -> BatchView | None:
         "rows": "sequence_idx",
     }
     keys = {name: key for name, key in keys.items() if key in supervisions}
-    numbers = {name: whole_numbers(supervisions[key]) for name, key in keys.items()}
+    time_axis = max(inputs.dim() - 1, 0) if audio else 1
+    given, summary = {name: supervisions[key] for name, key in keys.items()}, None
+    if inputs.dim() > 1:
+        given, summary = read_fields(given, inputs, time_axis=time_axis)
+    numbers = {name: whole_numbers(value) for name, value in given.items()}
     lengths, texts = numbers.get("lengths"), supervisions["text"]
     if lengths is None or None in numbers.values():
         return None
@@ -69,10 +74,11 @@ def read(batch: Any, provenance: Provenance | None) -> BatchView | None:
         has_texts=True,
         unsupervised=provenance.unsupervised,
         mixes=provenance.mixes,
-        time_axis=max(inputs.dim() - 1, 0) if audio else 1,
+        time_axis=time_axis,
         feature_axis=None if audio or inputs.dim() != 3 else 2,
         malformed=malformed,
         ambiguous=ambiguous,
+        summary=summary,
     )
 
 

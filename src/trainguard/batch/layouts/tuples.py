@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..view import BatchView, Fields, Kind
+from .on_device import read_fields
 from .rows import (
     could_be_lengths,
     disagreement,
@@ -27,6 +28,9 @@ def read(batch: Any, provenance: object) -> BatchView | None:
         return None
     if not (is_whole(frames, (1,)) and is_whole(counts, (1,))):
         return None
+    summary = None
+    if inputs.dim() in (2, 3):
+        (frames, tokens, counts), summary = read_fields([frames, tokens, counts], inputs)
     lengths, targets = frames.tolist(), read_targets(tokens, counts)
     utterances = utterances_in_rows(lengths, targets)
     if inputs.dim() not in (2, 3):
@@ -56,4 +60,5 @@ def read(batch: Any, provenance: object) -> BatchView | None:
         feature_axis=2 if inputs.dim() == 3 else None,
         malformed=malformed,
         ambiguous=ambiguous,
+        summary=summary,
     )

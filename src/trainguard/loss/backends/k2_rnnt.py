@@ -17,10 +17,12 @@ import torch
 from torch import Tensor
 
 from ... import compat
-from ..call import LossCall, Screened, current
+from ...device import Values
+from ..call import BadRows, LossCall, Screened, current
 from ..naming import LossRows
-from ..patches import Patch
+from ..patches import CodePatch, Patch
 from ..rows import INFINITE_CODES, causes_of, explain_rows, rows_with_bad_tokens, shielded
+from .k2_pruning import CODE, NO_TOKENS, Pruning, prune_ranges
 
 _FIRST_STAGES = ("", "_smoothed", "_pruned", "_joint")
 _signature = cache(inspect.signature)
@@ -35,41 +37,87 @@ class _FirstStage(NamedTuple):
     per_frame: int | None
     # The targets were cut to this width, because this k2 takes no more tokens than frames.
     cut_to: int | None
+    pruning: Pruning | None
 
 
 def patches() -> list[Patch]:
     module = sys.modules["k2.rnnt_loss"]
     first = [Patch(module, f"get_rnnt_logprobs{kind}", _log_probs) for kind in _FIRST_STAGES]
-    return [*first, Patch(module, "mutual_information_recursion", _recursion)]
+    if hasattr(module, "get_hat_logprobs_pruned"):
+        first.append(Patch(module, "get_hat_logprobs_pruned", _hat_log_probs))
+    ranges = CodePatch(module.get_rnnt_prune_ranges, prune_ranges)
+    return [*first, ranges, Patch(module, "mutual_information_recursion", _recursion)]
+
+
+@cache
+def _rejects_empty_batches() -> bool:
+    """k2 1.23 does, and 1.24 does not."""
+    log_probs, scores = sys.modules["k2"].get_rnnt_logprobs, torch.zeros(1, 1, 2)
+    try:
+        log_probs(scores, scores, torch.zeros(1, 0, dtype=torch.long), 0)
+    except (AssertionError, RuntimeError):
+        return True
+    return False
+
+
+def _hat_log_probs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Its modified type asserts that the padded targets are no wider than the padded frames."""
+
+    def without_assertion(**given: Any) -> Any:
+        width = given["logits"].shape[1]
+        if given.get("rnnt_type") != "modified" or given["symbols"].shape[1] <= width:
+            return original(**given)
+        # The regular type gives the same numbers, and one more frame.
+        px, py = original(**{**given, "rnnt_type": "regular", "boundary": None})
+        return px[:, :, :width], py
+
+    given = _signature(original).bind(*args, **kwargs).arguments
+    return _first_stage(without_assertion, original, dict(given))
 
 
 def _log_probs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    given = dict(_signature(original).bind(*args, **kwargs).arguments)
+    given = _signature(original).bind(*args, **kwargs).arguments
+    return _first_stage(original, original, dict(given))
+
+
+def _first_stage(
+    run: Callable[..., Any], original: Callable[..., Any], given: dict[str, Any]
+) -> Any:
     scores: Any = given.get("am", given.get("logits"))
     call = current(scores)
     if call is None or given["symbols"].dim() != 2 or scores.dim() < 3:
-        return original(*args, **kwargs)
-    call.require_tokens()
+        return original(**given)
+    if _rejects_empty_batches():
+        call.require_tokens()
+    regular = given.get("rnnt_type", "regular") == "regular" and not given.get("modified")
     symbols, width, vocabulary = given["symbols"], scores.shape[1], scores.shape[-1]
     safe = given["symbols"] = symbols.clamp(0, vocabulary - 1)
     if given.get("boundary") is not None:
         # This stage uses the boundary as an index. The recursion gets it unchanged, and checks it.
-        given["boundary"] = given["boundary"].clamp(0, width)
+        boundary = given["boundary"] = given["boundary"].clamp(0, width)
+        if not regular and boundary.shape[1:] == (4,):
+            # k2 1.24 asserts here that each row has a frame for each token.
+            boundary[:, 2].clamp_(max=boundary[:, 3])
     cut_to = None
     try:
-        result = original(**given)
+        result = run(**given)
     except AssertionError:
         if symbols.shape[1] == 0:
-            found = "every transcript of the batch is empty, which k2's RNN-T loss rejects."
-            call.refuse("bad-loss-input", found)
+            call.refuse("bad-loss-input", NO_TOKENS)
         if symbols.shape[1] <= width:
             raise
         cut_to = width
-        result = original(**_cut(given, width))
-    regular = given.get("rnnt_type", "regular") == "regular" and not given.get("modified")
+        result = run(**_cut(given, width))
+    pruning = call.scratch.get("k2 pruning") if regular and "ranges" in given else None
     per_frame = given["ranges"].shape[2] - 1 if "ranges" in given else None
     call.scratch["k2 rnnt"] = _FirstStage(
-        symbols, safe, vocabulary, given["termination_symbol"], per_frame if regular else 1, cut_to
+        symbols,
+        safe,
+        vocabulary,
+        given["termination_symbol"],
+        per_frame if regular else 1,
+        cut_to,
+        pruning,
     )
     return result
 
@@ -126,18 +174,40 @@ def _recursion(
         short = frames * per_frame < lengths.clamp(min=1) if per_frame else frames < 1
         return short if cut_to is None else short | (lengths > cut_to)
 
+    def causes() -> list[BadRows]:
+        if first.pruning is None or not first.pruning.held:
+            return causes_of(infinite, too_short())
+        overfull = first.pruning.overfull(lengths, frames)
+        return [BadRows(CODE, infinite & overfull), *causes_of(infinite & ~overfull, too_short())]
+
+    held = first.pruning is not None and first.pruning.held
     screened = Screened(
         losses,
         rows_with_bad_tokens(first.symbols, first.safe, lengths),
         infinite,
-        INFINITE_CODES,
-        lambda: causes_of(infinite, too_short()),
+        (*INFINITE_CODES, CODE) if held else INFINITE_CODES,
+        causes,
         [raw, first.symbols, lengths, frames],
-        partial(explain_rows, first.vocabulary, first.blank, partial(_needed, per_frame, cut_to)),
+        partial(_explain, *first[2:]),
         per_row=lambda: compat.caller_variable("reduction", "k2") == "none",
     )
     scores = -call.leave_out(screened, [(px, 0), (py, 0)])
-    return (scores, result[1]) if return_grad else scores
+    if not return_grad:
+        return scores
+    call.scratch["k2 left out"] = call.row_losses[-1].left_out
+    return scores, result[1]
+
+
+def _explain(
+    vocabulary: int,
+    blank: int,
+    per_frame: int | None,
+    cut_to: int | None,
+    pruning: Pruning | None,
+    values: Values,
+) -> LossRows:
+    rows = explain_rows(vocabulary, blank, partial(_needed, per_frame, cut_to), values)
+    return rows if pruning is None or per_frame is None else pruning.explain(rows, per_frame + 1)
 
 
 def _needed(per_frame: int | None, cut_to: int | None, tokens: Sequence[int]) -> int:

@@ -1,0 +1,49 @@
+"""Users write `cuda:1` and never call `set_device`, so the model is not on the current device."""
+
+import pytest
+import torch
+from torch import nn
+
+from trainguard import replay
+from trainguard.incidents import dumps
+
+from ..helpers import DEVICE, NAN, accelerated, batches, same, seed, train
+
+pytestmark = accelerated
+
+
+class Gambler(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.draws = nn.Linear(6, 1), []
+
+    def forward(self, x):
+        self.draws.append(torch.rand(8, device=self.layer.weight.device).tolist())
+        return self.layer(x.to(self.layer.weight.device)).sum() * NAN
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_rerun_and_a_replay_draw_what_the_model_drew(make_guard, tmp_path, index):
+    module, device = getattr(torch, DEVICE), torch.device(DEVICE, index)
+    if index >= module.device_count():
+        pytest.skip("needs two GPUs")
+
+    def run(**arguments):
+        seed(0)
+        model = Gambler().to(device)
+        train(batches(1), make_guard(**arguments), model, loss=lambda model, batch: model(batch[0]))
+        return model, module.get_rng_state(device)
+
+    model, after = run(run_dir=tmp_path)
+    assert same(after, run(locate=False)[1])
+    (path,) = (tmp_path / "dumps").iterdir()
+    replay(path, lambda batch: model(batch[0]))
+    assert model.draws == [model.draws[0]] * 3 and same(module.get_rng_state(device), after)
+
+
+def test_a_batch_comes_back_on_its_device(make_guard, tmp_path):
+    guard = make_guard(run_dir=tmp_path)
+    assert list(guard.loader([{"x": torch.full((2, 2), NAN, device=DEVICE)}])) == []
+    (path,) = (tmp_path / "dumps").iterdir()
+    assert replay(path, lambda batch: batch["x"].device.type) == DEVICE
+    assert dumps.load(path).batch["x"].is_cpu
