@@ -8,16 +8,22 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
+_DETACH, _DOUBLES_DETACH = "aten.detach.default", torch.__version__ < "2.10"
+
 
 class OpCounter(TorchDispatchMode):
     """Every op that reaches a kernel, views included."""
 
     def __init__(self):
         super().__init__()
-        self.ops = Counter()
+        self.ops, self._last = Counter(), ("", "")
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if "profiler" not in str(op):
+        # Older versions of torch show a mode each `detach` twice.
+        name, self._last = str(op), (str(op), self._last[0])
+        if self._last == (_DETACH, _DETACH) and _DOUBLES_DETACH:
+            self._last = "", ""
+        elif "profiler" not in name:
             self.ops[str(op)] += 1
         return op(*args, **(kwargs or {}))
 

@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import importlib
 import json
+import multiprocessing
 import platform
 import random
 import statistics
@@ -58,7 +59,7 @@ def counted(variant, meter):
 
 
 def blocking_reads(size, device):
-    """Without a GPU they are counted on the simulated device, once all timing is done."""
+    """Without a GPU they are counted on the simulated device, which needs a process of its own."""
     if device.type != "cuda":
         importlib.import_module("tests.simulated")
         size, device = replace(size, rows=2, frames=32), "sim"
@@ -159,10 +160,10 @@ def main():
     results = {}
     for name in options.sizes:
         results[name] = measure(SIZES[name], device, options.seconds, options.rounds)
-    for name, rows in results.items():
-        for variant, reads in blocking_reads(SIZES[name], device).items():
-            rows[variant]["reads"] = reads
-        show(name, SIZES[name], rows)
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            for variant, reads in pool.apply(blocking_reads, (SIZES[name], device)).items():
+                results[name][variant]["reads"] = reads
+        show(name, SIZES[name], results[name])
     if options.json:
         options.json.parent.mkdir(parents=True, exist_ok=True)
         options.json.write_text(json.dumps({"hardware": hardware, "sizes": results}))

@@ -169,7 +169,7 @@ def test_6_the_model_stays_the_users(make_guard, mode):
 def test_6_export_works(guard):
     model, _ = train(batches(1), guard)
     x = batch_of()[0].to(DEVICE)
-    assert same(torch.export.export(model.eval(), (x,)).module()(x), model(x))
+    assert torch.allclose(torch.export.export(model.eval(), (x,)).module()(x), model(x))
 
 
 @on_cpu

@@ -121,17 +121,23 @@ _may_compile: Callable[[], object] = getattr(
 )
 
 
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+# There is one for all functions, since torch ties what it disables into a reference cycle.
+_call_disabled = _torch._disable_dynamo(_call) if hasattr(torch, "_disable_dynamo") else None
+
+
 def eager(function: Function) -> Function:
     """Keep torch.compile out of `function`, without importing it for those who never use it."""
-    if not hasattr(torch, "_disable_dynamo"):
+    if _call_disabled is None:
         return function
-    # torch stores an attribute on what it is given, which a bound method does not allow.
-    disabled = _torch._disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
         if is_compiling() or _may_compile():
-            return disabled(*args, **kwargs)
+            return _call_disabled(function, *args, **kwargs)
         return function(*args, **kwargs)
 
     return run  # type: ignore[return-value]

@@ -28,7 +28,7 @@ def test_a_batch_is_saved_before_its_repair_cuts_included(make_guard, tmp_path):
     guard = make_guard(run_dir=tmp_path / "run")
     list(guard.loader(loader))
     path = tmp_path / "run" / guard.incidents[0].details["dump"]
-    assert torch.load(path, weights_only=True)["version"] == 1
+    assert torch.load(path, weights_only=True)["version"] == 2
 
     batch, (original,) = replay(path, lambda batch: batch), loader
     pairs = zip(batch["supervisions"].pop("cut"), original["supervisions"].pop("cut"))

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from trainguard import GuardError, Limits, quarantined, replay
-from trainguard.incidents import journal
+from trainguard.incidents import dumps, journal
 
 from ..helpers import batch_of, same, seen, with_fault
 from ..tools.commands import command
@@ -81,3 +81,15 @@ def test_a_pickled_guard_keeps_its_mode_limits_and_layout():
     with pickle.loads((STORED / "guard.pickle").read_bytes()) as guard:
         assert list(guard.loader([batch_of()[:2]])) == []
     assert seen(guard) == [("too-long", "skipped", "batch 1 row 0")]
+
+
+def test_a_dump_from_a_gpu_opens_anywhere(run):
+    """Version 1 gave each tensor's device with its index, and one random state for CUDA."""
+    (path,) = run.glob("dumps/*-step3-*.pt")
+    stored = torch.load(path, weights_only=True)
+    parts = json.loads(stored["json"].replace('"cpu"]', '"cuda:3"]'))
+    parts["random_state"][1][3] = ["tensor", len(stored["tensors"]), "cpu"]
+    stored["tensors"].append(torch.arange(16, dtype=torch.uint8))
+    torch.save({**stored, "json": json.dumps(parts)}, path)
+    assert same(dumps.load(path).random_state.devices, {"cuda": stored["tensors"][-1]})
+    assert same(dumps.load(path, live=True).batch, with_fault(batch_of(), "unalignable"))

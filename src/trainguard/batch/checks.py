@@ -84,7 +84,7 @@ def _value_faults(view: BatchView, rules: Rules, sound: list[int]) -> Iterator[F
 def _extremes(inputs: Tensor) -> tuple[float, float]:
     # aminmax is the fastest way, but it copies a tensor that is not contiguous.
     low, high = torch.aminmax(inputs) if inputs.is_contiguous() else (inputs.amin(), inputs.amax())
-    return float(low.item()), float(high.item())
+    return low.tolist(), high.tolist()  # type: ignore[return-value]
 
 
 def _out_of_range(
