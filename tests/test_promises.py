@@ -90,14 +90,15 @@ def test_3_rows_keep_their_names_after_a_repair(guard):
 
 @pytest.mark.parametrize("sync", [True, False])
 def test_5_nan_weights_end_the_run(make_guard, sync):
-    guard, model = make_guard(sync=sync), net()
+    guard = make_guard(sync=sync)
+    model, optimizer = train(batches(1), guard)
     model.embed.weight.data[0] = NAN
     with pytest.raises(
         GuardError, match=r"25 batches in a row.*cause is non-finite-loss"
     ) as caught:
-        train(batches(40), guard, model)
+        train(batches(40), guard, model, optimizer)
     assert caught.value.incident.code == "budget"
-    assert caught.value.incident.step in (25, 26)
+    assert caught.value.incident.step in (26, 27)
 
 
 @on_cpu

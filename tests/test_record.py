@@ -164,17 +164,20 @@ def test_a_function_that_runs_backward_and_steps_by_itself(make_guard, fault, in
         (KeyError, True, True, True),
         (KeyError, False, False, True),
         (MemoryError, True, True, False),
+        (NameError, True, True, False),
     ],
 )
 def test_advice_on_an_exception_is_given_only_where_it_works(
     make_guard, tmp_path, error, folder, replay, drop
 ):
     def loss(model, batch):
-        raise error
+        if len(batch[0]) == 2:
+            raise error
+        return compute_loss(model, batch)
 
     guard = make_guard(run_dir=tmp_path if folder else None)
     with pytest.raises(error):
-        train(batches(1), guard, loss=loss)
+        train([batch_of(), batch_of(0, (20, 18))], guard, loss=loss)
     message = guard.incidents[0].message
     assert ("trainguard.replay" in message, "To drop" in message) == (replay, drop)
 

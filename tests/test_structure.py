@@ -10,6 +10,8 @@ SOURCE = ROOT / "src" / "trainguard"
 # A module may import from its own layer and from those above it in this list.
 LAYERS = [
     "compat tree failures randomness device incidents.text incidents.codes",
+    "patching progress",
+    "parallel",
     "incidents.record incidents.findings",
     "batch.layout",
     "settings",
@@ -22,6 +24,7 @@ LAYERS = [
     "diagnosis",
     "loss",
     "loss.backends",
+    "monitors",
     "guard",
     "integrations tools",
     "cli __init__ __main__",

@@ -153,14 +153,14 @@ def _show_scan(shown: list[Incident], codes: Counter[str], many_files: bool) -> 
 
 
 @cli.command()
-@click.argument("run_dir", type=_PATH)
+@click.argument("run_dirs", nargs=-1, required=True, type=_PATH)
 @click.option("--html", type=_PATH, metavar="FILE", help="Also write one self-contained page.")
-def report(run_dir: Path, html: Path | None) -> None:
-    """Summarise what the guard did in a run, over all ranks."""
+def report(run_dirs: tuple[Path, ...], html: Path | None) -> None:
+    """Summarise what the guard did in a run, over all ranks. Each node may have a folder."""
     from .tools.report.report import Report
     from .tools.terminal import say
 
-    merged = Report(run_dir)
+    merged = Report(*run_dirs)
     merged.show()
     if html is not None:
         from .tools.report.page import write_page

@@ -1,4 +1,4 @@
-"""Every use of a private torch API, and every difference between versions."""
+"""Every private torch API and difference between versions, but for those in `parallel/`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import os
 import sys
 import traceback
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -77,30 +77,19 @@ def rank(default: int) -> int:
     return int(announced) if announced.isdecimal() else default
 
 
-def is_sharded(tensor: Tensor) -> bool:
-    return type(tensor).__name__ == "DTensor"
-
-
-@contextlib.contextmanager
-def collectives_refused() -> Iterator[None]:
-    """Raise in place of any collective. Only on torch 2 do they all pass the dispatcher."""
+def namespace_refused(namespace: str, error: type[BaseException]) -> Any:
+    """A context in which each op of a library raises. Only on torch 2 do collectives pass here."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Refusal(TorchDispatchMode):
         def __torch_dispatch__(
             self, op: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            if "c10d" in op.namespace:
-                raise RuntimeError(f"{op} is a collective")
+            if namespace in op.namespace:
+                raise error
             return op(*args, **(kwargs or {}))
 
-    def refuse_ddp(module: nn.Module, args: Any) -> None:
-        # DDP changes its own state before its first collective.
-        if isinstance(module, nn.parallel.DistributedDataParallel):
-            raise RuntimeError("a forward pass through DDP may issue a collective")
-
-    with nn.modules.module.register_module_forward_pre_hook(refuse_ddp), Refusal():  # type: ignore[no-untyped-call]
-        yield
+    return Refusal()  # type: ignore[no-untyped-call]
 
 
 # Compilation and autograd
@@ -164,11 +153,6 @@ def unwrap(model: nn.Module) -> nn.Module:
             return model
 
 
-def is_ddp(model: nn.Module) -> bool:
-    model = model._modules.get("_orig_mod") or model
-    return isinstance(model, nn.parallel.DistributedDataParallel)
-
-
 def script_as(function: Callable[..., Any], op: str) -> None:
     _torch.jit._builtins._register_builtin(function, op)
 
@@ -191,6 +175,22 @@ def in_backward() -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def free_saved_tensors(node: Any) -> None:
+    """Let go of what one node of a graph has saved for a backward pass that will never come."""
+    for name in dir(node):
+        if name.startswith("_raw_saved_"):
+            # One that is freed already, or that has hooks of its own, refuses.
+            with contextlib.suppress(RuntimeError):
+                saved = getattr(node, name)
+                for each in saved if isinstance(saved, (tuple, list)) else (saved,):
+                    with contextlib.suppress(RuntimeError):
+                        each.register_hooks(_nothing, _nothing)
+
+
+def _nothing(value: object) -> None:
+    return None
 
 
 def in_autograd_function() -> bool:
@@ -242,7 +242,7 @@ def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
 
 
 class Hooks:
-    """Forward hooks that are cheap to attach again, and that copies of a module leave out."""
+    """Hooks that are cheap to attach again, and that copies of a module leave out."""
 
     _keys = itertools.count(-1, -1)
 
@@ -270,6 +270,12 @@ class Hooks:
                 # TorchScript finds hooks by `values()` and a call by `items()`, so this hides the
                 # guard's hooks from TorchScript alone.
                 table.values = functools.partial(_values_without_guard, table)
+
+    def add_on_load(self, module: nn.Module, function: Callable[..., None]) -> None:
+        """`function` is called after each `load_state_dict`."""
+        table: Any = module._load_state_dict_post_hooks
+        self._entries.append((table, next(self._keys), function))
+        table.__reduce_ex__ = functools.partial(_reduce_without_guard, table)
 
     def attach(self) -> None:
         for table, key, value in self._entries:
@@ -371,6 +377,34 @@ def note_skipped_step(optimizer: Any) -> None:
         optimizer._opt_called = True
     if hasattr(optimizer.step, "_with_counter"):
         optimizer._step_count += 1
+
+
+# GradScaler
+
+
+def grad_scaler_class() -> Any:
+    return getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+
+
+def is_called_after_overflow(optimizer: Any) -> bool:
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def scaler_numbers(scaler: Any, optimizer: Any) -> list[Tensor]:
+    """After `step`: the scale, the steps since it last changed, and each device's `found_inf`."""
+    found = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"]
+    return [scaler._scale, scaler._growth_tracker, *found.values()]
+
+
+def initial_scale(scaler: Any) -> float:
+    """A loaded checkpoint sets it too."""
+    return float(scaler._init_scale)
+
+
+def undo_backoff(scaler: Any, steps_before: int) -> None:
+    scaler._scale.div_(scaler.get_backoff_factor())
+    # The scale grows only when the count meets the interval exactly.
+    scaler._growth_tracker.add_(steps_before).clamp_(max=scaler.get_growth_interval() - 1)
 
 
 # DataLoader

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 import sys
+import traceback
+from typing import Any
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|_ALLOC_FAILED", re.IGNORECASE)
 _DEVICE = re.compile(r"(CUDA|HIP) (driver )?error|CU(BLAS|DNN)_STATUS|device-side assert", re.I)
-_PROCESSES = re.compile(r"NCCL|DataLoader worker \(pid", re.IGNORECASE)
+_PROCESSES = re.compile(r"NCCL|gloo/transport|DataLoader worker \(pid", re.IGNORECASE)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -19,10 +21,14 @@ def is_device_error(error: BaseException) -> bool:
     return _is_one_of(error, {"AcceleratorError"}, _DEVICE) and not is_out_of_memory(error)
 
 
+def is_lost_process(error: BaseException) -> bool:
+    """Another rank, or a worker of the loader, has died or does not answer."""
+    return _is_one_of(error, {"DistError"}, _PROCESSES)
+
+
 def is_fatal(error: BaseException) -> bool:
     """Out of memory, a device error or a dead worker: dropping data would only hide it."""
-    lost_process = _is_one_of(error, {"DistError"}, _PROCESSES)
-    return lost_process or is_out_of_memory(error) or is_device_error(error)
+    return is_lost_process(error) or is_out_of_memory(error) or is_device_error(error)
 
 
 def _is_one_of(error: BaseException, types: set[str], text: re.Pattern[str]) -> bool:
@@ -42,3 +48,18 @@ def add_note(error: BaseException, note: str) -> None:
     else:
         # The arguments are data, as in a KeyError. The log has the same note.
         vars(error).setdefault("__notes__", []).append(note)
+
+
+def drop_traceback(error: BaseException) -> str:
+    """Returns it as text. Its frames hold the activations, which a retry needs the room of."""
+    text = "".join(traceback.format_tb(error.__traceback__))
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    return text
+
+
+def methods_under_way(error: BaseException) -> list[tuple[Any, dict[str, Any]]]:
+    """The object and the variables of each method that the error left, outermost first."""
+    # Reading the variables of the first frame, which holds the error, would make a cycle.
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+    methods = (frame for frame in frames if frame.f_code.co_varnames[:1] == ("self",))
+    return [(frame.f_locals.get("self"), frame.f_locals) for frame in methods]

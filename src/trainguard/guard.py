@@ -25,9 +25,11 @@ from .loss.decorator import decorate
 from .loss.forward import ForwardPasses
 from .loss.guard import LossGuard
 from .model.guard import ModelGuard
+from .monitors.stall import StallMonitor
 from .policy import Policy
 from .settings import Limits, resolve
 from .step.guard import StepGuard
+from .step.loss_scale import LossScale
 from .step.optimizers import Optimizers
 from .tracker import BatchTracker
 
@@ -81,6 +83,8 @@ class Guard:
             reporter, models, queue, lambda: chain(models.parameters(), optimizers.parameters())
         )
         self._optimizers = optimizers = Optimizers(steps, models, reporter)
+        self._loss_scale = LossScale(reporter, models, steps, optimizers)
+        StallMonitor(reporter)
         self._losses = LossGuard(reporter, queue, batches, models, steps, optimizers)
         self._loader_parts = LoaderParts(reporter, batches, LoadErrors(reporter), models.training)
         models.listen(ForwardPasses(reporter, models, steps, optimizers))
@@ -93,6 +97,7 @@ class Guard:
         if self._start():
             self._models.add(model, shapes)
             self._optimizers.watch()
+            self._loss_scale.watch()
         return model
 
     def loader(self, loader: Wrapped, *, training: bool | None = None) -> Wrapped:
@@ -117,12 +122,14 @@ class Guard:
         self._flush_at_exit()
         guarded = decorate(function, batch, self._losses)
         self._models.listen(None)
+        self._loss_scale.note_guarded_loss()
         return guarded
 
     def optimizer(self, optimizer: Wrapped) -> Wrapped:
         """Guard an optimizer's steps. Returns the same object. Optional on torch 2."""
         if self._start():
             self._optimizers.add(optimizer)
+            self._loss_scale.watch()
         return optimizer
 
     @property
@@ -171,10 +178,11 @@ class Guard:
             self._closed = True
             self._reporter.close_folder()
             self._policy.configure(replace(self._policy.settings, mode="off"))
-            self._losses.last_good.forget()
+            self._losses.close()
+            self._loss_scale.close()
             self._steps.close()
             self._optimizers.close()
-            self._models.detach()
+            self._models.close()
 
     def __enter__(self) -> Guard:
         return self

@@ -24,6 +24,8 @@ class Policy:
         # Strict mode must raise before a weight changes, so it cannot read the device later.
         self.sync = settings.sync or self.may_raise
         self.retries_exceptions = settings.overrides.get("exception") in ("repair", "skip")
+        self.retries_out_of_memory = settings.overrides.get("out-of-memory") in ("repair", "skip")
+        self.retries = self.retries_exceptions or self.retries_out_of_memory
 
     def ignores(self, code: str) -> bool:
         return self._mode(code) in ("ignore", "off")

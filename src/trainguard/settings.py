@@ -34,6 +34,8 @@ class Limits(KeywordOnly):
     budget_window: int = 5000
     budget_warmup: int = 1000
 
+    stall_seconds: float = 300.0
+
     max_incidents: int = 1000
     log_burst: int = 5
     log_seconds: float = 60.0
@@ -53,6 +55,10 @@ class Limits(KeywordOnly):
             if not isinstance(value, int if whole else (int, float)) or not value >= least:
                 kind = "a whole number" if whole else "a number"
                 raise UsageError(f"Limits({spec.name}={value!r}): give {kind}, {least} or more.")
+        if not self.stall_seconds:
+            raise UsageError(
+                'Limits(stall_seconds=0): give more, or pass overrides={"stall": "ignore"}.'
+            )
         if self.max_lost_share > 1:
             raise UsageError(f"Limits(max_lost_share={self.max_lost_share}): give 0 to 1.")
         if self.max_frames is not None and self.max_frames < (self.min_frames or 0):

@@ -213,6 +213,9 @@ class BatchTracker:
     def recently_computed(self) -> list[CallBatch]:
         return list(self._computed)
 
+    def last_computed_ids(self) -> list[str]:
+        return candidate_ids(self.recently_computed()[-1:])
+
     def accumulated(self, info: BatchInfo, function: int | None = None) -> None:
         self._set_training(info, True)
         info.stage = max(info.stage, Stage.ACCUMULATED)

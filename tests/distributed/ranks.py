@@ -5,6 +5,7 @@ Under torchrun the same command is one rank. Starting is slow, so one job runs m
 
 import contextlib
 import datetime
+import importlib
 import itertools
 import os
 import sys
@@ -227,8 +228,7 @@ def strict(rank, folder):
 
 
 def exception(rank, folder):
-    guard = trainguard.Guard(overrides={"exception": "repair"})
-    return scenario(rank, "exception", [(1, 2)], guard=guard)
+    return scenario(rank, "exception", [(1, 2)])
 
 
 def hopeless(rank, folder):
@@ -240,7 +240,9 @@ def main(rank, job, folder):
     start = {} if "RANK" in os.environ else {"init_method": f"file://{folder}/store"}
     patience = datetime.timedelta(seconds=600)
     dist.init_process_group("gloo", rank=rank, world_size=2, timeout=patience, **start)
-    torch.save(globals()[job](rank, folder), folder / f"rank{rank}.pt")
+    module, _, name = job.rpartition(".")
+    jobs = vars(importlib.import_module(f".{module}", __package__)) if module else globals()
+    torch.save(jobs[name](rank, folder), folder / f"rank{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()
 

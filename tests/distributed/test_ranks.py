@@ -160,6 +160,8 @@ def test_a_module_level_guard_learns_its_rank(tmp_path, launcher):
     assert_equal_and_finite(results_of("journals", tmp_path, launcher))
     assert sorted(path.name for path in (tmp_path / "run").iterdir()) == [
         "dumps",
+        "heartbeat-rank0.json",
+        "heartbeat-rank1.json",
         "incidents-rank1.jsonl",
     ]
     assert json.loads((tmp_path / "run" / "incidents-rank1.jsonl").read_text())["rank"] == 1

@@ -56,9 +56,9 @@ def test_bad_input(guard):
 
 
 def test_bad_weights(guard):
-    model = net()
+    model, optimizer = train(batches(1), guard)
     model.output.bias.data[0] = NAN
-    train(batches(1), guard, model)
+    train(batches(1), guard, model, optimizer)
     assert (only(guard).module, only(guard).ids) == ("output", ())
     assert "from bad weights: bias is already non-finite" in only(guard).message
 

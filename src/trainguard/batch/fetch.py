@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -192,6 +193,35 @@ class SampledStream(IterableDataset[Fetched]):
             yield fetched
 
 
+class Requests:
+    """Stands in for a sampler, and remembers what it has asked for that has not come back."""
+
+    def __init__(self) -> None:
+        self.sampler: Any = ()
+        self._open: deque[Any] = deque()
+
+    def __iter__(self) -> Iterator[Any]:
+        self._open.clear()
+        return map(self._note, self.sampler)
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def note_answer(self) -> None:
+        if self._open:
+            self._open.popleft()
+
+    def awaited(self) -> list[str]:
+        """The items of the batch that is next. Another thread may call this."""
+        index = next(iter(self._open.copy()), ())
+        items = index if _is_cut_set(index) or isinstance(index, (list, tuple)) else [index]
+        return [name_of(each).id if is_cut(each) else f"item {each!s:.200}" for each in items]
+
+    def _note(self, index: Any) -> Any:
+        self._open.append(index)
+        return index
+
+
 class WorkerInit:
     """Shows a worker the user's own dataset in `get_worker_info()`."""
 
@@ -204,7 +234,7 @@ class WorkerInit:
             self._users(worker)
 
 
-def with_fetcher(loader: Any, previous: Any, options: FetchOptions) -> Any:
+def with_fetcher(loader: Any, previous: Any, options: FetchOptions, requests: Requests) -> Any:
     """A copy of the loader whose workers survive a broken item, where that can be had."""
     if not compat.is_plain_loader(loader):
         return loader
@@ -212,11 +242,12 @@ def with_fetcher(loader: Any, previous: Any, options: FetchOptions) -> Any:
     batched = loader.batch_sampler is not None
     wrapped = {"collate_fn": _unchanged, "worker_init_fn": WorkerInit(loader.worker_init_fn)}
     if not isinstance(dataset, IterableDataset):
+        requests.sampler = loader.batch_sampler if batched else loader.sampler
         return compat.altered_loader(
             loader,
             previous,
             dataset=Fetcher(dataset, collate, batched, options),
-            sampler=loader.batch_sampler if batched else loader.sampler,
+            sampler=requests,
             batch_sampler=None,
             **wrapped,
         )

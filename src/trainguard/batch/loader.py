@@ -13,10 +13,11 @@ from ..incidents.findings import Action, Finding
 from ..incidents.record import GuardError
 from ..incidents.reporter import Reporter
 from ..incidents.text import describe_error
+from ..progress import LOADING
 from ..tracker import BatchInfo, Source
 from .cuts.manifests import Manifests
 from .expected import ExpectedShape
-from .fetch import Fetched, FetchOptions, Notes, with_fetcher
+from .fetch import Fetched, FetchOptions, Notes, Requests, with_fetcher
 from .guard import FILLED, NOTHING, BatchGuard, Checked, Options, with_utterances
 from .load_errors import LoadErrors
 from .replacement import BatchQueue, LastGoodBatch, Loaded
@@ -92,6 +93,7 @@ class _Feed:
         self.expected = ExpectedShape()
         self.last_good = LastGoodBatch(parts.reporter.log)
         self.keeps_count = False
+        self.requests = Requests()
         self._inner: Any = None
 
     def keep_count(self) -> None:
@@ -105,7 +107,7 @@ class _Feed:
             return iter(self.loader)  # type: ignore[no-any-return]
         raises = not reporter.policy.intervenes("load-error")
         options = FetchOptions(reporter.policy.limits.max_abs, raises)
-        self._inner = with_fetcher(self.loader, self._inner, options)
+        self._inner = with_fetcher(self.loader, self._inner, options, self.requests)
         batches = iter(self._inner)
         if isinstance(continues, _Epoch) and continues.batches is batches:
             return continues
@@ -152,6 +154,7 @@ class _Epoch(Iterator[Any]):
 
     def _unguarded(self) -> Any:
         item = next(self.batches)
+        self._feed.requests.note_answer()
         if isinstance(item, Fetched) and item.notes.failures:
             compat.reraise(item.notes.error)
         return item.batch if isinstance(item, Fetched) else item
@@ -159,6 +162,7 @@ class _Epoch(Iterator[Any]):
     def _load(self) -> Loaded | None:
         """The next batch of the user's loader, counted and checked. `None` ends the epoch."""
         feed, batches, tracker = self._feed, self._parts.batches, self._tracker
+        outer = self._reporter.enter_phase(LOADING, feed.requests.awaited)
         try:
             item = next(self.batches)
         except StopIteration:
@@ -167,6 +171,9 @@ class _Epoch(Iterator[Any]):
             if not is_device_error(error):
                 self._stop(error)
             raise
+        finally:
+            feed.requests.note_answer()
+            self._reporter.progress.leave(outer)
         batch, notes = item if isinstance(item, Fetched) else (item, Notes())
         if notes.trouble is not None:
             self._reporter.log.trouble("name the cuts of a batch", notes.trouble)

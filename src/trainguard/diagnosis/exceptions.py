@@ -1,53 +1,77 @@
-"""Explains an exception from the loss function."""
+"""Explains an exception from the loss function or from its backward pass."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..failures import add_note
-from ..incidents.findings import Finding, Utterance, batch_holds
-from ..incidents.text import describe_error, describe_module, printable, some
+from ..failures import is_lost_process, is_out_of_memory
+from ..incidents.findings import Utterance
+from ..incidents.text import describe_module, some
+from ..parallel import ddp
 from .frames import innermost_module
 
-_MOST_LISTED = 50
-_REPLAY = "Reproduce it with trainguard.replay."
-_DROP = 'To drop the utterances that cause it, pass overrides={"exception": "repair"}.'
+_CTC_LENGTHS = re.compile(
+    r"Expected input_lengths to have value at most (\d+), but got value (\d+)"
+)
+# No batch is likely to cause these.
+_OF_THE_CODE = (NameError, AttributeError, ImportError, TypeError, NotImplementedError, SyntaxError)
 
 
-def explain(
-    error: Exception, held: tuple[Utterance, ...], models: Iterable[nn.Module]
-) -> tuple[Finding, str]:
-    """A finding, and a phrase on where the error was raised."""
+class Cause(NamedTuple):
+    """Why an error was raised, where that is known and is not the data."""
+
+    found: str
+    fix: str
+    # The batch in hand has nothing to do with it, and so is neither named nor dumped.
+    any_batch: bool = True
+    details: dict[str, Any] = {}  # noqa: RUF012
+
+
+class Where(NamedTuple):
+    phrase: str
+    module: str | None = None
+    shapes: list[list[int]] | None = None
+
+
+def where_raised(error: Exception, models: Iterable[nn.Module], otherwise: str) -> Where:
     place = innermost_module(error, models)
-    details: dict[str, Any] = {"error": type(error).__name__}
-    where = "in the loss function"
-    if place is not None:
-        where = f"in {describe_module(place.name)} ({place.kind})"
-        where += f", called with shapes {some(place.shapes, 8)}" if place.shapes else ""
-        details["shapes"] = [list(shape) for shape in place.shapes]
-    finding = Finding(
-        "exception",
-        f"{describe_error(error)}, raised {where}.{batch_holds(held, _MOST_LISTED)}",
-        "raised",
-        wording={"raised": "Raised it again."},
-        named=held,
-        module=place and place.name,
-        details=details,
-        fatal=True,
-    )
-    return finding, where
+    if place is None:
+        return Where(otherwise)
+    phrase = f"in {describe_module(place.name)} ({place.kind})"
+    phrase += f", called with shapes {some(place.shapes, 8)}" if place.shapes else ""
+    return Where(phrase, place.name, [list(shape) for shape in place.shapes])
 
 
-def advice(is_dumped: bool, could_drop: bool) -> str:
-    return " ".join([_REPLAY] * is_dumped + [_DROP] * could_drop)
+def known_cause(error: Exception, held: Sequence[Utterance]) -> Cause | None:
+    if ddp.is_own_error(error):
+        names = ddp.without_gradient(error)
+        if not names:
+            return Cause("", "It is DDP's own error, about the model and not the data.")
+        fix = "Use every parameter in every step, or pass find_unused_parameters=True to DDP."
+        found = f"The last backward pass gave no gradient to {some(names)}."
+        return Cause(found, fix, details={"parameters": names})
+    if is_lost_process(error) and not is_out_of_memory(error):
+        return Cause("", "Another process has failed or fallen behind. Look at its log.")
+    match = _CTC_LENGTHS.search(str(error)) if isinstance(error, RuntimeError) else None
+    if match is None:
+        return None
+    frames, given = map(int, match.groups())
+    if given > 1.25 * frames and (not held or given in (each.length for each in held)):
+        found = (
+            f"CTC was given a length of {given} for {frames} output frames, so these lengths "
+            "were not subsampled."
+        )
+        return Cause(found, "Pass the lengths of the model's output, not of its input.")
+    found = f"CTC was given a length of {given}, and the output has {frames} frames."
+    return Cause(found, "Check how the output lengths are computed.", any_batch=False)
 
 
-def annotate(error: Exception, what: str, held: Sequence[Utterance], dump: str | None) -> None:
-    saved = "" if dump is None else f" It is saved in {dump}."
-    add_note(error, printable(f"trainguard: {what}.{batch_holds(held, _MOST_LISTED)}{saved}"))
+def may_come_from_data(error: Exception) -> bool:
+    return not isinstance(error, _OF_THE_CODE)
 
 
 def find_culprits(utterances: Sequence[int], fails: Callable[[list[int]], bool]) -> list[int]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from .. import compat
+from ..failures import methods_under_way
 
 
 class Place(NamedTuple):
@@ -19,12 +19,10 @@ class Place(NamedTuple):
 
 def innermost_module(error: BaseException, models: Iterable[nn.Module]) -> Place | None:
     calls: list[tuple[nn.Module, list[object]]] = []
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        # Reading the variables of the guard's own frame, which holds the error, would make a cycle.
-        module = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames[:1] else None
+    for module, variables in methods_under_way(error):
         # A module's first frame is torch's `__call__`, where the arguments are still as passed.
         if isinstance(module, nn.Module) and not (calls and calls[-1][0] is module):
-            calls.append((module, list(frame.f_locals.values())))
+            calls.append((module, list(variables.values())))
     names = {
         id(module): name
         for model in (*(compat.unwrap(module) for module, _ in calls[:1]), *models)

@@ -75,10 +75,15 @@ CODES: dict[str, Code] = {
         "True must mean hidden, and every query must keep at least one key.",
     ),
     "exception": Code(
-        "The loss function raised.",
+        "The loss function or its backward pass raised, or a device reported an error.",
         "raised; dropped on request",
         "Reproduce it with trainguard.replay. To drop the utterances that cause it, pass "
         'overrides={"exception": "repair"}.',
+    ),
+    "out-of-memory": Code(
+        "A batch did not fit in memory, and you asked for a repair.",
+        "only on request: repaired; failing that, its longest rows are dropped",
+        "If it recurs, lower the batch's duration.",
     ),
     "export-failure": Code(
         "check_export could not export the model, or the export gives other results.",
@@ -125,6 +130,22 @@ CODES: dict[str, Code] = {
         "BatchNorm statistics became non-finite.",
         "repaired",
         "Look for very large values going into that module.",
+    ),
+    "non-finite-state": Code(
+        "The weights or the optimizer's state are non-finite at the start or after a resume, or "
+        "Adam's eps is zero in float16.",
+        "raised",
+        "Resume from an earlier checkpoint, or keep the weights in float32.",
+    ),
+    "loss-scale": Code(
+        "True overflow keeps lowering the scale of GradScaler.",
+        "logged",
+        "Run that module in float32, or use bfloat16. If the loss rises, lower the learning rate.",
+    ),
+    "stall": Code(
+        "No rank has advanced for Limits.stall_seconds.",
+        "logged",
+        "If that work is only slow, raise Limits(stall_seconds=...).",
     ),
     "budget": Code(
         "Too much of the data is being lost.",

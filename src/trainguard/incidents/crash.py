@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import faulthandler
 import json
+import mmap
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -36,6 +37,7 @@ class FlightRecord:
         path = run_dir / f"inflight-rank{rank}-{os.urandom(6).hex()}.json"
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         self._size = 0
+        self._first_memory = _resident_bytes()
         # Unlike atexit, this also runs when a multiprocessing child ends.
         self.close = Finalize(self, _remove, (path, self._descriptor), exitpriority=0)
         _lock(self._descriptor)
@@ -45,7 +47,8 @@ class FlightRecord:
         faulthandler.enable(_open[path.name])
 
     def write(self, step: int, ids: Sequence[str]) -> None:
-        entry = {"version": VERSION, "rank": self._rank, "step": step, "ids": ids}
+        memory = [self._first_memory, _resident_bytes()]
+        entry = {"version": VERSION, "rank": self._rank, "step": step, "ids": ids, "memory": memory}
         # One write that covers the old text. The page cache outlives the process, so no fsync.
         content = json.dumps(entry).encode().ljust(self._size)
         self._size = len(content)
@@ -70,7 +73,11 @@ def claim_crashes(run_dir: Path, rank: int, ranks: int) -> Iterator[tuple[Findin
                 path.unlink()
         except (BlockingIOError, PermissionError, FileNotFoundError):
             continue
-        yield _finding(entry["ids"], _traceback_path(path)), entry["step"], int(owner)
+        yield (
+            _finding(entry["ids"], entry.get("memory", [0, 0]), _traceback_path(path)),
+            entry["step"],
+            int(owner),
+        )
 
 
 def _parse(content: bytes, path: Path) -> Any:
@@ -83,7 +90,7 @@ def _parse(content: bytes, path: Path) -> Any:
     return entry
 
 
-def _finding(ids: list[str], traceback: Path) -> Finding:
+def _finding(ids: list[str], memory: list[int], traceback: Path) -> Finding:
     text = traceback.read_text(errors="replace") if traceback.exists() else ""
     if text:
         how = f"{text.splitlines()[0]}. The traceback is in {traceback}."
@@ -91,13 +98,25 @@ def _finding(ids: list[str], traceback: Path) -> Finding:
         how = "It left no traceback, so it was probably killed."
         traceback.unlink(missing_ok=True)
     batch = f" The last batch it was given held {some(ids, 20)}." if ids else ""
+    details: dict[str, Any] = {"traceback": traceback.name} if text else {}
+    if all(memory):
+        first, last = (f"{each / 2**20:,.0f} MiB" for each in memory)
+        how += f" It held {first} of memory at its first batch, and {last} at its last."
+        details["memory"] = memory
     return Finding(
         "crash",
         f"an earlier process died at this step.{batch} {how}",
         "logged",
         named=tuple(map(Utterance, ids)),
-        details={"traceback": traceback.name} if text else {},
+        details=details,
     )
+
+
+def _resident_bytes() -> int:
+    """Zero where the system has no such file."""
+    with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
+        return int(file.read(100).split()[1]) * mmap.PAGESIZE
+    return 0
 
 
 def _lock(descriptor: int) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from .. import compat
 from ..policy import Policy
+from ..progress import Activity, Progress
 from ..tracker import BatchInfo, BatchTracker
 from .dumps import Dump
 from .findings import Finding, Utterance, to_incident
@@ -33,6 +34,10 @@ class Reporter:
         self._counts: dict[str, dict[str, int]] = {}
         self._folder: RunFolder | None = None
         self._rank = 0
+        self.progress = Progress()
+        # Each is called with the run folder once training has begun, and with `None` at its close.
+        self.folder_listeners: list[Callable[[RunFolder | None], None]] = []
+        self._announced: RunFolder | None = None
 
     def follow_limits(self) -> None:
         self.recent = deque(self.recent, maxlen=self.policy.limits.max_incidents)
@@ -53,8 +58,29 @@ class Reporter:
 
     def close_folder(self) -> None:
         if self._folder is not None:
+            self._announce(None)
             self._folder.close()
             self._folder = None
+
+    def enter_phase(
+        self, phase: str, names: Callable[[], Sequence[str]] | None = None
+    ) -> Activity | None:
+        """As `Progress.enter`. Without `names`, the batch of the last loss is in hand."""
+        outer = self.progress.enter(phase, names or self.tracker.last_computed_ids)
+        if self._announced is None or self._announced is not self._folder:
+            self._announce(self.folder())
+        return outer
+
+    def _announce(self, folder: RunFolder | None) -> None:
+        if folder is not self._announced:
+            self._announced = folder
+            for listener in self.folder_listeners:
+                listener(folder)
+
+    def advise(self, finding: Finding, step: int) -> None:
+        """For a monitor, on any thread. It is only ever logged, and belongs to no batch."""
+        if not self.policy.ignores(finding.code):
+            self._publish(to_incident(finding, f"step {step}", step, self._rank))
 
     def note_in_flight(self, step: int, utterances: Sequence[Utterance]) -> None:
         folder = self.folder()

@@ -16,13 +16,14 @@ from torch import Tensor
 from .. import compat
 from ..batch.guard import BatchGuard
 from ..device import Values
+from ..diagnosis.reordering import BackwardInRerun
 from ..incidents.findings import Finding, batch_holds, ids_of
 from ..incidents.record import GuardError
 from ..incidents.reporter import Dumper, Reporter
 from ..incidents.text import some
 from ..tracker import CallBatch, certain_utterances
-from . import patches
 from .naming import LossRows, RowNames
+from .patches import stand_ins
 
 
 class Purpose(Enum):
@@ -110,8 +111,14 @@ class CallContext(NamedTuple):
 
 
 class LossCall:
-    def __init__(self, context: CallContext, dump: Dumper | None = None) -> None:
-        """With no `dump`, this is a second run, which protects as the first did and is silent."""
+    def __init__(
+        self, context: CallContext, dump: Dumper | None = None, is_trial: bool = False
+    ) -> None:
+        """With no `dump`, this is a second run, which protects as the first did and is silent.
+
+        A trial must not train, so it is stopped if the function calls `backward`.
+        """
+        self._is_trial = is_trial
         self.context, self._dump = context, dump
         self._policy, self.log = context.reporter.policy, context.reporter.log
         self.row_losses: list[RowLosses] = []
@@ -154,6 +161,8 @@ class LossCall:
         self.row_losses.append(RowLosses(explain, purpose, False, numbers))
 
     def note_backward(self) -> None:
+        if self._is_trial and not compat.in_backward():
+            raise BackwardInRerun
         self.ran_backward = True
 
     def note_recomputable(self) -> None:
@@ -245,12 +254,12 @@ _running: dict[LossCall, int | None] = {}
 
 def start(call: LossCall, in_backward: bool = False) -> None:
     _running[call] = None if in_backward else threading.get_ident()
-    patches.acquire(call)
+    stand_ins.acquire(call)
 
 
 def stop(call: LossCall) -> None:
     _running.pop(call, None)
-    patches.release(call)
+    stand_ins.release(call)
 
 
 @contextmanager

@@ -27,8 +27,10 @@ from ..step.optimizers import Optimizers
 from ..tracker import BatchInfo
 from . import call as calls
 from . import findings
+from .backward import BackwardGuard
 from .call import CallContext, LossCall, Purpose
 from .decision import Decision, LossNumbers, decide_loss
+from .errors import Errors
 from .report import CallReport
 from .results import with_loss
 from .samples import InputSamples, rows_moved
@@ -71,6 +73,8 @@ class LossGuard:
         self._policy, self._tracker = reporter.policy, reporter.tracker
         self._optimizers = optimizers
         self.last_good = LastGoodArguments(reporter.log)
+        self.errors = Errors(reporter, models)
+        self.backward = BackwardGuard(reporter, steps, self.errors)
         # For the backward pass under way: its batches, and whether a bad loss zeroes it.
         self._in_pass: list[tuple[BatchInfo, bool]] = []
 
@@ -107,6 +111,10 @@ class LossGuard:
                 decision, micro_batch = _SKIP, micro_batch._replace(grad_masked=True)
             self._await_backward(returned, saved, micro_batch, losses, decision, on_backward, late)
         return result, decision.skip is not True
+
+    def close(self) -> None:
+        self.last_good.forget()
+        self.backward.close()
 
     def _decide(self, returned: Returned) -> tuple[Decision, list[Finding], SavedCall]:
         saved, training = returned.saved, bool(returned.training)
@@ -201,6 +209,7 @@ class LossGuard:
         # This function lives as long as the user's loss, so it must not refer to the batch.
         def enter(running: BackwardPass) -> None:
             on_backward()
+            self.backward.note_reached(micro_batch.batches)
             self._optimizers.warn_if_blind()
             self.steps.add(micro_batch, running)
             self.reporter.record([batch.info for batch in micro_batch.batches], late)

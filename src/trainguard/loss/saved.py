@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import compat, tree
-from ..batch.guard import dump_of, with_utterances
+from ..batch.expected import ExpectedShape
+from ..batch.guard import Checked, dump_of, with_utterances
 from ..batch.layouts import read_view
+from ..batch.repair import Plan
 from ..batch.view import BatchView
 from ..device import read
+from ..diagnosis.causes import Diagnosis
 from ..diagnosis.rerun import Rerunner
 from ..incidents.dumps import Dump
 from ..incidents.findings import Finding
@@ -70,26 +73,74 @@ class SavedCall:
 
     def explain(self, finding: Finding, backward: bool) -> list[Finding] | None:
         """The finding with where its NaN began, or `None` if no rerun shows that."""
-        function, random_state = self.function, self.random_state
-        if function is None or random_state is None:
-            return None
-        call = LossCall(self.context)
-
-        def run() -> list[Tensor]:
-            plain = self.copy_of_arguments().map(_without_ddp)
-            with random_state.borrowed(), self._same_modes():
-                return [loss for _, loss in find_losses(function(*plain.args, **plain.kwargs))]
-
-        with standing_in(call):
-            diagnosis = self.rerunner.locate(run, self.modules(), backward)
-        if diagnosis is None:
-            return None
-        rows = [each.explain(read(each.numbers)) for each in call.row_losses]
-        seen_in = findings.affected(self.context, diagnosis, rows)
-        return findings.with_diagnosis(finding, self.batches, diagnosis, seen_in)
+        seed = 1.0 if backward else None
+        with self._rerunning() as (run, call):
+            diagnosis = self.rerunner.locate(run, self.modules(), seed) if run else None
+        return self._located(finding, diagnosis, call) if diagnosis else None
 
     def explain_gradients(self, finding: Finding) -> list[Finding] | None:
         return self.explain(finding, backward=True)
+
+    def explain_if_incurable(self, finding: Finding) -> list[Finding] | None:
+        """Nothing can overflow at a scale of zero, so what is still non-finite has another cause.
+
+        The list is empty if it is not known where that is.
+        """
+        with self._rerunning() as (run, call):
+            rerun = self.rerunner.run_backward(run, self.modules(), 0.0) if run else None
+        if rerun is None or rerun.gradients_are_finite:
+            return None
+        return self._located(finding, rerun.diagnosis, call) if rerun.diagnosis else []
+
+    def overflowing_module(self, scale: float) -> str | None:
+        with self._rerunning() as (run, _):
+            rerun = run and self.rerunner.run_backward(run, self.modules(), scale, must_trace=True)
+        return rerun.diagnosis.module if rerun and rerun.diagnosis else None
+
+    def losses_again(self) -> list[Tensor]:
+        """Call the function as it was called, with the random state that it had."""
+        if self.function is None or self.random_state is None:
+            raise LookupError("this call was not kept")
+        given = self.copy_of_arguments()
+        with self.random_state.borrowed(), self._same_modes():
+            return [loss for _, loss in find_losses(self.function(*given.args, **given.kwargs))]
+
+    def with_batch(self, checked: Checked) -> SavedCall:
+        """The same call with another batch in place of its only one."""
+        batch = self.batches[0]._replace(utterances=checked.utterances)
+        arguments = self.arguments.with_value(batch.path or (), checked.batch)
+        return replace(self, context=self.context._replace(batches=(batch,)), arguments=arguments)
+
+    def with_rows(self, keep: list[int], expected: ExpectedShape) -> SavedCall:
+        (batch,) = self.batches
+        view = self.view(batch)
+        if view is None or batch.path is None:
+            raise LookupError("the rows of this batch are not known")
+        whole = self.arguments.get(batch.path)
+        return self.with_batch(self.context.batch_guard.rebuilt(whole, view, Plan(keep), expected))
+
+    @property
+    def has_one_batch(self) -> bool:
+        return len(self.batches) == 1 and self.batches[0].path is not None
+
+    def can_drop_rows(self) -> bool:
+        return self.has_one_batch and self.view(self.batches[0]) is not None
+
+    @contextmanager
+    def _rerunning(self) -> Iterator[tuple[Callable[[], list[Tensor]] | None, LossCall]]:
+        call = LossCall(self.context)
+
+        def run() -> list[Tensor]:
+            call.forget()
+            return self.losses_again()
+
+        with standing_in(call):
+            yield None if self.function is None or self.random_state is None else run, call
+
+    def _located(self, finding: Finding, diagnosis: Diagnosis, call: LossCall) -> list[Finding]:
+        rows = [each.explain(read(each.numbers)) for each in call.row_losses]
+        seen_in = findings.affected(self.context, diagnosis, rows)
+        return findings.with_diagnosis(finding, self.batches, diagnosis, seen_in)
 
     def copy_of_arguments(self) -> Arguments:
         """The function may change its batches in place, so each run gets its own."""
@@ -127,7 +178,3 @@ def closes_over_graph(function: Callable[..., Any]) -> bool:
             if isinstance(cell.cell_contents, Tensor) and cell.cell_contents.grad_fn is not None:
                 return True
     return False
-
-
-def _without_ddp(value: Any) -> Any:
-    return compat.unwrap(value) if isinstance(value, nn.Module) else value

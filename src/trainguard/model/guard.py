@@ -42,6 +42,9 @@ class ModelGuard:
         self._references: list[weakref.ref[nn.Module]] = []
         self._shape_hooks: list[ShapeHooks] = []
         self._root_hooks = compat.Hooks()
+        self._load_hooks = compat.Hooks()
+        # How often weights have been loaded into a guarded model.
+        self.loads = 0
         # Until a loss is guarded, nothing tells when a model runs, so its hooks stay on.
         self._listener: ForwardListener | None = None
         self._in_loss = False
@@ -63,6 +66,7 @@ class ModelGuard:
         declared = declare({} if shapes is None else shapes, names)
         if model not in self._declared:
             self._references = [*map(weakref.ref, self.alive()), weakref.ref(model)]
+            self._watch_loading(model)
             weakref.finalize(model, _on_model_freed, weakref.ref(self)).atexit = False
         self._declared.setdefault(model, {}).update(declared)
         self._calls = 0
@@ -125,6 +129,19 @@ class ModelGuard:
         self._root_hooks.detach()
         for hooks in self._shape_hooks:
             hooks.detach()
+
+    def close(self) -> None:
+        self.detach()
+        self._load_hooks.detach()
+
+    def _watch_loading(self, model: nn.Module) -> None:
+        self.loads += 1
+        if not isinstance(model, torch.jit.ScriptModule):
+            self._load_hooks.add_on_load(model, self._note_load)
+            self._load_hooks.attach()
+
+    def _note_load(self, model: nn.Module, keys: object) -> None:
+        self.loads += 1
 
     def find_statistics(self) -> None:
         modules = (pair for model in self for pair in model.named_modules())

@@ -27,6 +27,10 @@ class Explainer(Protocol):
 
     def explain_gradients(self, finding: Finding) -> list[Finding] | None: ...
 
+    def explain_if_incurable(self, finding: Finding) -> list[Finding] | None: ...
+
+    def overflowing_module(self, scale: float) -> str | None: ...
+
     def dump(self, info: BatchInfo) -> Dump: ...
 
 
@@ -64,6 +68,15 @@ class Accumulated(NamedTuple):
             earlier.statistics_checked and added.function is not None,
             earlier.certain and certain,
         )
+
+
+class StepInputs(NamedTuple):
+    """What went into the gradients of one optimizer step."""
+
+    batches: tuple[BatchInfo, ...]
+    accumulated: Accumulated | None
+    # Oldest first. Only the last micro-batch has one, unless a GradScaler is in use.
+    explainers: tuple[Explainer, ...] = ()
 
 
 class GradientMark(NamedTuple):

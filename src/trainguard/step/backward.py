@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -107,14 +108,19 @@ def _finish_with_backward(running: BackwardPass) -> None:
 def leaves_of(losses: Iterable[Tensor], known: Iterable[Tensor]) -> list[Tensor]:
     """All that the losses can train. Reentrant checkpointing hides `known` ones from the graph."""
     found = {id(tensor): tensor for tensor in known if tensor.requires_grad}
-    todo = [loss.grad_fn for loss in losses]
-    seen = set()
-    while todo:
-        node = todo.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
+    for node in graph_nodes(loss.grad_fn for loss in losses):
         if hasattr(node, "variable"):
             found[id(node.variable)] = node.variable
-        todo += [following for following, _ in node.next_functions]
     return list(found.values())
+
+
+def graph_nodes(
+    roots: Iterable[Any], is_end: Callable[[Any], bool] = lambda node: False
+) -> Iterator[Any]:
+    todo, seen = list(roots), {None}
+    while todo:
+        node = todo.pop()
+        if node not in seen:
+            seen.add(node)
+            yield node
+            todo += [] if is_end(node) else [each for each, _ in node.next_functions]

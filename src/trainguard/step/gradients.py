@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .. import compat
 from ..device import has_streams, to_device_of
+from ..parallel import fsdp
 
 # Gradients up to this size are measured together, in a temporary copy. Most parameters are small
 # biases and scales, for which a separate norm each would cost more than the copy.
@@ -66,19 +67,29 @@ class Gradients:
         self._plans: dict[Any, _Plan] = {}
         self._plan = _Plan([], [])
         # The process groups over which gradients are sharded, each with the device that it serves.
-        self._shard_groups: dict[Any, str] = {}
-        self.parameters: list[Tensor] = []
+        self._shard_groups: dict[Any, Any] = {}
+        self._looked_for_fsdp1 = False
+        # Under FSDP1 each rank has gradients for other parameters. These are all the optimizer's.
+        self._every: list[Tensor] = []
+        self._is_fsdp1 = False
+        self._parameters: list[Tensor] = []
         self._gradients: list[Tensor] = []
 
     def collect(self, optimizer: Any) -> bool:
         """Returns whether there are any."""
         parameters = list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
+        if not self._looked_for_fsdp1:
+            self._looked_for_fsdp1, self._shard_groups = True, fsdp.flattened_groups(parameters)
+            self._is_fsdp1 = bool(self._shard_groups)
+        self._every = parameters if self._is_fsdp1 else []
         gradients = list(map(_gradient_of, parameters))
         if type(None) in set(map(type, gradients)):
             parameters = [p for p, g in zip(parameters, gradients) if g is not None]
             gradients = [g for g in gradients if g is not None]
         if not gradients:
-            return False
+            # A rank that has no shard of any gradient must still join the all-reduce.
+            self._plan = _Plan([], [])
+            return bool(self._every)
         ends = [(g.device, g.dtype) for g in (gradients[0], gradients[-1])]
         key = (tuple(map(id, parameters)), sum(map(Tensor.numel, gradients)), *ends)
         plan = self._plans.get(key)
@@ -90,29 +101,45 @@ class Gradients:
             if len(self._plans) >= 8:
                 self._plans.clear()
             plan = self._plans[key] = _Plan(gradients, special)
-        self._plan, self.parameters, self._gradients = plan, parameters, gradients
+        self._plan, self._parameters, self._gradients = plan, parameters, gradients
         return True
 
     def release(self) -> None:
-        self.parameters, self._gradients = [], []
+        self._parameters, self._gradients, self._every = [], [], []
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return self._every or self._parameters
 
     @property
     def order(self) -> list[int]:
         """For each of `squares(each=True)`, its index in `parameters`."""
-        return self._plan.order
+        return list(range(len(self._every))) if self._every else self._plan.order
 
     def squares(self, each: bool) -> Tensor:
         """Squared float32 norms, the same on every rank. Unless `each`, they may come summed."""
-        parts = [self._squares_of(group, each) for group in self._plan.groups]
-        squares = (
-            parts[0] if len(parts) == 1 else torch.cat([to_device_of(p, parts[0]) for p in parts])
-        )
+        squares = self._for_every_parameter() if self._every else self._local_squares(each)
         # This is the guard's only collective. Every rank steps a sharded model, so none waits.
-        for ranks, kind in self._shard_groups.items():
+        for ranks, device in self._shard_groups.items():
             # With CPU offload the gradients are on the host, and NCCL takes nothing from there.
-            shared = squares if squares.device.type == kind else squares.to(kind)
+            shared = squares if squares.device.type == device.type else squares.to(device)
             dist.all_reduce(shared, group=ranks)
             squares = to_device_of(shared, squares)
+        return squares
+
+    def _local_squares(self, each: bool) -> Tensor:
+        parts = [self._squares_of(group, each) for group in self._plan.groups]
+        return (
+            parts[0] if len(parts) == 1 else torch.cat([to_device_of(p, parts[0]) for p in parts])
+        )
+
+    def _for_every_parameter(self) -> Tensor:
+        squares = self._every[0].new_zeros(len(self._every), dtype=torch.float32)
+        if self._gradients:
+            places = {id(parameter): place for place, parameter in enumerate(self._every)}
+            own = torch.tensor([places[id(self._parameters[index])] for index in self._plan.order])
+            local = to_device_of(self._local_squares(each=True), squares)
+            squares.index_copy_(0, to_device_of(own, squares), local)
         return squares
 
     def _squares_of(self, group: _Group, each: bool) -> Tensor:
@@ -143,17 +170,17 @@ class Gradients:
     def _dense_and_local(self, gradient: Any) -> Any:
         if gradient.is_sparse:
             return compat.sparse_values(gradient)
-        if not compat.is_sharded(gradient):
+        if not fsdp.is_dtensor(gradient):
             return gradient
         for axis, placement in enumerate(gradient.placements):
             ranks = gradient.device_mesh.get_group(axis)
             if not placement.is_replicate():
-                self._shard_groups[ranks] = gradient.device_mesh.device_type
+                self._shard_groups[ranks] = torch.device(gradient.device_mesh.device_type)
         return gradient.to_local()
 
 
 def _is_special(gradient: Tensor) -> bool:
-    return gradient.is_sparse or compat.is_sharded(gradient)
+    return gradient.is_sparse or fsdp.is_dtensor(gradient)
 
 
 def _zeros_like(gradients: list[Tensor]) -> list[Tensor]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,10 +22,22 @@ from ..model.batchnorm import Snapshot, bad_statistics, largest_values, statisti
 from ..model.guard import ModelGuard
 from ..tracker import BatchInfo
 from . import scaler
-from .accumulation import Accumulated, Explainer, GradientMark, GradientProbes, MicroBatch
+from .accumulation import (
+    Accumulated,
+    Explainer,
+    GradientMark,
+    GradientProbes,
+    MicroBatch,
+    StepInputs,
+)
 from .backward import BackwardPass, BackwardPasses
 from .decision import StepDecision, decide_step, is_sound
 from .gradients import Gradients
+from .state import CODE as BAD_STATE
+from .state import StateCheck, parameter_names
+
+# It bounds the batches that are kept for one step under a GradScaler.
+_MOST_EXPLAINED = 64
 
 
 @dataclass(frozen=True)
@@ -59,13 +72,15 @@ class StepGuard:
         # The gradients as the last backward pass left them.
         self._mark: GradientMark | None = None
         # Several optimizers may share one backward pass, so the last step's inputs are kept.
-        self._last: tuple[tuple[BatchInfo, ...], Accumulated | None] | None = None
+        self._last: StepInputs | None = None
         self._stepped: set[int] = set()
         # A loss function may run backward and step by itself. This describes the one that runs.
         self._in_call: Callable[[], MicroBatch] | None = None
         self._stepped_in_call = False
-        # Only the latest micro-batch can be looked into, since earlier ones are not kept.
-        self._explainer: Explainer | None = None
+        self._explainers: deque[Explainer] = deque(maxlen=1)
+        # The step that a GradScaler has begun, until it calls the optimizer.
+        self._scaled: tuple[int, StepInputs] | None = None
+        self._state = StateCheck(models)
 
     def add(self, micro_batch: MicroBatch, running: BackwardPass | None = None) -> None:
         """A backward pass has reached this micro-batch. `running` is that pass, until it ends."""
@@ -73,14 +88,15 @@ class StepGuard:
             if self._mark is not None and self._were_cleared(self._mark):
                 self._accumulated = None
                 self._tracker.gradients_cleared()
-            running.at_end(self._mark_gradients)
+            running.at_end(self.mark_gradients)
         self._mark = None
         self._accumulated = Accumulated.of(self._accumulated, micro_batch)
         for batch in micro_batch.batches:
             self._tracker.accumulated(batch.info, micro_batch.function)
 
     def keep_for_step(self, explainer: Explainer | None) -> None:
-        self._explainer = explainer
+        if explainer is not None:
+            self._explainers.append(explainer)
 
     def enter_call(self, describe: Callable[[], MicroBatch]) -> None:
         self._in_call, self._stepped_in_call = describe, False
@@ -92,7 +108,19 @@ class StepGuard:
 
     def close(self) -> None:
         self.passes.end()
-        self._accumulated = self._last = self._explainer = None
+        self._accumulated = self._last = self._scaled = None
+        self._explainers.clear()
+
+    def begin_scaled(self, optimizer: Any) -> StepInputs:
+        """A GradScaler is about to step this optimizer, or to skip it without a word."""
+        inputs = self._begin(optimizer)
+        self._scaled, self._explainers = (id(optimizer), inputs), deque(maxlen=_MOST_EXPLAINED)
+        return inputs
+
+    def end_scaled(self) -> bool:
+        """Returns whether the optimizer was called."""
+        scaled, self._scaled = self._scaled, None
+        return scaled is None
 
     def approve(self, optimizer: Any, gradients: Gradients, under_way: bool = False) -> bool:
         """Whether to call `step`. A fused optimizer is always called, and told by `found_inf`.
@@ -114,7 +142,7 @@ class StepGuard:
     def note_error(self, error: Exception) -> None:
         note_device_error(self._reporter, error, "at the optimizer's step")
 
-    def _mark_gradients(self) -> None:
+    def mark_gradients(self) -> None:
         self._mark = self._probes.mark()
 
     def _were_cleared(self, mark: GradientMark) -> bool:
@@ -129,15 +157,15 @@ class StepGuard:
 
     def _approve(self, optimizer: Any, gradients: Gradients, fused: bool) -> bool:
         policy, statistics = self._policy, self._models.statistics
-        self._queue.deliver(in_loop=True)
-        batches, accumulated = self._inputs_of(optimizer)
+        scaled, self._scaled = self._scaled, None
+        begun = scaled[1] if scaled is not None and scaled[0] == id(optimizer) else None
+        batches, accumulated, explainers = begun or self._begin(optimizer)
         unchecked = accumulated is not None and not accumulated.statistics_checked
         reads_now = self._reads_now(optimizer, fused)
-        explainer, self._explainer = self._explainer, None
         step = _Step(
             batches,
             accumulated is not None and accumulated.certain,
-            explainer if explainer and explainer.batches[0].info in batches else None,
+            explainers[-1] if explainers else None,
             optimizer,
             gradients.parameters,
             gradients.order,
@@ -180,13 +208,26 @@ class StepGuard:
         self._reporter.enforce_budget(batches[-1])
         return _carry_out(decision, optimizer, gradients, fused)
 
-    def _inputs_of(self, optimizer: Any) -> tuple[tuple[BatchInfo, ...], Accumulated | None]:
+    def _begin(self, optimizer: Any) -> StepInputs:
+        self._queue.deliver(in_loop=True)
+        inputs = self._inputs_of(optimizer)
+        explainers = tuple(e for e in self._explainers if e.batches[0].info in inputs.batches)
+        self._explainers.clear()
+        if not self._policy.ignores(BAD_STATE):
+            loss_was_bad = inputs.batches[-1].skipped_for == "non-finite-loss"
+            found: list[Finding] = []
+            with self._reporter.log.survives("check the weights and the optimizer's state"):
+                found = self._state.findings(optimizer, loss_was_bad)
+            self._reporter.report(inputs.batches, self._policy.decide(found))
+        return inputs._replace(explainers=explainers)
+
+    def _inputs_of(self, optimizer: Any) -> StepInputs:
         if self._in_call is not None:
             self.add(self._in_call())
             self._stepped_in_call = True
         fresh = self._accumulated is not None or self._tracker.loaded_since_step()
         if fresh or self._last is None or id(optimizer) in self._stepped:
-            self._last = self._tracker.finish_step(), self._accumulated
+            self._last = StepInputs(self._tracker.finish_step(), self._accumulated)
             self._accumulated, self._mark, self._stepped = None, None, set()
         self._stepped.add(id(optimizer))
         return self._last
@@ -230,20 +271,10 @@ class StepGuard:
         )
         if located is not None:
             return located
-        held = [each for info in step.batches for each in info.utterances]
-        found = finding.found
-        if len(step.batches) > 1:
-            found += f" They are the sum of {len(step.batches)} batches."
-        elif step.certain:
-            found += batch_holds(held)
-        details = {**finding.details, "candidates": list(ids_of(held))}
-        return [replace(finding, found=found, details=details if step.certain else finding.details)]
+        return [with_candidates(finding, step.batches, step.certain)]
 
     def _bad_gradients(self, step: _Step, squares: Any) -> Finding:
-        names = {id(p): name for model in self._models for name, p in model.named_parameters()}
-        for g, group in enumerate(step.optimizer.param_groups):
-            for i, parameter in enumerate(group["params"]):
-                names.setdefault(id(parameter), f"param_groups[{g}][{i}] {tuple(parameter.shape)}")
+        names = parameter_names(self._models, step.optimizer)
         bad = np.flatnonzero(~np.isfinite(squares)).tolist() or [int(squares.argmax())]
         indexes = sorted(step.order[index] for index in bad)
         parameters = [names.get(id(step.parameters[index]), "?") for index in indexes]
@@ -259,6 +290,18 @@ class StepGuard:
             wording=wording,
             details={"parameters": parameters},
         )
+
+
+def with_candidates(finding: Finding, batches: Sequence[BatchInfo], certain: bool) -> Finding:
+    """For bad gradients whose origin is not known."""
+    held = [each for info in batches for each in info.utterances]
+    found = finding.found
+    if len(batches) > 1:
+        found += f" They are the sum of {len(batches)} batches."
+    elif certain:
+        found += batch_holds(held)
+    details = {**finding.details, "candidates": list(ids_of(held))}
+    return replace(finding, found=found, details=details if certain else finding.details)
 
 
 def _carry_out(decision: StepDecision, optimizer: Any, gradients: Gradients, fused: bool) -> bool:

@@ -16,6 +16,7 @@ from .. import compat
 from ..incidents.record import UsageError
 from ..incidents.reporter import Reporter
 from ..model.guard import ModelGuard
+from ..progress import STEP
 from . import scaler
 from .gradients import Gradients
 from .guard import StepGuard
@@ -38,7 +39,7 @@ class _Stepping(threading.local):
 class Optimizers:
     def __init__(self, steps: StepGuard, models: ModelGuard, reporter: Reporter) -> None:
         self._steps, self._models = steps, models
-        self._policy, self._log = reporter.policy, reporter.log
+        self._reporter, self._policy, self._log = reporter, reporter.policy, reporter.log
         self._stepping = _Stepping()
         # The wrapped optimizers are kept by `id`, since not all can be hashed.
         self._wrapped: dict[int, weakref.ref[Any]] = {}
@@ -48,6 +49,10 @@ class Optimizers:
     def __bool__(self) -> bool:
         """Whether any optimizer is guarded."""
         return bool(self._wrapped)
+
+    def keep_alive(self, watcher: object) -> None:
+        """Users may drop their `Guard`, and what watches the steps must outlast it."""
+        self._watcher = watcher
 
     def parameters(self) -> Iterator[Tensor]:
         for reference in list(self._wrapped.values()):
@@ -123,6 +128,7 @@ class Optimizers:
             ):
                 raise _SkipStep(loss)
 
+        outer = self._reporter.enter_phase(STEP)
         self._stepping.now = True
         try:
             with scaler.flags_restored(inner):
@@ -139,22 +145,32 @@ class Optimizers:
             raise
         finally:
             self._stepping.now = False
+            self._reporter.progress.leave(outer)
 
     @compat.eager
     def _approve(self, optimizer: Any, gradients: Gradients) -> bool:
         return self._steps.approve(optimizer, gradients)
 
+    def claim(self, optimizer: Any) -> Any:
+        """The torch optimizer within, if this one is guarded or steps a guarded model."""
+        inner = _torch_optimizer(optimizer)
+        if not self._policy.active:
+            return None
+        if id(optimizer) not in self._wrapped and id(inner) not in self._wrapped:
+            if not isinstance(inner, torch.optim.Optimizer) or inner in self._foreign:
+                return None
+            guarded = {id(parameter) for parameter in self._models.parameters()}
+            own = (p for group in inner.param_groups for p in group["params"])
+            if not any(id(parameter) in guarded for parameter in own):
+                self._foreign.add(inner)
+                return None
+            self.add(inner)
+        return inner
+
     def adopt(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         """This step has begun already, so the only way to skip it is to clear its gradients."""
-        if self._stepping.now or not self._policy.active or optimizer in self._foreign:
+        if self._stepping.now or self.claim(optimizer) is None:
             return None
-        if id(optimizer) not in self._wrapped:
-            guarded = {id(parameter) for parameter in self._models.parameters()}
-            own = (p for group in optimizer.param_groups for p in group["params"])
-            if not any(id(parameter) in guarded for parameter in own):
-                self._foreign.add(optimizer)
-                return None
-            self.add(optimizer)
 
         def clear_grads(loss: Any = None) -> None:
             if not self._steps.approve(optimizer, self._gradients[id(optimizer)], under_way=True):

@@ -16,9 +16,9 @@ from torch import Tensor
 from ...device import Values, read
 from ...incidents.findings import Fault
 from ...incidents.text import count, some
+from ...patching import Patch
 from ..call import BadRows, LossCall, Screened, current
 from ..naming import LossRows
-from ..patches import Patch
 from ..rows import bad_token, unalignable
 from .k2_graphs import graph_count, shortest_path, stray_labels
 

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from ... import compat
 from ...device import Values
+from ...patching import CodePatch, Patch
 from ..call import BadRows, LossCall, Screened, current
 from ..naming import LossRows
-from ..patches import CodePatch, Patch
 from ..rows import INFINITE_CODES, causes_of, explain_rows, rows_with_bad_tokens, shielded
 from .k2_pruning import CODE, NO_TOKENS, Pruning, prune_ranges
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ...device import to_device_of
+from ...patching import Patch
 from ..call import Screened, current
-from ..patches import Patch
 from ..rows import (
     INFINITE_CODES,
     causes_of,

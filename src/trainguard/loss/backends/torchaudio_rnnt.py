@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ... import compat
 from ...device import to_device_of
+from ...patching import Patch
 from ..call import LossCall, Screened, current
 from ..naming import LossRows
-from ..patches import Patch
 from ..rows import INFINITE_CODES, causes_of, explain_rows, rows_with_bad_tokens
 
 _MOST_CUDA_LOGITS = 2**31

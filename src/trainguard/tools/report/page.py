@@ -46,10 +46,10 @@ def _dumped_batches(report: Report) -> list[dict[str, Any]]:
     batches = []
     # The same bad cut comes up in every epoch, and is drawn once.
     drawn: set[tuple[Any, ...]] = set()
-    for name, fixes in report.dumps.items():
+    for (run_dir, name), fixes in report.dumps.items():
         try:
             # Only the name: a journal must not be able to point outside the run folder.
-            dump = dumps.load(report.run_dir / "dumps" / Path(name).name)
+            dump = dumps.load(run_dir / "dumps" / Path(name).name)
         except UsageError:
             report.warnings.append(f"The dump {name} is missing or unreadable, and left out.")
             continue

@@ -12,6 +12,7 @@ from ...incidents.quarantine import Quarantine
 from ...incidents.record import Incident
 from ...incidents.text import count, some
 from ..terminal import say, show_table
+from .stops import Stops
 
 _WORST = 15
 
@@ -52,21 +53,24 @@ class Recording:
 class Report:
     """Totals only, so that a journal of any length fits in memory."""
 
-    def __init__(self, run_dir: Path) -> None:
-        self.run_dir = run_dir
+    def __init__(self, *run_dirs: Path) -> None:
+        """Nodes that share no file system each have a folder of their own."""
+        self.run_dirs = list({each.resolve(): each for each in run_dirs}.values())
         self.warnings: list[str] = []
         self.ranks: set[int] = set()
         # For each dump, the fix for each of its codes.
-        self.dumps: dict[str, dict[str, str]] = {}
+        self.dumps: dict[tuple[Path, str], dict[str, str]] = {}
         self._causes: dict[str, Cause] = {}
         self._recordings: dict[str, Recording] = {}
         quarantine = Quarantine()
-        for time, incident in journal.read_with_times(run_dir, self.warnings.append):
-            self._add(incident)
-            quarantine.add(time, incident)
+        for run_dir in self.run_dirs:
+            for time, incident in journal.read_with_times(run_dir, self.warnings.append):
+                self._add(incident, run_dir)
+                quarantine.add(time, incident)
+        self.stops = Stops(self.run_dirs)
         self.quarantined = quarantine.ids()
 
-    def _add(self, incident: Incident) -> None:
+    def _add(self, incident: Incident, run_dir: Path) -> None:
         code, details = incident.code, incident.details
         fix = details.get("fix", "")
         cause = self._causes.setdefault(code, Cause(code, incident.message, fix))
@@ -81,7 +85,7 @@ class Report:
             recording.codes[code] += 1
             recording.cuts[cut] = None
         if "dump" in details:
-            self.dumps.setdefault(details["dump"], {})[code] = fix
+            self.dumps.setdefault((run_dir, details["dump"]), {})[code] = fix
 
     @property
     def causes(self) -> list[Cause]:
@@ -111,9 +115,13 @@ class Report:
         )
 
     def show(self) -> None:
-        say(f"{self.run_dir}: {self.headline}", "bold")
+        say(f"{some(self.run_dirs)}: {self.headline}", "bold")
         for warning in self.warnings[:5]:
             say(warning, "yellow")
+        if self.stops.are_telling:
+            say("")
+            show_table("Where each rank stopped", ("rank", "state", "last seen"), self.stops.rows)
+            say(self.stops.verdict)
         if not self.incidents:
             return
         say("")

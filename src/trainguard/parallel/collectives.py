@@ -1,0 +1,81 @@
+"""Counts and refuses collectives, so that one rank never issues one that the others do not."""
+
+from __future__ import annotations
+
+import functools
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch.distributed as dist
+
+from .. import compat
+from ..patching import Patch, SharedPatches
+
+_COLLECTIVE = re.compile(r"broadcast|reduce|gather|scatter|all_?to_?all|barrier|^send|^recv")
+_refusing: set[int] = set()
+
+
+class CollectiveRefused(BaseException):
+    """It is no `Exception`, so that the user's own error handling cannot carry on past it."""
+
+
+def issued() -> int:
+    """It grows with each collective of this rank, in any group."""
+    if not compat.in_process_group():
+        return 0
+    return sum(map(_sequence_number, list(_c10d()._pg_map)))
+
+
+def issued_by_all() -> int:
+    """The count of the default group, which is the same on ranks that are at the same place."""
+    return _sequence_number(dist.group.WORLD) if compat.in_process_group() else 0
+
+
+def default_store() -> Any:
+    return _c10d()._get_default_store()
+
+
+@contextmanager
+def refused(also_native: bool = True) -> Iterator[None]:
+    """Raise `CollectiveRefused` in place of any collective of this thread or of a backward pass.
+
+    Without `also_native`, only those called from Python are refused, and so not DDP's own.
+    """
+    with ExitStack() as stack:
+        if compat.in_process_group():
+            stack.enter_context(_methods.installed())
+            stack.callback(_refusing.discard, threading.get_ident())
+            _refusing.add(threading.get_ident())
+            if also_native and compat.TORCH_2:
+                stack.enter_context(compat.namespace_refused("c10d", CollectiveRefused))
+        yield
+
+
+def _c10d() -> Any:
+    return dist.distributed_c10d
+
+
+def _sequence_number(group: Any) -> int:
+    try:
+        return int(group._get_sequence_number_for_group())
+    except (RuntimeError, AttributeError):
+        # Only gloo, NCCL and UCC count.
+        return 0
+
+
+def _refuse(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if threading.get_ident() in _refusing or compat.in_backward():
+        raise CollectiveRefused
+    return original(*args, **kwargs)
+
+
+@functools.cache
+def _method_patches() -> list[Patch]:
+    names = filter(_COLLECTIVE.search, vars(dist.ProcessGroup))
+    return [Patch(dist.ProcessGroup, name, _refuse) for name in names]
+
+
+_methods = SharedPatches(_method_patches)

@@ -1,0 +1,118 @@
+"""Puts a stand-in in front of another library's function, and takes it away again."""
+
+from __future__ import annotations
+
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from . import compat
+
+_ABSENT = object()
+
+
+class Patch:
+    """`stand_in` is called with the original as its first argument.
+
+    torch.compile is kept out of it, unless it `runs_model`, which must still be compiled.
+    """
+
+    def __init__(
+        self,
+        owner: Any,
+        name: str,
+        stand_in: Callable[..., Any],
+        op: str | None = None,
+        runs_model: bool = False,
+    ):
+        self._runs_model = runs_model
+        self._owner, self._name, self._stand_in, self._op = owner, name, stand_in, op
+        self._original: Any = None
+        self._replacement: Any = None
+        self._replaced: Any = _ABSENT
+
+    def install(self) -> None:
+        original = getattr(self._owner, self._name)
+        if original is self._replacement:
+            return
+        if original != self._original:
+            self._original, self._replacement = original, self._replace(original)
+        self._replaced = vars(self._owner).get(self._name, _ABSENT)
+        setattr(self._owner, self._name, self._replacement)
+
+    def remove(self) -> None:
+        if vars(self._owner).get(self._name) is not self._replacement:
+            return
+        if self._replaced is _ABSENT:
+            delattr(self._owner, self._name)
+        else:
+            setattr(self._owner, self._name, self._replaced)
+
+    def _replace(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        stand_in = self._stand_in
+
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            return stand_in(original, *args, **kwargs)
+
+        shielded = replacement if self._runs_model else compat.eager(replacement)
+        if self._op is not None:
+            compat.script_as(shielded, self._op)
+        return shielded
+
+
+class CodePatch(Patch):
+    """For a function that users import by name, and that calls nothing that could be replaced."""
+
+    def __init__(self, function: Any, stand_in: Callable[..., Any]) -> None:
+        super().__init__(function, "__code__", stand_in)
+        self._code = function.__code__
+        twin = types.FunctionType(self._code, function.__globals__, None, function.__defaults__)
+        twin.__kwdefaults__ = function.__kwdefaults__
+        function.__kwdefaults__ = {**(twin.__kwdefaults__ or {}), "_target": self._replace(twin)}
+
+    def install(self) -> None:
+        self._owner.__code__ = _call_target.__code__
+
+    def remove(self) -> None:
+        self._owner.__code__ = self._code
+
+
+def _call_target(*args: Any, _target: Any, **kwargs: Any) -> Any:
+    return _target(*args, **kwargs)
+
+
+class SharedPatches:
+    """Patches are process-wide, so they stay for as long as anybody uses them."""
+
+    def __init__(self, choose: Callable[[], Iterable[Patch]]) -> None:
+        self._choose = choose
+        self._lock = threading.RLock()
+        self._users: set[object] = set()
+        self._installed: list[Patch] = []
+
+    def acquire(self, user: object) -> None:
+        with self._lock:
+            first = not self._users
+            self._users.add(user)
+            if first:
+                self._installed += self._choose()
+                for patch in self._installed:
+                    patch.install()
+
+    def release(self, user: object) -> None:
+        """It does no harm to call this twice, or after an `acquire` that was interrupted."""
+        with self._lock:
+            self._users.discard(user)
+            while not self._users and self._installed:
+                self._installed.pop().remove()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        user = object()
+        try:
+            self.acquire(user)
+            yield
+        finally:
+            self.release(user)
