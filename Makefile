@@ -46,6 +46,7 @@ bench: .venv/demo.stamp
 soak: .venv/dev.stamp
 	$(BIN)/$(PYTEST) tests/test_oracle.py --draws 5000 --timeout 3000
 	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.soak --scaler
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

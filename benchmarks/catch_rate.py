@@ -14,20 +14,28 @@ import torch
 
 import trainguard
 
-from .faults import FAULTS, LIMITS, ROWS, Model, blamed, compute_loss, loader
+from .faults import FAULTS, LIMITS, OVERRIDES, ROWS, Model, blamed, compute_loss, loader
 
 REMEDIES = ["no guard", "zero_infinity=True", "skip a non-finite loss", "trainguard"]
 STEPS = 10
 CULPRIT = 4 * ROWS + 3
+# The culprit comes back in every fifth batch, and the recipe gives up as icefall does.
+SCALED = "non-finite-grad, under GradScaler"
+CASES = {**FAULTS, SCALED: True}
 
 
 def run(fault, remedy, connection):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     torch.manual_seed(0)
-    model, batches, loss_of = Model(), loader({CULPRIT: fault}, STEPS), compute_loss
+    steps, planted = STEPS, {CULPRIT: fault}
+    if fault == SCALED:
+        steps = 10 * STEPS
+        planted = dict.fromkeys(range(CULPRIT, steps * ROWS, 5 * ROWS), "non-finite-grad")
+    model, batches, loss_of = Model(), loader(planted, steps), compute_loss
+    scaler = torch.amp.GradScaler("cpu", init_scale=1.0, enabled=fault == SCALED)
     optimizer, trained, guard = torch.optim.Adam(model.parameters(), 1e-3), set(), None
     if remedy == "trainguard":
-        guard = trainguard.Guard(limits=LIMITS)
+        guard = trainguard.Guard(limits=LIMITS, overrides=OVERRIDES)
         model, optimizer = guard.model(model), guard.optimizer(optimizer)
         batches, loss_of = guard.loader(batches), guard.loss(compute_loss)
     try:
@@ -37,19 +45,22 @@ def run(fault, remedy, connection):
                 continue
             before = model.output.weight.clone()
             optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            if scaler.get_scale() < 1e-5:
+                raise RuntimeError("grad_scale is too small")
             after = model.output.weight
             trained.update(numbers if after.isfinite().all() and (after != before).any() else ())
     except Exception:
         return
-    good = set(range(STEPS * ROWS)) - ({CULPRIT} if FAULTS[fault] else set())
+    good = set(range(steps * ROWS)) - (planted.keys() if CASES[fault] else set())
     named = set().union(*map(blamed, guard.incidents)) if guard else set()
     connection.send(
         {
             "survived": True,
             "finite": all(bool(value.isfinite().all()) for value in model.state_dict().values()),
-            "named": named == {CULPRIT},
+            "named": CULPRIT in named and named <= planted.keys(),
             "lost": len(good - trained),
         }
     )
@@ -81,9 +92,9 @@ def main():
     logging.getLogger("trainguard").setLevel(logging.CRITICAL)
     # The first optimizer imports much of torch, and every child would do that again.
     torch.optim.Adam(Model().parameters())
-    results = {remedy: {fault: outcome(fault, remedy) for fault in FAULTS} for remedy in REMEDIES}
+    results = {remedy: {fault: outcome(fault, remedy) for fault in CASES} for remedy in REMEDIES}
     print("| Fault |", " | ".join(REMEDIES), "|\n|---|" + "---|" * len(REMEDIES))
-    for fault in FAULTS:
+    for fault in CASES:
         print(f"| {fault} |", " | ".join(cell(results[r][fault]) for r in REMEDIES), "|")
     for title, key in [
         ("Survived", "survived"),
@@ -91,7 +102,7 @@ def main():
         ("Culprit named", "named"),
     ]:
         totals = (sum(case[key] for case in results[remedy].values()) for remedy in REMEDIES)
-        print(f"| **{title}, of {len(FAULTS)}** |", " | ".join(map(str, totals)), "|")
+        print(f"| **{title}, of {len(CASES)}** |", " | ".join(map(str, totals)), "|")
     if options.json:
         options.json.parent.mkdir(parents=True, exist_ok=True)
         options.json.write_text(json.dumps(results))

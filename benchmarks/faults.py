@@ -1,5 +1,7 @@
 """A small CTC recipe on batches in lhotse's layout, and a way to plant each kind of fault in it."""
 
+import functools
+
 import torch
 from torch import nn
 
@@ -95,16 +97,34 @@ FAULTS = {
     "non-finite-loss": True,
     "non-finite-grad": True,
     "non-finite-buffer": False,
+    "exception": True,
+    "out-of-memory": False,
+    "out-of-memory, backward": False,
 }
+OVERRIDES = {"exception": "repair", "out-of-memory": "repair"}
+# The utterances whose batch has run out of memory. Each fits the second time.
+_struck = set()
+
+
+def _run_out(numbers, gradient=None):
+    if not _struck.issuperset(numbers):
+        _struck.update(numbers)
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory")
 
 
 class Hazard(nn.Module):
     """Where the faults that lie in the model happen, to the rows that carry them."""
 
-    def forward(self, x, faults):
+    def forward(self, x, faults, numbers):
         def marked(name):
             return torch.tensor([fault == name for fault in faults])[:, None, None]
 
+        if "exception" in faults:
+            raise KeyError("no such word")
+        if "out-of-memory" in faults:
+            _run_out(numbers)
+        if "out-of-memory, backward" in faults:
+            x.register_hook(functools.partial(_run_out, numbers))
         if "non-finite-loss" in faults:
             x = x + (1 - 2.0 * marked("non-finite-loss")).log()
         if "non-finite-grad" in faults:
@@ -123,11 +143,11 @@ class Model(nn.Module):
         self.norm = nn.BatchNorm1d(width)
         self.output = nn.Linear(width, len(LETTERS) + 1)
 
-    def forward(self, inputs, lengths, faults):
+    def forward(self, inputs, lengths, faults, numbers):
         x = self.subsample(inputs.transpose(1, 2)).transpose(1, 2)
         padding = torch.arange(x.shape[1]) >= lengths[:, None]
         padding[[fault == "bad-mask" for fault in faults]] = True
-        x = self.hazard(x + self.attention(x, x, x, padding)[0], faults)
+        x = self.hazard(x + self.attention(x, x, x, padding)[0], faults, numbers)
         return self.output(self.norm(x.transpose(1, 2)).transpose(1, 2)).log_softmax(-1)
 
 
@@ -135,7 +155,7 @@ def compute_loss(model, batch, zero_infinity=False):
     """Also returns the numbers of the utterances that went into the loss."""
     supervisions = batch["supervisions"]
     lengths = torch.div(supervisions["num_frames"] - 3, 4, rounding_mode="floor")
-    log_probs = model(batch["inputs"], lengths, supervisions["fault"])
+    log_probs = model(batch["inputs"], lengths, supervisions["fault"], supervisions["number"])
     # The last code point stands for an id far past the vocabulary.
     targets = [
         min(ord(c) - 96, 99) ** (4 if c > "z" else 1) for text in supervisions["text"] for c in text

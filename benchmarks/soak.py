@@ -1,6 +1,6 @@
 """Two gloo ranks on loopback, with a random fault in 5% of the batches. Exits 1 if a promise fails.
 
-python -m benchmarks.soak [--steps 2000] [--seed 0]
+python -m benchmarks.soak [--steps 2000] [--seed 0] [--scaler]
 """
 
 import argparse
@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 import trainguard
 from trainguard.incidents import journal
 
-from .faults import FAULTS, LIMITS, ROWS, Model, blamed, compute_loss, loader
+from .faults import FAULTS, LIMITS, OVERRIDES, ROWS, Model, blamed, compute_loss, loader
 
 RANKS = 2
 
@@ -28,7 +28,8 @@ def plant(rank, options):
     draws, first = random.Random(f"{options.seed} {rank}"), rank * options.steps * ROWS
     # A span-mismatch is logged only once, and the first batch is what shapes are compared with.
     kinds = [fault for fault in FAULTS if fault != "span-mismatch"]
-    steps = [step for step in range(1, options.steps) if draws.random() < 0.05]
+    # GradScaler's first steps may overflow on purpose, and are not looked into.
+    steps = [step for step in range(4, options.steps) if draws.random() < 0.05]
     # Row 0 is the longest, and so has no padding to spoil.
     return first, {
         first + step * ROWS + draws.randrange(1, ROWS): draws.choice(kinds) for step in steps
@@ -41,18 +42,20 @@ def train(rank, options, folder):
     logging.getLogger("trainguard").setLevel(logging.ERROR)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
     first, planted = plant(rank, options)
-    with trainguard.Guard(run_dir=folder, limits=LIMITS) as guard:
+    with trainguard.Guard(run_dir=folder, limits=LIMITS, overrides=OVERRIDES) as guard:
         model = guard.model(DistributedDataParallel(Model()))
         optimizer = guard.optimizer(torch.optim.Adam(model.parameters(), 1e-3))
         loss_of, steps = guard.loss(compute_loss), 0
+        scaler = torch.amp.GradScaler("cpu", growth_interval=options.steps, enabled=options.scaler)
         for batch in guard.loader(loader(planted, options.steps, first)):
             optimizer.zero_grad()
-            loss_of(model, batch)[0].backward()
-            optimizer.step()
+            scaler.scale(loss_of(model, batch)[0]).backward()
+            scaler.step(optimizer)
+            scaler.update()
             steps += 1
     weights = torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
     finite = all(bool(value.isfinite().all()) for value in model.state_dict().values())
-    torch.save((weights, finite, steps), folder / f"rank{rank}.pt")
+    torch.save((weights, finite, steps, scaler.get_scale()), folder / f"rank{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()
 
@@ -81,15 +84,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--scaler", action="store_true", help="train under GradScaler")
     options = parser.parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_nameindex()[0][1]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         mp.spawn(train, (options, folder), nprocs=RANKS)
-        weights, finite, steps = zip(*(torch.load(folder / f"rank{r}.pt") for r in range(RANKS)))
+        weights, finite, steps, scales = zip(
+            *(torch.load(folder / f"rank{r}.pt") for r in range(RANKS))
+        )
         missed, wronged = audit(options, folder)
     checks = {
         f"both ranks ran {options.steps} steps": set(steps) == {options.steps},
+        f"equal scales that did not fall {scales}": len(set(scales)) == 1
+        and scales[0] >= (2**16 if options.scaler else 1),
         "equal weights": torch.equal(*weights),
         "finite weights and statistics": all(finite),
         f"every fault on record {missed or ''}": not missed,

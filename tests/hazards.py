@@ -1,5 +1,7 @@
 """Modules that make a row's gradient incurable, or run out of memory, where a batch asks for it."""
 
+import random
+
 import torch
 from torch import nn
 
@@ -40,12 +42,15 @@ class _FailsInBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
+        factor = random.uniform(1, 2) if ctx.owner.is_random else 1
         ctx.owner.check("backward", gradient)
-        return gradient, None
+        return gradient * factor, None
 
 
 class Shortage(nn.Module):
     """Runs out of memory in one pass, `times` times, for inputs of more than `most` frames."""
+
+    is_random = False
 
     def __init__(self):
         super().__init__()

@@ -138,6 +138,14 @@ def compilation_paused() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
+def uncompiled(value: Any) -> Any:
+    """Before torch 2.6 compilation cannot be paused, so a compiled model is taken apart."""
+    is_compiled = isinstance(value, nn.Module) and any(
+        hasattr(m, "_orig_mod") for m in (value, *value.children())
+    )
+    return unwrap(value) if is_compiled and VERSION < (2, 6) else value
+
+
 def is_traced(tensor: Tensor) -> bool:
     """Whether a compiler or exporter, not training, is passing this tensor around."""
     return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor") or _torch.jit.is_tracing()

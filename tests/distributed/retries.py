@@ -35,8 +35,7 @@ class Picky(nn.Module):
 
 def train(rank, setup, guard=None, at=None, where=None, kind=None, most=0):
     """`kind` is "memory", "exception", or "without" for the batch that a repair should leave."""
-    model, shortage = short_net(middle=Picky())
-    model.norm.train(setup != "twice")
+    model, shortage = short_net(middle=Picky(), norm=setup != "twice")
     if setup in ("unused", "static"):
         model.spare = nn.Linear(1, 1)
     ddp = DistributedDataParallel(

@@ -22,13 +22,16 @@ CODES = {
 }
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def launch(job, folder, launcher="spawn", timeout=90):
     command = ["-m", "tests.distributed.ranks", job, folder]
     if launcher == "torchrun":
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        options = ["--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
+        options = ["--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
         command = ["-m", "torch.distributed.run", *options, "--monitor_interval=0.2", *command]
     return run_python(*command, timeout=timeout, GLOO_SOCKET_IFNAME=socket.if_nameindex()[0][1])
 

@@ -98,3 +98,20 @@ def test_a_version_1_record_of_a_rank_that_is_gone(make_guard, tmp_path):
     (tmp_path / "inflight-rank5-0a.json").write_text(json.dumps(record))
     (incident,) = make_guard(run_dir=tmp_path).incidents
     assert (incident.rank, incident.step, incident.ids) == (5, 9, ("a",))
+
+
+def grow_until_killed(folder):
+    kept = []
+    for _ in Guard(run_dir=folder).loader([batch_of()] * 3):
+        if len(kept) == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        kept.append(b"x" * 2**26)
+
+
+def test_the_memory_at_the_start_and_at_the_end_is_given(make_guard, tmp_path):
+    process = multiprocessing.get_context("fork").Process(target=grow_until_killed, args=[tmp_path])
+    process.start(), process.join()
+    (incident,) = make_guard(run_dir=tmp_path).incidents
+    first, last = incident.details["memory"]
+    assert 2**27 <= last - first < 2**27 + 2**25
+    assert f"at its first batch, and {last / 2**20:,.0f} MiB at its last" in incident.message

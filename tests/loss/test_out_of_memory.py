@@ -30,6 +30,7 @@ LONG = batch_of(7, (24, 4000, 16, 12))
 
 def run(data, guard, *plan, **options):
     model, shortage = short_net()
+    shortage.is_random = True
     shortage.arm(*plan or [None])
     return train(data, guard, model, **options)
 

@@ -20,6 +20,7 @@ from ..incidents.findings import Finding
 from ..incidents.text import describe_error
 from ..model.state import ModelState
 from ..parallel import collectives, ddp
+from ..randomness import RandomState
 from ..step.backward import graph_nodes
 from . import memory
 from .call import LossCall, standing_in
@@ -94,6 +95,8 @@ class BackwardRetry:
         backward: Callable[..., None],
     ) -> None:
         self._last, self._backward = last, backward
+        # Some layers, such as zipformer's, draw random numbers in their backward pass.
+        self._random_state = RandomState.capture(dict.fromkeys(root.device for root in roots))
         self._roots = [root.grad_fn for root in roots]
         self._seeds = _Seeds(last, roots, gradients)
         # The leaves that have no gradient from this pass yet.
@@ -142,18 +145,13 @@ class BackwardRetry:
     def _recompute(self) -> tuple[int, ...]:
         """Returns the rows that had to be dropped."""
         saved, (state, _, expected) = self._last.saved, self._last.start
-        after = ModelState(state.models)
-        try:
-            for smaller, rows in memory.smaller_calls(saved, expected, may_drop=True):
-                self._require_open_reduction()
-                state.restore()
-                if not self._unreached or self._fits(smaller):
-                    return rows
-        finally:
-            after.restore()
+        for smaller, rows in memory.smaller_calls(saved, expected, may_drop=True):
+            self._require_open_reduction()
+            if not self._unreached or self._fits(smaller, state):
+                return rows
         raise CannotRetry("even the least that it could run did not fit")
 
-    def _fits(self, saved: SavedCall) -> bool:
+    def _fits(self, saved: SavedCall, before_call: ModelState) -> bool:
         indexes: list[Any] = list(self._seeds.values)
         seeds = list(self._seeds.values.values())
         try:
@@ -161,8 +159,9 @@ class BackwardRetry:
             with torch.enable_grad():
                 self._backward(seeds[0].new_zeros((), requires_grad=True).exp())
             with standing_in(LossCall(saved.context, is_trial=True)):
-                with ddp.bypassed(), memory.activations_on_host():
+                with before_call.borrowed(), ddp.bypassed(), memory.activations_on_host():
                     losses = saved.losses_again()
+                self._random_state.restore()
                 with collectives.refused(also_native=False):
                     ends = [losses[index] for index in indexes]
                     self._backward(ends, seeds, inputs=list(self._unreached.values()))

@@ -132,7 +132,7 @@ class SavedCall:
 
         def run() -> list[Tensor]:
             call.forget()
-            return self.losses_again()
+            return replace(self, arguments=self.arguments.map(compat.uncompiled)).losses_again()
 
         with standing_in(call):
             yield None if self.function is None or self.random_state is None else run, call

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,6 +30,16 @@ class ModelState:
             for name, buffer in (buffers := compat.buffers_of(module)).items():
                 if buffer is not None and not isinstance(buffer, nn.UninitializedBuffer):
                     self._buffers[id(module), name] = buffers, name, buffer, buffer.detach().clone()
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Run with this state, then put back the one that was there."""
+        present = ModelState(self.models)
+        self.restore()
+        try:
+            yield
+        finally:
+            present.restore()
 
     def restore(self) -> None:
         for attributes, saved in self._attributes.values():

@@ -102,7 +102,6 @@ class _Watch(threading.Thread):
         self._idle += waited
         limit = self._policy.limits.stall_seconds
         if self._idle >= limit and not self._told:
-            self._stuck = own
             self._judge(own, limit)
 
     def _look(self) -> Heartbeat:
@@ -152,6 +151,8 @@ class _Watch(threading.Thread):
         # Ranks that share the folder all see the same, and the lowest that can speaks for them.
         speaks = own.rank == min(beat.rank for beat in alive if beat.rank not in silent)
         reporter = self._reporter()
+        if is_waiting:
+            self._stuck = own
         if is_waiting and speaks and reporter is not None:
             self._told = True
             reporter.advise(_finding(ranks, silent, self._idle), own.step)

@@ -146,9 +146,10 @@ def without_gradient(error: BaseException) -> list[str]:
     ddps: list[Any] = [each for each in owners if isinstance(each, DistributedDataParallel)]
     if match is None or not ddps:
         return []
-    names = {id(each): name for name, each in compat.unwrap(ddps[-1]).named_parameters()}
-    reduced = ddps[-1]._build_parameters_for_reducer()[0]
-    return [names[id(reduced[int(index)])] for index in match[1].split()]
+    ddp = ddps[-1]
+    named = ddp.module.named_parameters()
+    reduced = [n for n, each in named if each.requires_grad and n not in ddp.parameters_to_ignore]
+    return [reduced[int(index)].removeprefix("_orig_mod.") for index in match[1].split()]
 
 
 class _MutedReducer:
