@@ -75,3 +75,11 @@ def test_the_search_for_culprits_never_trains(make_guard):
     actual = run(guard, [batch_of(), with_fault(batch_of(1), "exception")])
     rest = tuple(part[[0, 2, 3]] for part in batch_of(1))
     assert same(actual, run(make_guard("off"), [batch_of(), rest]))
+
+
+def test_a_criterion_is_not_called_the_model(guard):
+    criterion = torch.nn.Linear(3, 1)
+    with pytest.raises(RuntimeError):
+        train(batches(1), guard, loss=lambda model, batch: criterion(model(batch[0]).cpu()))
+    assert guard.incidents[0].module is None
+    assert "raised in Linear, called with shapes (4, 12, 8)" in guard.incidents[0].message

@@ -41,7 +41,11 @@ def where_raised(error: Exception, models: Iterable[nn.Module], otherwise: str) 
     place = innermost_module(error, models)
     if place is None:
         return Where(otherwise)
-    phrase = f"in {describe_module(place.name)} ({place.kind})"
+    phrase = (
+        f"in {describe_module(place.name)} ({place.kind})"
+        if place.name is not None
+        else f"in {place.kind}"
+    )
     phrase += f", called with shapes {some(place.shapes, 8)}" if place.shapes else ""
     return Where(phrase, place.name, [list(shape) for shape in place.shapes])
 

@@ -12,7 +12,8 @@ from ..failures import methods_under_way
 
 
 class Place(NamedTuple):
-    name: str
+    # It is `None` for a module outside the guarded models, such as a criterion.
+    name: str | None
     kind: str
     shapes: list[tuple[int, ...]]
 
@@ -23,15 +24,14 @@ def innermost_module(error: BaseException, models: Iterable[nn.Module]) -> Place
         # A module's first frame is torch's `__call__`, where the arguments are still as passed.
         if isinstance(module, nn.Module) and not (calls and calls[-1][0] is module):
             calls.append((module, list(variables.values())))
+    outermost = [compat.unwrap(module) for module, _ in calls[:1]]
     names = {
-        id(module): name
-        for model in (*(compat.unwrap(module) for module, _ in calls[:1]), *models)
-        for name, module in model.named_modules()
+        id(m): name for model in list(models) or outermost for name, m in model.named_modules()
     }
     for module, values in reversed(calls):
         if id(module) in names:
             return Place(names[id(module)], type(module).__name__, _shapes(values))
-    return None
+    return Place(None, type(calls[-1][0]).__name__, _shapes(calls[-1][1])) if calls else None
 
 
 def _shapes(values: list[object]) -> list[tuple[int, ...]]:
