@@ -1,6 +1,8 @@
 """Stalls in one process. A test waits for the incident that it expects, and never for a time."""
 
 import json
+import subprocess
+import sys
 import threading
 import time
 
@@ -121,3 +123,34 @@ def test_it_can_be_turned_off_and_needs_a_run_folder(make_guard, tmp_path):
 def test_a_damaged_heartbeat_does_not_spoil_the_report(tmp_path, content):
     (tmp_path / "heartbeat-rank0.json").write_text(content)
     assert "No incidents" in command("report", tmp_path).output
+
+
+def test_a_running_thread_is_looked_at_safely():
+    """Its own process, since the fault that this guards against corrupts the interpreter."""
+    program = """
+import gc, sys, threading, time
+from concurrent.futures import ThreadPoolExecutor
+from trainguard.monitors.stall import _stack_of
+
+class Garbage:
+    def __init__(self):
+        self.cycle = self
+    def __del__(self):
+        time.sleep(0)
+
+def descend(depth):
+    return list(map(descend, [depth - 1])) if depth else time.sleep(0)
+
+def look():
+    for _ in range(3000):
+        Garbage()
+        assert _stack_of(threading.main_thread().ident)[0].endswith("<module>")
+
+gc.set_threshold(5), sys.setswitchinterval(1e-5)
+looking, depth = ThreadPoolExecutor().submit(look), 0
+while not looking.done():
+    descend(depth := (depth + 1) % 300)
+looking.result()
+assert gc.isenabled()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)

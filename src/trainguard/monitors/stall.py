@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import re
 import sys
@@ -188,6 +189,15 @@ def _finding(ranks: list[Heartbeat], silent: set[int], seconds: float) -> Findin
 
 
 def _stack_of(thread: int) -> list[str]:
-    frame = sys._current_frames().get(thread)
-    frames = traceback.walk_stack(frame) if frame is not None else ()
-    return [f"{f.f_code.co_filename}:{line} in {f.f_code.co_name}" for f, line in frames][::-1]
+    # Before Python 3.12, a collection can start while a frame object is being made. If a finalizer
+    # then lets the other thread return from that frame, the interpreter reads freed memory.
+    pauses = sys.version_info < (3, 12) and gc.isenabled()
+    try:
+        if pauses:
+            gc.disable()
+        frame = sys._current_frames().get(thread)
+        frames = traceback.walk_stack(frame) if frame is not None else ()
+        return [f"{f.f_code.co_filename}:{line} in {f.f_code.co_name}" for f, line in frames][::-1]
+    finally:
+        if pauses:
+            gc.enable()
