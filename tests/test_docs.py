@@ -74,3 +74,5 @@ def test_the_tutorial_runs(tmp_path):
     assert sum("image/png" in output.get("data", ()) for output in outputs) == 2
     assert "['utt-090', 'utt-130', 'utt-170']" in outputs[-1]["text"]
     assert "no incidents" in outputs[-1]["text"]
+    results = [output["data"]["text/plain"] for output in outputs if "data" in output]
+    assert re.findall(r"Suspect\(id='(.*?)'", "".join(results)) == ["utt-040"]

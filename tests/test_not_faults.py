@@ -89,8 +89,9 @@ def a_change_of_corpus():
         *(rows_removed_in_place, gradient_penalty, one_batch_for_ever, a_change_of_corpus),
     ],
 )
-def test_training_is_bit_identical_and_nothing_is_reported(make_guard, setup, arguments):
+def test_training_is_bit_identical_with_one_line_of_advice_at_most(make_guard, setup, arguments):
     expected = state(*train(**setup())), random_states()
     guard = make_guard(**arguments)
     assert same((state(*train(guard=guard, **setup())), random_states()), expected)
-    assert guard.summary().counts == {}
+    advice = {"not-log-probs": {"logged": 1}} if setup is blank_penalty else {}
+    assert guard.summary().counts == advice

@@ -5,6 +5,7 @@ from .guard import Guard
 from .incidents.dumps import replay
 from .incidents.quarantine import quarantined
 from .incidents.record import GuardError, Incident
+from .incidents.suspects import suspects
 from .settings import Limits
 from .tools.export.check import check_export
 
@@ -19,4 +20,5 @@ __all__ = [
     "check_export",
     "quarantined",
     "replay",
+    "suspects",
 ]

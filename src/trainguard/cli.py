@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from collections import Counter
 from pathlib import Path
@@ -155,17 +156,31 @@ def _show_scan(shown: list[Incident], codes: Counter[str], many_files: bool) -> 
 @cli.command()
 @click.argument("run_dirs", nargs=-1, required=True, type=_PATH)
 @click.option("--html", type=_PATH, metavar="FILE", help="Also write one self-contained page.")
-def report(run_dirs: tuple[Path, ...], html: Path | None) -> None:
+@click.option(
+    "--cuts",
+    multiple=True,
+    type=_PATH,
+    metavar="MANIFEST",
+    help="For the suspects' texts and audio.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print everything as one JSON object.")
+def report(
+    run_dirs: tuple[Path, ...], html: Path | None, cuts: tuple[Path, ...], as_json: bool
+) -> None:
     """Summarise what the guard did in a run, over all ranks. Each node may have a folder."""
     from .tools.report.report import Report
     from .tools.terminal import say
 
-    merged = Report(*run_dirs)
-    merged.show()
+    merged = Report(*run_dirs, cuts=cuts)
+    if not as_json:
+        merged.show()
     if html is not None:
         from .tools.report.page import write_page
 
         write_page(merged, html)
+    if as_json:
+        print(json.dumps(merged.as_json()))
+    elif html is not None:
         say(f"Wrote {html}.")
 
 

@@ -25,7 +25,12 @@ from .loss.decorator import decorate
 from .loss.forward import ForwardPasses
 from .loss.guard import LossGuard
 from .model.guard import ModelGuard
+from .monitors.divergence import DivergenceMonitor
+from .monitors.duplicates import DuplicateMonitor
+from .monitors.inputs import InputMonitor
+from .monitors.parameters import ParameterMonitor
 from .monitors.stall import StallMonitor
+from .monitors.transcripts import TranscriptMonitor
 from .policy import Policy
 from .settings import Limits, resolve
 from .step.guard import StepGuard
@@ -86,6 +91,10 @@ class Guard:
         self._loss_scale = LossScale(reporter, models, steps, optimizers)
         StallMonitor(reporter)
         self._losses = LossGuard(reporter, queue, batches, models, steps, optimizers)
+        self._losses.watchers.of_rows = TranscriptMonitor(reporter)
+        self._losses.watchers.of_losses.append(DivergenceMonitor().note_loss)
+        steps.listeners.append(ParameterMonitor(models, optimizers).note_step)
+        batches.listeners += [InputMonitor().note_batch, DuplicateMonitor(reporter).note_batch]
         self._loader_parts = LoaderParts(reporter, batches, LoadErrors(reporter), models.training)
         models.listen(ForwardPasses(reporter, models, steps, optimizers))
         self._left_unguarded = False

@@ -23,8 +23,8 @@ class Policy:
         self.may_raise = "strict" in modes
         # Strict mode must raise before a weight changes, so it cannot read the device later.
         self.sync = settings.sync or self.may_raise
-        self.retries_exceptions = settings.overrides.get("exception") in ("repair", "skip")
-        self.retries_out_of_memory = settings.overrides.get("out-of-memory") in ("repair", "skip")
+        self.retries_exceptions = self.drops_on_request("exception")
+        self.retries_out_of_memory = self.drops_on_request("out-of-memory")
         self.retries = self.retries_exceptions or self.retries_out_of_memory
 
     def ignores(self, code: str) -> bool:
@@ -37,6 +37,9 @@ class Policy:
     def is_requested(self, code: str) -> bool:
         """Whether the user has asked, by its code, for a remedy that is not the default."""
         return code in self.settings.overrides and self.intervenes(code)
+
+    def drops_on_request(self, code: str) -> bool:
+        return self.settings.overrides.get(code) in ("repair", "skip")
 
     def skips(self, code: str) -> bool:
         """Whether a fault of this kind costs its whole batch."""

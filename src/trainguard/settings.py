@@ -44,6 +44,8 @@ class Limits(KeywordOnly):
     max_dumps: int = 20
     max_dumps_per_code: int = 5
     max_dump_bytes: int = 2**30
+    max_score_bytes: int = 2**30
+    max_suspect_share: float = 0.25
 
     def __post_init__(self) -> None:
         for spec in fields(self):
@@ -59,8 +61,9 @@ class Limits(KeywordOnly):
             raise UsageError(
                 'Limits(stall_seconds=0): give more, or pass overrides={"stall": "ignore"}.'
             )
-        if self.max_lost_share > 1:
-            raise UsageError(f"Limits(max_lost_share={self.max_lost_share}): give 0 to 1.")
+        for name in ("max_lost_share", "max_suspect_share"):
+            if getattr(self, name) > 1:
+                raise UsageError(f"Limits({name}={getattr(self, name)}): give 0 to 1.")
         if self.max_frames is not None and self.max_frames < (self.min_frames or 0):
             raise UsageError("Limits: max_frames is below min_frames, so nothing could pass.")
 

@@ -42,6 +42,8 @@ class Source:
     declared: bool | None
     # Gives an utterance the id that it has in the user's manifest.
     in_manifest: Callable[[Utterance], Utterance]
+    # How often it has been started.
+    passes: int = 0
     # For each state of (model.training, gradients enabled): whether its last such batch trained.
     trained: dict[tuple[bool, bool], bool] = field(default_factory=dict)
 
@@ -128,6 +130,10 @@ class BatchTracker:
             self._evaluated += 1
         info.name = f"batch {self.step}" if training else f"evaluation batch {self._evaluated}"
         return info
+
+    def start_pass(self, source: Source) -> None:
+        source.passes += 1
+        self.handouts.start_epoch(source)
 
     def expects_training(self, source: Source, model_in_training: bool) -> bool:
         """Whether a batch that is fetched now will train. Only a backward pass makes it certain."""
@@ -275,11 +281,11 @@ class BatchTracker:
             keys = {each.key for each in finding.drops if each.key is not None} - owner.dropped
             owner.dropped |= keys
             unknown = sum(each.key is None for each in finding.drops)
-            return self._lose(owner, finding.code, len(keys) + unknown + finding.lost)
+            return self._lose(owner, finding, len(keys) + unknown + finding.lost)
         if finding.action != "skipped":
             return 0
         losing = [info for info in batches if info.lost < info.size]
-        lost = sum(self._lose(info, finding.code, info.size) for info in losing)
+        lost = sum(self._lose(info, finding, info.size) for info in losing)
         self._budget.count_as_one([info.step for info in losing if info.training])
         for info in batches:
             info.reported.add(finding.code)
@@ -288,12 +294,12 @@ class BatchTracker:
                 info.stage = Stage.DONE
         return lost
 
-    def _lose(self, info: BatchInfo, code: str, number: int) -> int:
+    def _lose(self, info: BatchInfo, finding: Finding, number: int) -> int:
         number = min(number, info.size - info.lost)
         info.lost += number
         self.lost += number
-        if number and info.training:
-            self._budget.lose(info.step, code, number)
+        if number and info.training and finding.spends_budget:
+            self._budget.lose(info.step, finding.code, number)
         return number
 
     def overrun(self) -> Finding | None:

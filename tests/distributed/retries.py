@@ -13,6 +13,7 @@ import trainguard
 
 from ..hazards import Shortage, incurable, incurable_net, short_net
 from ..helpers import VERSION, batch_of, compute_loss, seed, state, with_fault
+from ..monitors import corpus
 
 SETUPS = ["plain", "unused", "static", "no_sync", "join", "bucket view", "closure", "twice"]
 # Each place is where the error strikes, in relation to the pass through DDP.
@@ -145,6 +146,17 @@ def unused_layer(rank):
             return guard.incidents
 
 
+def suspects(rank, folder, share, epochs=10):
+    """Each epoch deals the utterances out anew, so a rank needs the other's scores."""
+    overrides = {"suspect-transcript": "repair"}
+    with trainguard.Guard(run_dir=folder, layout=corpus.LAYOUT, overrides=overrides) as guard:
+        ddp = DistributedDataParallel(corpus.recogniser())
+        corpus.train(guard, corpus.corpus(), epochs, model=ddp, share=share)
+    dist.barrier()
+    found = {(each.id, each.visits) for each in trainguard.suspects(folder)}
+    return {"model": state(ddp)[0], "incidents": guard.incidents, "suspects": found}
+
+
 def fsdp1(rank, original, fault):
     from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -189,6 +201,8 @@ def many(rank, folder):
         for where in ("forward", "backward"):
             guard = trainguard.Guard(overrides=OVERRIDES)
             results[setup, "drop", where] = train(rank, setup, guard, 0, where, "memory", most=10)
+    results["suspects"] = suspects(rank, folder / "suspects", slice(rank, None, 2))
+    results["same batches"] = suspects(rank, folder / "same", slice(None), epochs=1)
     if VERSION >= (2, 3):
         for setup in SETUPS[:5]:
             results["scaled", setup] = scaled(rank, setup)

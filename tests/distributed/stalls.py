@@ -46,7 +46,7 @@ def scenario(rank, folder, what, hang=None):
         def __getitem__(self, index):
             if (rank, index, what) == (1, 2, "loading"):
                 hang()
-            return batch_of(index)
+            return batch_of(2 * index + rank)
 
     ddp = DistributedDataParallel(net())
     optimizer, pids = torch.optim.SGD(ddp.parameters(), 0.01), [None, None]

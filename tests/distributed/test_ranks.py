@@ -162,10 +162,14 @@ def test_fsdp2_ranks_skip_together_for_one_bad_shard(both):
 def test_a_module_level_guard_learns_its_rank(tmp_path, launcher):
     assert_equal_and_finite(results_of("journals", tmp_path, launcher))
     assert sorted(path.name for path in (tmp_path / "run").iterdir()) == [
+        "batches-rank0.json",
+        "batches-rank1.json",
         "dumps",
         "heartbeat-rank0.json",
         "heartbeat-rank1.json",
         "incidents-rank1.jsonl",
+        "scores-rank0.bin",
+        "scores-rank1.bin",
     ]
     assert json.loads((tmp_path / "run" / "incidents-rank1.jsonl").read_text())["rank"] == 1
 

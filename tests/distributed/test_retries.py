@@ -3,6 +3,7 @@
 import pytest
 
 from ..helpers import VERSION, same
+from ..monitors.corpus import WRONG
 from .retries import EXCEPTIONS, FSDP1, OUT_OF_MEMORY, SETUPS, steps_of
 from .test_ranks import assert_equal_and_finite, launch, results_of
 
@@ -67,6 +68,20 @@ def test_an_incurable_row_on_one_rank_lowers_no_scale(both, setup):
 @needs_scaler
 def test_overflow_on_one_rank_lowers_both_scales_in_silence(both):
     assert both("overflow") == [([256] * 6 + [128] * 2, [])] * 2
+
+
+def test_suspects_are_left_out_on_whichever_rank_has_them(both):
+    ranks = both("suspects")
+    assert_equal_and_finite(ranks)
+    assert ranks[0]["suspects"] == {(name, 10) for name in WRONG}
+    last = [i for each in ranks for i in each["incidents"] if i.step > 54]
+    assert sorted(name for incident in last for name in incident.ids) == sorted(WRONG)
+    assert {i.code for each in ranks for i in each["incidents"]} == {"suspect-transcript"}
+
+
+def test_two_ranks_that_get_the_same_batches(both):
+    incidents = [incident for each in both("same batches") for incident in each["incidents"]]
+    assert incidents and all("ranks 0, 1 train on the same batches" in str(i) for i in incidents)
 
 
 def test_ddps_own_error_names_the_parameters_and_no_cut(both):

@@ -62,9 +62,10 @@ def test_a_clean_run_is_bit_identical(tmp_path, options):
     plain = trainer_for(utterances(), tmp_path, **options)
     plain.train()
     guarded = trainer_for(utterances(), tmp_path, **options)
-    guard = guard_trainer(guarded, mode="strict")
+    guard = guard_trainer(guarded, mode="strict", run_dir=tmp_path / "run")
     guarded.train()
     assert same(state(guarded.model), state(plain.model)) and guard.summary().steps == 4
+    assert guard.incidents == []
 
 
 FAULTS = {"u2": {"labels": [1, 2] * 20}, "u5": {"input_values": torch.full((300,), NAN)}}

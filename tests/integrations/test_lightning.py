@@ -45,11 +45,12 @@ def fit(data, *callbacks, resume=None, kind=Task, **options):
     "options",
     [{}, {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0}, {"precision": "bf16-mixed"}],
 )
-def test_a_clean_fit_is_bit_identical(options):
-    callback = GuardCallback(mode="strict")
+def test_a_clean_fit_is_bit_identical(tmp_path, options):
+    callback = GuardCallback(mode="strict", run_dir=tmp_path)
     task, _ = fit(batches(4), callback, **options)
     assert same(state(task), state(fit(batches(4), **options)[0]))
     assert callback.guard.summary().steps == 4 and finite(pickle.loads(pickle.dumps(task)))
+    assert callback.guard.incidents == []
 
 
 def test_faults_are_named_and_validation_still_runs(guard):

@@ -1,5 +1,6 @@
 import re
 
+from trainguard import suspects
 from trainguard.tools.demo import corpus
 from trainguard.tools.demo.training import train
 
@@ -20,7 +21,14 @@ def test_the_generated_corpus(tmp_path):
         "non-finite-input",
     ):
         assert f"[{code}]" in output
+    assert 'probably wrong: tones-207 ("eight").' in output
     assert "is not empty" in command("demo", "--out", tmp_path / "demo").output
+
+
+def test_the_corpus_without_its_faults_gets_no_advice(make_guard, tmp_path):
+    guard = make_guard("strict", run_dir=tmp_path / "run")
+    assert train(*corpus.generate(tmp_path, faults=False), 9, guard, abs).broke is None
+    assert guard.incidents == [] and suspects(tmp_path / "run") == []
 
 
 def test_a_folder_without_digits(tmp_path):

@@ -26,7 +26,13 @@ _NO_UTTERANCE = -1
 _REPAIRS = {"bad-length": "Clamped the length.", "non-finite-input": "Rewrote the padding."}
 
 
-def check(view: BatchView, rules: Rules, batch_name: str, needs_tokens: bool) -> list[Finding]:
+def check(
+    view: BatchView,
+    rules: Rules,
+    batch_name: str,
+    needs_tokens: bool,
+    extremes: tuple[float, float] | None,
+) -> list[Finding]:
     """`needs_tokens` says that a loss is in use which rejects a batch with no token at all."""
     faults: list[Fault] = []
     rows, width = view.row_count, view.width
@@ -46,7 +52,7 @@ def check(view: BatchView, rules: Rules, batch_name: str, needs_tokens: bool) ->
             faults += [fault._replace(at=index) for fault in (span, text) if fault]
         if each.length > 0 and 0 <= each.start < width:
             sound.append(index)
-    faults += _value_faults(view, rules, sound)
+    faults += _value_faults(view, rules, sound, extremes) if extremes else ()
 
     findings = _findings(view, rules, faults, needs_tokens) if faults else []
     if not view.one_to_one:
@@ -62,13 +68,13 @@ def has_nan(tensors: list[Tensor]) -> bool:
     return any(map(np.isnan, read([tensor.detach().amax() for tensor in floats])))
 
 
-def _value_faults(view: BatchView, rules: Rules, sound: list[int]) -> Iterator[Fault]:
-    if not view.inputs.numel() or view.inputs.is_complex():
-        return
+def _value_faults(
+    view: BatchView, rules: Rules, sound: list[int], extremes: tuple[float, float]
+) -> Iterator[Fault]:
     inputs = view.inputs.detach() if view.inputs.requires_grad else view.inputs
     utterances = {index: view.utterances[index] for index in sound}
     by_row, summary = view.by_row_and_time(inputs), view.summary
-    if not rules.in_range(*(_extremes(inputs) if summary is None else summary[:2])):
+    if not rules.in_range(*extremes):
         yield from _out_of_range(_on_host(by_row), rules, utterances)
         return
     if summary is None:
@@ -81,7 +87,24 @@ def _value_faults(view: BatchView, rules: Rules, sound: list[int]) -> Iterator[F
             yield fault._replace(at=index)
 
 
-def _extremes(inputs: Tensor) -> tuple[float, float]:
+def frames_of(view: BatchView) -> dict[int, NDArray[Any]]:
+    """The values of each utterance, by its index. This copies a batch from its device."""
+    data = _on_host(view.by_row_and_time(view.inputs.detach()))
+    inside = (
+        (i, u)
+        for i, u in enumerate(view.utterances)
+        if 0 <= u.row < len(data) and u.start >= 0 < u.length
+    )
+    return {index: _frames(data, utterance) for index, utterance in inside}
+
+
+def extremes_of(view: BatchView) -> tuple[float, float] | None:
+    """The lowest and the highest of the inputs, if they have any."""
+    if view.summary is not None:
+        return view.summary[:2]
+    if not view.inputs.numel() or view.inputs.is_complex():
+        return None
+    inputs = view.inputs.detach() if view.inputs.requires_grad else view.inputs
     # aminmax is the fastest way, but it copies a tensor that is not contiguous.
     low, high = torch.aminmax(inputs) if inputs.is_contiguous() else (inputs.amin(), inputs.amax())
     return low.tolist(), high.tolist()  # type: ignore[return-value]

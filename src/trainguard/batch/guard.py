@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from ..incidents.reporter import Reporter
 from ..policy import as_logged, as_skipped
 from ..randomness import RandomState
 from ..tracker import BatchInfo
-from .checks import check, has_nan
+from .checks import check, extremes_of, has_nan
 from .cuts.names import Provenance
 from .expected import ExpectedShape
 from .layouts import read_view
@@ -53,6 +53,8 @@ class BatchGuard:
         self._reporter, self._policy = reporter, reporter.policy
         self._loss_needs_tokens = False
         self._told_of_spans = False
+        # Each gets every batch of a known layout, with its highest value if all are in range.
+        self.listeners: list[Callable[[BatchView, BatchInfo, float | None], list[Finding]]] = []
 
     def require_tokens(self) -> None:
         """A loss is in use that rejects a batch with no token at all."""
@@ -129,7 +131,11 @@ class BatchGuard:
         if not view.utterances and not view.row_count:
             return [Finding("bad-shape", "the batch has no rows.", "skipped")]
         rules = Rules(self._policy.limits, view.kind)
-        findings = check(view, rules, info.name, self._loss_needs_tokens)
+        extremes = extremes_of(view)
+        findings = check(view, rules, info.name, self._loss_needs_tokens, extremes)
+        peak = extremes[1] if extremes and rules.in_range(*extremes) else None
+        for listen in self.listeners:
+            findings += listen(view, info, peak)
         # Lengths that do not fit may mean that this batch's axes are the wrong way round.
         if sum(len(f.rows) for f in findings if f.code == "bad-length") * 2 <= len(view.utterances):
             expected.learn(batch, view)

@@ -112,7 +112,7 @@ class _Feed:
         if isinstance(continues, _Epoch) and continues.batches is batches:
             return continues
         self.parts.load_errors.read_journals()
-        reporter.tracker.handouts.start_epoch(self.source)
+        reporter.tracker.start_pass(self.source)
         return _Epoch(self, batches)
 
 

@@ -68,6 +68,8 @@ class BatchView:
     unsupervised: tuple[Utterance, ...] = ()
     # By the index of the utterance. Workers send them only for a batch that is not finite.
     mixes: Mapping[int, Mix] = field(default_factory=dict)
+    # Each sampling rate of the batch's cuts, with the index of an utterance that has it.
+    rates: Mapping[int, int] = field(default_factory=dict)
     batch_axis: int = 0
     time_axis: int = 1
     feature_axis: int | None = None

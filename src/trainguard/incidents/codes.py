@@ -157,6 +157,41 @@ CODES: dict[str, Code] = {
         "logged",
         "If nobody killed the job, run these utterances one at a time to find the cause.",
     ),
+    "suspect-transcript": Code(
+        "An utterance's loss stays far above that of others, so its text may not be what is said.",
+        "logged once; dropped on request",
+        "Listen to it with trainguard report --cuts, and correct or remove it.",
+    ),
+    "not-log-probs": Code(
+        "torch's CTC got scores that are not normalised over the tokens.",
+        "logged once",
+        "Call log_softmax on the axis of the tokens.",
+    ),
+    "untrained-parameter": Code(
+        "A parameter has gradients and is in no optimizer, or gets no gradient in 100 steps.",
+        "logged once for each",
+        "Add it to the optimizer and use it in the loss, or freeze it.",
+    ),
+    "eval-mode": Code(
+        "A model that has trained in train() mode now trains in eval() mode.",
+        "logged once",
+        "Call model.train() after validation, unless you mean to freeze dropout and BatchNorm.",
+    ),
+    "divergence": Code(
+        "The loss has stayed at ten times its best level for 40 steps.",
+        "logged once",
+        "Unless the data changed there, resume from before that step with a lower learning rate.",
+    ),
+    "duplicate-batch": Code(
+        "Batches come twice in one pass, or two ranks train on the same ones.",
+        "logged once",
+        "Each worker runs the whole of an iterable dataset, so split it with get_worker_info().",
+    ),
+    "input-scale": Code(
+        "Much of an utterance lies above the usual peak of the inputs.",
+        "logged once",
+        "Check that its audio was not read in int16 units, and divide by 32768 if it was.",
+    ),
     "bad-manifest": Code(
         "scan: a line of the manifest is not a cut.",
         "logged",
@@ -168,8 +203,8 @@ CODES: dict[str, Code] = {
         "Remove the copy, or rename it with cuts.modify_ids.",
     ),
     "mixed-sampling-rate": Code(
-        "scan: a cut's sampling rate differs from that of most cuts.",
-        "logged",
+        "A cut's sampling rate differs from that of the others.",
+        "logged; in training, once",
         "Bring all cuts to one rate with cuts.resample.",
     ),
     "unknown-tokens": Code(

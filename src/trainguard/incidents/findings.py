@@ -96,6 +96,7 @@ class Finding:
     handled: bool = False
     # Going on would crash the process, so even log mode raises.
     fatal: bool = False
+    spends_budget: bool = True
 
 
 _WORDING: dict[Action, str] = {

@@ -41,9 +41,7 @@ def read(run_dir: Path, unreadable: Callable[[str], object]) -> Iterator[Inciden
 def read_with_times(
     run_dir: Path, unreadable: Callable[[str], object]
 ) -> Iterator[tuple[float, Incident]]:
-    if not run_dir.is_dir():
-        raise UsageError(f"{run_dir} is not a folder. Give the run_dir that the Guard was given.")
-    for path in sorted(run_dir.glob(_FILES)):
+    for path in sorted(require_folder(run_dir).glob(_FILES)):
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             for number, line in enumerate(file, 1):
                 if not line.strip():
@@ -71,6 +69,12 @@ class Follower:
                     self._offsets[path] += len(line)
                     if self._marker in line and (parsed := _parse(line, path)):
                         yield parsed
+
+
+def require_folder(run_dir: Path) -> Path:
+    if not run_dir.is_dir():
+        raise UsageError(f"{run_dir} is not a folder. Give the run_dir that the Guard was given.")
+    return run_dir
 
 
 def require_version(version: object, newest: int, what: object) -> None:

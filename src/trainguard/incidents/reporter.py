@@ -34,6 +34,7 @@ class Reporter:
         self._counts: dict[str, dict[str, int]] = {}
         self._folder: RunFolder | None = None
         self._rank = 0
+        self._advised: set[str] = set()
         self.progress = Progress()
         # Each is called with the run folder once training has begun, and with `None` at its close.
         self.folder_listeners: list[Callable[[RunFolder | None], None]] = []
@@ -124,6 +125,12 @@ class Reporter:
         for incident in recorded:
             self._publish(incident)
         return recorded
+
+    def is_news(self, finding: Finding) -> bool:
+        """Advice is given once. This is true only the first time that it is asked for a code."""
+        is_new = finding.code not in self._advised
+        self._advised.add(finding.code)
+        return is_new
 
     def enforce_budget(self, info: BatchInfo) -> None:
         finding = self.tracker.overrun()

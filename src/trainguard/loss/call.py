@@ -15,15 +15,18 @@ from torch import Tensor
 
 from .. import compat
 from ..batch.guard import BatchGuard
-from ..device import Values
+from ..device import Values, to_device_of
 from ..diagnosis.reordering import BackwardInRerun
-from ..incidents.findings import Finding, batch_holds, ids_of
+from ..incidents.findings import Finding, Utterance, batch_holds, ids_of
 from ..incidents.record import GuardError
 from ..incidents.reporter import Dumper, Reporter
 from ..incidents.text import some
 from ..tracker import CallBatch, certain_utterances
-from .naming import LossRows, RowNames
+from .naming import LossRows, RowNames, expected_order
 from .patches import stand_ins
+from .watchers import Watchers
+
+_FIRST_CALLS = 2
 
 
 class Purpose(Enum):
@@ -62,6 +65,8 @@ class Screened(NamedTuple):
     zero_infinity: bool = False
     # The library's own reduction, if the back end has to apply it.
     reduce: Callable[[Tensor], Tensor] = lambda losses: losses
+    # As in `LossRows`.
+    segments: Sequence[tuple[int, int]] | None = None
 
 
 class RowLosses(NamedTuple):
@@ -108,6 +113,11 @@ class CallContext(NamedTuple):
     # The call is expected to train. Only its result and a backward pass will tell.
     training: bool
     has_model: bool
+    watchers: Watchers
+    # The `id` of the loss function.
+    function: int
+    # Sound utterances that a monitor wants left out of the losses.
+    unwanted: Sequence[Utterance] = ()
 
 
 class LossCall:
@@ -125,6 +135,9 @@ class LossCall:
         # Checkpointing may compute one of its losses again in the backward pass.
         self.may_recur = False
         self.ran_backward = False
+        self.has_left_out_unwanted = False
+        # Numbers that a back end wants on the host, each group with what turns it into advice.
+        self.probes: list[tuple[list[Tensor], Callable[[Values], list[Finding]]]] = []
         # For back ends that work in two stages.
         self.scratch: dict[str, Any] = {}
         self._masks: list[_GradientMask] = []
@@ -143,6 +156,8 @@ class LossCall:
                 if tensor.grad_fn is not None:
                     self._masks.append(_GradientMask(masked, axis))
                     tensor.register_hook(self._masks[-1])
+        if self.context.unwanted and purpose is Purpose.TRAINING:
+            losses = self._without_unwanted(losses, screened)
         if left_out is not None and purpose is not Purpose.TRAINING:
             # Zero would be the best possible score.
             if purpose is Purpose.SCORING:
@@ -174,7 +189,11 @@ class LossCall:
             mask.cancel()
 
     def forget(self) -> None:
-        self.row_losses, self.scratch, self._masks = [], {}, []
+        self.row_losses, self.probes, self.scratch, self._masks = [], [], {}, []
+
+    def is_among_first(self) -> bool:
+        """Checks of how a function is written, and not of its data, run only in its first calls."""
+        return self.context.names.calls_examined < _FIRST_CALLS
 
     def is_requested(self, code: str) -> bool:
         return self._policy.is_requested(code)
@@ -209,6 +228,15 @@ class LossCall:
         if decided and self._dump is None:
             raise GuardError(found)
         reporter.report([batch.info for batch in batches], decided, self._dump)
+
+    def _without_unwanted(self, losses: Tensor, screened: Screened) -> Tensor:
+        unwanted = set(map(id, self.context.unwanted))
+        rows = expected_order(self.context.batches[0].utterances, len(losses), screened.segments)
+        if not rows:
+            return losses
+        self.has_left_out_unwanted = True
+        flags = torch.tensor([id(each) in unwanted for each in rows])
+        return losses.masked_fill(to_device_of(flags, losses), 0)
 
     def _purpose(self, screened: Screened) -> Purpose:
         trains = _trains(screened.losses)

@@ -15,6 +15,7 @@ from ..batch.guard import Checked
 from ..device import any_of, negate
 from ..failures import add_note, drop_traceback, is_device_error, is_fatal
 from ..incidents.device_errors import note_device_error
+from ..incidents.findings import Utterance
 from ..incidents.record import GuardError, UsageError
 from ..model.batchnorm import largest_values, statistics_are_finite
 from ..model.state import ModelState
@@ -139,7 +140,15 @@ class _GuardedLoss:
         reporter.note_in_flight(batches[-1].info.step, certain_utterances(batches))
         self._models.before_loss()
         context = CallContext(
-            reporter, guard.batches, self._names, batches, inputs.training, inputs.has_model
+            reporter,
+            guard.batches,
+            self._names,
+            batches,
+            inputs.training,
+            inputs.has_model,
+            guard.watchers,
+            self._inputs.key,
+            self._unwanted(inputs),
         )
         saved = self._save(context, inputs)
         before = self._models.statistics.before_forward()
@@ -165,6 +174,13 @@ class _GuardedLoss:
             Attachments(),
             start,
         )
+
+    def _unwanted(self, inputs: Prepared) -> Sequence[Utterance]:
+        """Rows are masked before the host can tell whose they are, so that takes a known order."""
+        watcher, (batch, *others) = self._guard.watchers.rows, inputs.batches
+        if watcher is None or others or batch.rivals or inputs.dummy or not inputs.training:
+            return ()
+        return watcher.choose_left_out(batch.utterances) if self._names.keeps_order else ()
 
     def _save(self, context: CallContext, inputs: Prepared) -> SavedCall:
         policy, arguments = self._policy, inputs.arguments

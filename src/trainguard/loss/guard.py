@@ -35,6 +35,7 @@ from .report import CallReport
 from .results import with_loss
 from .samples import InputSamples, rows_moved
 from .saved import SavedCall
+from .watchers import Watchers
 
 _SKIP = Decision(skip=True, restore_statistics=True, grad_masked=True)
 
@@ -73,6 +74,7 @@ class LossGuard:
         self._policy, self._tracker = reporter.policy, reporter.tracker
         self._optimizers = optimizers
         self.last_good = LastGoodArguments(reporter.log)
+        self.watchers = Watchers()
         self.errors = Errors(reporter, models)
         self.backward = BackwardGuard(reporter, steps, self.errors)
         # For the backward pass under way: its batches, and whether a bad loss zeroes it.
@@ -136,10 +138,24 @@ class LossGuard:
             [each.skipping for each in trained if each.skipping is not None],
         )
         can_skip = training and not returned.ran_backward
+        probes = returned.call.probes
         plain = [each.without_tensors() for each in row_losses]
-        report = CallReport(saved.context, plain, statistics, training, can_skip)
+        report = CallReport(
+            saved.context,
+            plain,
+            statistics,
+            training,
+            can_skip,
+            [advise for _, advise in probes],
+            returned.call.has_left_out_unwanted,
+        )
         samples = returned.samples.take() if saved.context.names.is_learning else []
-        groups = [*numbers, samples, *(each.numbers for each in row_losses)]
+        groups = [
+            *numbers,
+            samples,
+            *(each.numbers for each in row_losses),
+            *(tensors for tensors, _ in probes),
+        ]
         same_inputs = returned.samples.are_same
         if later:
             self._mark_computed(returned, saved.context)

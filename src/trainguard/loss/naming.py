@@ -7,7 +7,7 @@ A row is named when these fit the batch's order, and rule out a swap with every 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from itertools import chain, permutations
+from itertools import chain, combinations, permutations
 from typing import NamedTuple
 
 from ..incidents.findings import Fault, Utterance
@@ -31,6 +31,8 @@ class LossRows(NamedTuple):
     with_nan: Sequence[int] = ()
     # k2 sorts its rows. For each: the row of the model's output, and the frame where it starts.
     segments: Sequence[tuple[int, int]] | None = None
+    # Each row's own loss. A lattice that the user scores shows none.
+    losses: Sequence[float] = ()
 
 
 class _Pairing:
@@ -105,16 +107,18 @@ class RowNames:
     """There is one for each guarded function, since it learns whether that function sorts."""
 
     def __init__(self) -> None:
-        self._examined = 0
+        self.calls_examined = 0
         self._seen_reordered = False
         self._seen_unsorted = False
         # Both describe the latest call.
         self._inputs_in_place = False
         self._losses_differ = False
+        # In the last call of `every_utterance`, the rows were where `expected_order` puts them.
+        self.keeps_order = False
 
     @property
     def is_learning(self) -> bool:
-        return self._examined < _CALLS_EXAMINED
+        return self.calls_examined < _CALLS_EXAMINED
 
     def learn(
         self, losses: Sequence[LossRows], batches: Sequence[CallBatch], inputs_moved: bool | None
@@ -126,7 +130,7 @@ class RowNames:
         self._losses_differ = faulty and len(set(map(_contents, losses))) > 1
         if not self.is_learning:
             return
-        self._examined += 1
+        self.calls_examined += 1
         for rows in losses if len(batches) == 1 and not batches[0].rivals else ():
             pairings = _pairings(rows, [batches[0].utterances])
             if len(pairings) == 1 and not rows.faults:
@@ -153,15 +157,61 @@ class RowNames:
             if utterance.proven and all(other.get(row) is utterance for other in answers)
         }
 
-    def _proven(self, pairing: _Pairing, wanted: Collection[int]) -> dict[int, Utterance]:
-        frames, utterances = pairing.frames, pairing.utterances
+    def every_utterance(
+        self, losses: Sequence[LossRows], batches: Sequence[CallBatch]
+    ) -> list[dict[int, Utterance]]:
+        """For each loss, the utterance of every row that has proof. This runs at every step."""
+        groups, found = [batch.utterances for batch in batches], []
+        may_be_foreign = len(batches) > 1 or len({tuple(sorted(r.frames)) for r in losses}) > 1
+        for rows in losses if not any(batch.rivals for batch in batches) else ():
+            pairings = _pairings(rows, _orders_of(groups))
+            if len(pairings) > 1 or may_be_foreign:
+                pairings = [each for each in _best(pairings) if each.could_be_the_targets()]
+            found.append(self._each_proven(pairings[0]) if len(pairings) == 1 else {})
+        expected = (expected_order(groups[0], len(r.frames), r.segments) for r in losses)
+        self.keeps_order = (
+            len(batches) == 1
+            and len(found) == len(losses) > 0
+            and all(
+                len(known) == len(guess) > 0
+                and all(guess[row] is each for row, each in known.items())
+                for known, guess in zip(found, expected)
+            )
+        )
+        return found
+
+    def _each_proven(self, pairing: _Pairing) -> dict[int, Utterance]:
+        if not pairing.in_step:
+            return {}
+        utterances = pairing.utterances
+        doubtful: set[int] = set()
+        if self._may_have_moved(pairing):
+            # Rows of different lengths are in place, so only those that tie need a closer look.
+            ties: dict[int, list[int]] = {}
+            for index, frames in enumerate(pairing.frames):
+                ties.setdefault(frames, []).append(index)
+            for a, b in chain.from_iterable(combinations(tie, 2) for tie in ties.values()):
+                if (
+                    utterances[a] is not utterances[b]
+                    and not doubtful >= {a, b}
+                    and pairing.judge_swap(a, b) < 1
+                ):
+                    doubtful.update((a, b))
+        pairs = enumerate(zip(pairing.places, utterances))
+        return {row: each for index, (row, each) in pairs if each.proven and index not in doubtful}
+
+    def _may_have_moved(self, pairing: _Pairing) -> bool:
         may_sort = not (self._seen_unsorted or self._inputs_in_place)
-        may_have_moved = (
+        return (
             self._seen_reordered
             or not pairing.in_step
-            or (may_sort and order.looks_sorted(pairing.lengths, frames))
+            or (may_sort and order.looks_sorted(pairing.lengths, pairing.frames))
             or pairing.has_swapped_ties()
         )
+
+    def _proven(self, pairing: _Pairing, wanted: Collection[int]) -> dict[int, Utterance]:
+        frames, utterances = pairing.frames, pairing.utterances
+        may_have_moved = self._may_have_moved(pairing)
 
         def no_swap(a: int, b: int) -> bool:
             if utterances[a] is utterances[b] or (pairing.in_step and frames[a] != frames[b]):
@@ -176,6 +226,19 @@ class RowNames:
             for a, row in enumerate(pairing.places)
             if row in wanted and all(no_swap(a, b) for b in range(len(frames)))
         }
+
+
+def expected_order(
+    utterances: Sequence[Utterance], count: int, segments: Sequence[tuple[int, int]] | None
+) -> list[Utterance]:
+    """Whose a loss's rows are if nothing moved them. It is empty if they cannot be the batch's."""
+    if not utterances or count % len(utterances):
+        return []
+    if segments is None:
+        return [*utterances] * (count // len(utterances))
+    by_row = {each.row: each for each in utterances}
+    fits = len(by_row) == count and sorted(row for row, _ in segments) == sorted(by_row)
+    return [by_row[row] for row, _ in segments] if fits else []
 
 
 def settle(batch: CallBatch, losses: Sequence[LossRows]) -> CallBatch:

@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 from ..device import Values
 from ..incidents.findings import Finding
 from ..model.batchnorm import Snapshot, bad_statistics, statistics_are_finite
-from ..policy import Policy
+from ..policy import Policy, as_unavoidable
 from . import findings, naming
-from .call import CallContext, RowLosses
+from .call import CallContext, Purpose, RowLosses
 from .decision import LossNumbers
+from .naming import LossRows
 from .saved import SavedCall
+from .watchers import RowWatcher, row_losses
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,9 @@ class CallReport:
     statistics: Snapshot
     training: bool
     can_skip: bool
+    # What turns each group of numbers after those of the losses into advice.
+    advisers: list[Callable[[Values], list[Finding]]]
+    has_left_out_unwanted: bool
 
     def explain(
         self,
@@ -59,7 +64,36 @@ class CallReport:
         skipped = bad is not None and training and policy.intervenes(bad.code)
         if not skipped and not statistics_are_finite(numbers.statistics):
             found.append(bad_statistics(self.statistics))
+        for advise, values in zip(self.advisers, row_values[len(losses) :]):
+            found += filter(context.reporter.is_news, advise(values))
+        if training and bad is None:
+            trained = [rows for loss, rows in losses if loss.purpose is Purpose.TRAINING]
+            found += self._from_watchers(context, trained, numbers)
         return context, policy.decide(found, self.can_skip)
+
+    def _from_watchers(
+        self, context: CallContext, losses: list[LossRows], numbers: LossNumbers
+    ) -> list[Finding]:
+        reporter, info, found = context.reporter, context.batches[-1].info, []
+        total, watcher = sum(each.item() for each in numbers.losses), context.watchers.rows
+        with reporter.log.survives("watch the losses"):
+            for listen in context.watchers.of_losses if numbers.losses else ():
+                found += listen(context.function, info, total)
+            if watcher is None:
+                return found
+            rows = row_losses(context.names, losses, context.batches)
+            # A batch that repeats another in place of a lost one is no new visit.
+            found += watcher.note_rows(context.function, info, rows) if info.size else []
+            if self.has_left_out_unwanted:
+                reporter.record([info], as_unavoidable(self._left_out(context, watcher)))
+        return found
+
+    def _left_out(self, context: CallContext, watcher: RowWatcher) -> Finding:
+        finding = watcher.left_out_finding(context.unwanted)
+        if context.names.keeps_order:
+            return finding
+        found = "rows were left out as suspects, and the function may have moved its rows."
+        return replace(finding, found=found, named=(), drops=(), lost=len(context.unwanted))
 
 
 def _is_left_out(finding: Finding, policy: Policy) -> bool:

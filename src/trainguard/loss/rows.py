@@ -80,7 +80,7 @@ def explain_rows(
     plain = not seen or (min(seen) >= 0 and max(seen) < vocabulary and blank not in seen)
     each = losses.tolist()
     if plain and sum(each) < np.inf:
-        return LossRows(had, tokens_of)
+        return LossRows(had, tokens_of, losses=each)
     faults = []
     for row, (loss, tokens) in enumerate(zip(each, tokens_of())):
         stray = next((token for token in tokens if not 0 <= token < vocabulary), None)
@@ -94,7 +94,7 @@ def explain_rows(
         elif blank in tokens:
             found = f"has the blank id {blank} inside its target"
             faults.append(Fault("bad-token", "logged", found, row, own=False))
-    return LossRows(had, tokens_of, faults, np.flatnonzero(np.isnan(losses)).tolist())
+    return LossRows(had, tokens_of, faults, np.flatnonzero(np.isnan(losses)).tolist(), losses=each)
 
 
 def _tokens(targets: NDArray[Any], lengths: NDArray[Any]) -> list[list[int]]:

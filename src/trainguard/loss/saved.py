@@ -109,7 +109,8 @@ class SavedCall:
         """The same call with another batch in place of its only one."""
         batch = self.batches[0]._replace(utterances=checked.utterances)
         arguments = self.arguments.with_value(batch.path or (), checked.batch)
-        return replace(self, context=self.context._replace(batches=(batch,)), arguments=arguments)
+        context = self.context._replace(batches=(batch,), unwanted=())
+        return replace(self, context=context, arguments=arguments)
 
     def with_rows(self, keep: list[int], expected: ExpectedShape) -> SavedCall:
         (batch,) = self.batches

@@ -81,6 +81,8 @@ class StepGuard:
         # The step that a GradScaler has begun, until it calls the optimizer.
         self._scaled: tuple[int, StepInputs] | None = None
         self._state = StateCheck(models)
+        # Each is called before each step, while the gradients are there, and gives advice.
+        self.listeners: list[Callable[[BatchInfo], list[Finding]]] = []
 
     def add(self, micro_batch: MicroBatch, running: BackwardPass | None = None) -> None:
         """A backward pass has reached this micro-batch. `running` is that pass, until it ends."""
@@ -219,6 +221,8 @@ class StepGuard:
             with self._reporter.log.survives("check the weights and the optimizer's state"):
                 found = self._state.findings(optimizer, loss_was_bad)
             self._reporter.report(inputs.batches, self._policy.decide(found))
+        for listen in self.listeners:
+            self._reporter.report(inputs.batches, self._policy.decide(listen(inputs.batches[-1])))
         return inputs._replace(explainers=explainers)
 
     def _inputs_of(self, optimizer: Any) -> StepInputs:

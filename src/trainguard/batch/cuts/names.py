@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ class Provenance(NamedTuple):
     # The sampled cuts that have no supervision.
     unsupervised: tuple[Utterance, ...] = ()
     mixes: Mapping[int, Mix] = {}
+    rates: Mapping[int, int] = {}
 
 
 def is_cut(value: object) -> bool:
@@ -131,7 +133,16 @@ def trace_supervisions(
         if len(tracks := tracks_of(cut)) > 1:
             mixes[index] = Mix(track, tuple(each for each in tracks if not each.supervisions))
     unsupervised = tuple(name_of(cut) for cut in sampled if not cut.supervisions)
-    return Provenance(tuple(names), unsupervised, mixes)
+    return Provenance(tuple(names), unsupervised, mixes, _rates(cuts))
+
+
+def _rates(cuts: Sequence[Any]) -> dict[int, int]:
+    rates: dict[int, int] = {}
+    for index, cut in enumerate(cuts):
+        # A cut with neither a recording nor features has no rate, and raises.
+        with suppress(AttributeError):
+            rates.setdefault(cut.sampling_rate, index)
+    return rates
 
 
 def match_texts(texts: Sequence[Any], sampled: Iterable[Any], adds_noise: bool) -> Provenance:

@@ -74,6 +74,7 @@ def read(batch: Any, provenance: Provenance | None) -> BatchView | None:
         has_texts=True,
         unsupervised=provenance.unsupervised,
         mixes=provenance.mixes,
+        rates=provenance.rates,
         time_axis=time_axis,
         feature_axis=None if audio or inputs.dim() != 3 else 2,
         malformed=malformed,

@@ -139,7 +139,7 @@ def _explain(
     scored_by_user: bool,
     values: Values,
 ) -> LossRows:
-    by_segment, states = values
+    by_segment, states, *losses = values
     with_nan = [segment for segment, value in enumerate(by_segment) if value != value]
     faults = []
     for (graph, segment), first, last in zip(pairs, states, states[1:]):
@@ -148,7 +148,9 @@ def _explain(
         elif first == last and segment not in with_nan:
             fault = _why_no_path(segment, rows.frames[segment], shortest_path(arcs, graph))
             faults.append(fault._replace(remedy="logged") if scored_by_user else fault)
-    return rows._replace(faults=faults, with_nan=with_nan)
+    return rows._replace(
+        faults=faults, with_nan=with_nan, losses=losses[0].tolist() if losses else ()
+    )
 
 
 def _pair_up(
@@ -222,9 +224,10 @@ def _ctc_loss(original: Callable[..., Tensor], module: Any, *args: Any, **kwargs
         infinite,
         ("unalignable", "no-path"),
         causes,
-        numbers,
+        [*numbers, losses],
         explain,
         per_row=lambda: module.reduction == "none",
+        segments=_segments.get(dense, LossRows((), segments=[])).segments,
     )
     kept = call.leave_out(screened)
     if module.reduction == "none":

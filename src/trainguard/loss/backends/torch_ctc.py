@@ -20,6 +20,7 @@ from ..rows import (
     rows_with_bad_tokens,
     shielded,
 )
+from . import normalisation
 
 _NONE, _MEAN, _SUM = 0, 1, 2
 
@@ -55,6 +56,8 @@ def _ctc_loss(
     at_least_one = input_lengths if has_frames else _at_least_one(input_lengths)
     raw = original(alias, safe, at_least_one, target_lengths, blank, _NONE, False)
 
+    if call.is_among_first():
+        call.probes.append((normalisation.probe(alias), normalisation.advise))
     lengths = _as_vector(target_lengths, raw)
     frames = partial(_as_vector, input_lengths, lengths)
 

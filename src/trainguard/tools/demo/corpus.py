@@ -24,7 +24,7 @@ Advance = Callable[[float], object]
 
 
 def generate(
-    folder: Path, size: int = 400, advance: Advance = lambda share: None
+    folder: Path, size: int = 400, advance: Advance = lambda share: None, faults: bool = True
 ) -> tuple[Any, Any]:
     """Training and held-out cuts in which each letter is a tone. Writes `cuts.jsonl.gz`."""
     random = np.random.default_rng(0)
@@ -34,9 +34,11 @@ def generate(
     # Spread over the training cuts: at each place, what is wrong there.
     kinds = ["clipped", "overlap", "clipped", "nan", "tiny", "missing", "clipped", "overlap"]
     planted = {size * (index + 1) // (len(kinds) + 1): kind for index, kind in enumerate(kinds)}
+    # Nothing is malformed in this one, so only its loss can give it away.
+    mislabelled = size // 2 + 7
     cuts = []
     for index in range(total):
-        fault = planted.get(index)
+        fault = planted.get(index) if faults else None
         word = "three" if fault else WORDS[index % len(WORDS)]
         samples = _speak(word, random)
         samples = samples[: {"clipped": 1200, "tiny": 480}.get(fault or "")]
@@ -44,7 +46,8 @@ def generate(
         with wave.open(str(path), "wb") as file:
             file.setparams((1, 2, _RATE, 0, "NONE", ""))
             file.writeframes((samples * 32767).astype("<i2").tobytes())
-        cuts.append(_damage(_cut(path, word, writer), fault, path))
+        text = WORDS[(index + 1) % len(WORDS)] if faults and index == mislabelled else word
+        cuts.append(_damage(_cut(path, text, writer), fault, path))
         advance(1 / total)
     training = CutSet.from_cuts(cuts[:size])
     training.to_file(folder / "cuts.jsonl.gz")

@@ -11,6 +11,7 @@ from pathlib import Path
 from ...guard import Guard
 from ...incidents.log import logger
 from ...incidents.record import Incident, UsageError
+from ...incidents.suspects import judge
 from ...incidents.text import some
 from ..terminal import progress, say, show_table
 from . import corpus
@@ -39,9 +40,7 @@ def run_demo(digits: Path | None, out: Path | None, epochs: int) -> None:
             None,
             partial(bars.advance, bars.add_task("Unguarded", total=1)),
         )
-        guard = stack.enter_context(
-            Guard(run_dir=out and out / "run", on_incident=incidents.append)
-        )
+        guard = stack.enter_context(Guard(run_dir=folder / "run", on_incident=incidents.append))
         guarded = train(
             training,
             held_out,
@@ -49,6 +48,7 @@ def run_demo(digits: Path | None, out: Path | None, epochs: int) -> None:
             guard,
             partial(bars.advance, bars.add_task("Guarded", total=1)),
         )
+        verdict = judge([folder / "run"])
 
     what = "recordings of spoken digits" if digits else "generated recordings, with faults in them"
     say(f"{len(training) + len(held_out)} {what}: {len(held_out)} held out, {epochs} epochs.")
@@ -56,9 +56,13 @@ def run_demo(digits: Path | None, out: Path | None, epochs: int) -> None:
     _tell("Unguarded", plain)
     _tell("Guarded", guarded)
     _show_incidents(incidents)
+    texts = {cut.id: cut.supervisions[0].text for cut in training}
+    worst = some(f'{each.id} ("{texts[each.id]}")' for each in verdict.suspects)
+    say(verdict.why_not or f"Transcripts that are probably wrong: {worst or 'none'}.")
     say(str(guard.summary()).splitlines()[-1])
     if out is not None:
-        say(f"The manifest is {out / 'cuts.jsonl.gz'}. Next: trainguard report {out / 'run'}")
+        manifest = out / "cuts.jsonl.gz"
+        say(f"Next: trainguard report {out / 'run'} --cuts {manifest} --html report.html")
 
 
 def _tell(name: str, outcome: Outcome) -> None:

@@ -13,6 +13,8 @@ from ...incidents.record import UsageError
 from ...incidents.text import printable, some
 from . import plots
 from .inspect import frames_of
+from .listening import MOST_SHOWN
+from .losses import loss_curve
 from .report import Report
 
 # Each takes a tenth of a second to draw.
@@ -32,6 +34,8 @@ def write_page(report: Report, path: Path) -> None:
     page = environment.get_template("page.html").render(
         batches=_dumped_batches(report),
         report=report,
+        suspects=_suspects(report),
+        loss=plots.loss_over_run(curve) if (curve := loss_curve(report.run_dirs)) else None,
         timeline=plots.over_time({cause.code: cause.steps for cause in causes}) if causes else None,
         some=some,
     )
@@ -40,6 +44,15 @@ def write_page(report: Report, path: Path) -> None:
             file.write(page.encode())
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def _suspects(report: Report) -> list[dict[str, Any]]:
+    rows, listening = [], report.listening
+    for each in report.suspects[:MOST_SHOWN]:
+        audio, remark = listening.audio_of(each.id) if listening else (None, "")
+        text = listening.text_of(each.id) if listening else None
+        rows.append({**vars(each), "audio": audio, "remark": remark, "text": text})
+    return rows
 
 
 def _dumped_batches(report: Report) -> list[dict[str, Any]]:

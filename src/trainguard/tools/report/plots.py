@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -40,6 +40,17 @@ def over_time(steps: Mapping[str, Mapping[int, int]]) -> str:
     axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
+    return _as_uri(figure)
+
+
+def loss_over_run(points: Sequence[tuple[int, float]]) -> str:
+    figure = Figure(figsize=(10, 2.4), layout="constrained")
+    axes = figure.subplots()
+    steps, losses = zip(*points)
+    axes.plot(steps, np.maximum(losses, 1e-6), marker="." if len(points) < 20 else "")
+    axes.set(xlabel="step", ylabel="loss for each frame", yscale="log")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
     return _as_uri(figure)
 
 

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from ...incidents import journal
+from ...incidents import first_batches, journal
 from ...incidents.codes import CODES
+from ...incidents.findings import to_incident
 from ...incidents.quarantine import Quarantine
 from ...incidents.record import Incident
+from ...incidents.suspects import judge, score_files
 from ...incidents.text import count, some
 from ..terminal import say, show_table
+from .listening import MOST_SHOWN, Listening
+from .losses import loss_curve
 from .stops import Stops
 
+JSON_VERSION = 1
 _WORST = 15
 
 
@@ -53,7 +60,7 @@ class Recording:
 class Report:
     """Totals only, so that a journal of any length fits in memory."""
 
-    def __init__(self, *run_dirs: Path) -> None:
+    def __init__(self, *run_dirs: Path, cuts: Sequence[Path] = ()) -> None:
         """Nodes that share no file system each have a folder of their own."""
         self.run_dirs = list({each.resolve(): each for each in run_dirs}.values())
         self.warnings: list[str] = []
@@ -69,6 +76,16 @@ class Report:
                 quarantine.add(time, incident)
         self.stops = Stops(self.run_dirs)
         self.quarantined = quarantine.ids()
+        # Ranks that share no folder could not see this in training.
+        shared = first_batches.shared_by_ranks(self.run_dirs)
+        if shared is not None and shared.code not in self._causes:
+            self._add(to_incident(shared, "step 1", step=1), self.run_dirs[0])
+        self.has_scores = bool(score_files(self.run_dirs))
+        self.suspects, self.why_no_suspects = judge(self.run_dirs)
+        self.listening = Listening(self.suspects, cuts) if cuts else None
+        self.gatherings = self.listening.gatherings() if self.listening else []
+        if self.listening and self.listening.missing:
+            self.warnings.append(f"{count(self.listening.missing, 'suspect')} not found in --cuts.")
 
     def _add(self, incident: Incident, run_dir: Path) -> None:
         code, details = incident.code, incident.details
@@ -93,8 +110,11 @@ class Report:
 
     @property
     def worst(self) -> list[Recording]:
+        return self._at_fault()[:_WORST]
+
+    def _at_fault(self) -> list[Recording]:
         at_fault = (r for r in self._recordings.values() if self.quarantined.intersection(r.cuts))
-        return sorted(at_fault, key=lambda r: (-r.incidents, r.name))[:_WORST]
+        return sorted(at_fault, key=lambda r: (-r.incidents, r.name))
 
     @property
     def incidents(self) -> int:
@@ -122,8 +142,74 @@ class Report:
             say("")
             show_table("Where each rank stopped", ("rank", "state", "last seen"), self.stops.rows)
             say(self.stops.verdict)
-        if not self.incidents:
-            return
+        if self.incidents:
+            self._show_incidents()
+        if self.has_scores:
+            say("")
+            say(self.about_suspects, "bold")
+        if self.suspects:
+            self._show_suspects()
+
+    @property
+    def about_suspects(self) -> str:
+        if not self.suspects:
+            return self.why_no_suspects or "No transcript stands out so far."
+        return (
+            f"{count(len(self.suspects), 'transcript')} may be wrong. Listen before you delete any."
+        )
+
+    @property
+    def about_gatherings(self) -> list[str]:
+        if self.listening is None or not self.suspects:
+            return []
+        lines = [
+            f"{g.suspects} of them are among the {g.cuts} cuts of {g.kind} {g.name}."
+            for g in self.gatherings
+        ]
+        return lines or ["They gather in no speaker and no recording."]
+
+    def as_json(self) -> dict[str, Any]:
+        causes = [
+            {
+                "code": c.code,
+                "actions": c.actions,
+                "lost": c.lost,
+                "fix": c.fix,
+                "example": c.example,
+            }
+            for c in self.causes
+        ]
+        recordings = [
+            {"name": each.name, "codes": each.codes, "cuts": list(each.cuts)}
+            for each in self._at_fault()
+        ]
+        return {
+            "version": JSON_VERSION,
+            "incidents": self.incidents,
+            "lost": self.lost,
+            "causes": causes,
+            "recordings": recordings,
+            "quarantined": sorted(self.quarantined),
+            "suspects": list(map(vars, self.suspects)),
+            "why_no_suspects": self.why_no_suspects,
+            "gatherings": [each._asdict() for each in self.gatherings],
+            "loss": loss_curve(self.run_dirs),
+            "ranks": list(map(vars, self.stops.beats)),
+            "warnings": self.warnings,
+        }
+
+    def _show_suspects(self) -> None:
+        rows = [(each.id, f"{each.score:.2f}", each.visits) for each in self.suspects[:MOST_SHOWN]]
+        if self.listening is None:
+            show_table("The worst suspects", ("id", "score", "visits"), rows)
+            say("To listen to them, add --cuts MANIFEST --html FILE. --json lists them all.")
+        else:
+            with_texts = [(*row, self.listening.text_of(row[0]) or "") for row in rows]
+            show_table("The worst suspects", ("id", "score", "visits", "transcript"), with_texts)
+        for line in self.about_gatherings:
+            say(line)
+
+    def _show_incidents(self) -> None:
         say("")
         causes = [(c.code, c.lost, c.done, c.fix) for c in self.causes]
         show_table("What was lost, and why", ("code", "lost", "incidents", "fix"), causes)

@@ -15,20 +15,20 @@ class Stops:
         beats = sorted((b for each in run_dirs for b in heartbeat.read(each)), key=lambda b: b.time)
         # An earlier job may have had more ranks, and its files for those are still there.
         latest = {b.rank: b for b in beats if (b.job, b.ranks) == (beats[-1].job, beats[-1].ranks)}
-        self._beats = [latest[rank] for rank in sorted(latest)]
-        ended_well = all(beat.exited and not beat.stack for beat in self._beats)
+        self.beats = [latest[rank] for rank in sorted(latest)]
+        ended_well = all(beat.exited and not beat.stack for beat in self.beats)
         self.are_telling = bool(beats) and (len(run_dirs) > 1 or not ended_well)
-        self._is_judged = not ended_well and len(self._beats) > 1
+        self._is_judged = not ended_well and len(self.beats) > 1
 
     @property
     def rows(self) -> list[tuple[int, str, str]]:
-        return [(beat.rank, _state(beat), beat.describe()) for beat in self._beats]
+        return [(beat.rank, _state(beat), beat.describe()) for beat in self.beats]
 
     @property
     def verdict(self) -> str:
-        missing = self._beats[0].ranks - len(self._beats)
+        missing = self.beats[0].ranks - len(self.beats)
         parts = (
-            [f"Rank {furthest_behind(self._beats).rank} was furthest behind."]
+            [f"Rank {furthest_behind(self.beats).rank} was furthest behind."]
             if self._is_judged
             else []
         )

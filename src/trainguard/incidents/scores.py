@@ -1,0 +1,144 @@
+"""`scores-rank{N}.bin`: each utterance's score at each visit. docs/formats.md has the layout.
+
+All records have one size, so that NumPy reads millions at once and a kill spoils at most one.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+import struct
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .journal import require_version
+from .record import UsageError
+
+VERSION = 1
+# A visit is suspicious above this score, where its loss is twice that of its peers.
+THRESHOLD = math.log(2)
+FILES = "scores-rank*.bin"
+_MAGIC = b"trainguard s"
+_RECORD = np.dtype([("key", "<u8"), ("value", "<f4"), ("tag", "<u4")])
+_PACK = struct.Struct("<QfI").pack
+# Any lower tag is the number of a step.
+_VISIT, _MEMORISED, _TEXT = 0xF0000000, 0xF0000001, 0xFF000000
+_TEXT_BYTES, _NO_TEXT = 12, b"\xff"
+_RECORDS_AT_ONCE = 2**20
+
+
+class Chunk(NamedTuple):
+    """A part of one file."""
+
+    # For each visit.
+    keys: NDArray[np.uint64]
+    scores: NDArray[np.float32]
+    microseconds: NDArray[np.uint64]
+    # The model had almost no loss left then, and so may have learnt wrong transcripts by heart.
+    memorised: NDArray[np.bool_]
+    # The step records: `key` is the time, `value` the loss for each frame, and `tag` the step.
+    steps: NDArray[Any]
+    text: bytes
+
+
+def key_of(name: str) -> int:
+    return int.from_bytes(hashlib.blake2b(_encoded(name), digest_size=8).digest(), "little")
+
+
+def names_in(text: bytes) -> set[str]:
+    return {part.decode(errors="replace") for part in set(text.split(_NO_TEXT)) if part}
+
+
+def split_text(text: bytes) -> tuple[bytes, bytes]:
+    """The whole names, and the start of one that the next chunk ends."""
+    whole, _, rest = text.rpartition(_NO_TEXT)
+    return whole, rest
+
+
+def _encoded(name: str) -> bytes:
+    return name.encode(errors="backslashreplace")
+
+
+class ScoreFile:
+    def __init__(self, run_dir: Path, rank: int) -> None:
+        run_dir.mkdir(parents=True, exist_ok=True)
+        self._file = open(run_dir / f"scores-rank{rank}.bin", "a+b", buffering=0)  # noqa: SIM115
+        self._size = os.fstat(self._file.fileno()).st_size
+        header = _MAGIC + struct.pack("<I", VERSION)
+        self._file.seek(0)
+        start = self._file.read(len(header))
+        if len(start) == len(header):
+            _require_header(start, self._file.name)
+        # A kill or a full disk may have cut the last record off. Filled up so, it reads as no name.
+        self._write(header[self._size :] or _NO_TEXT * (-self._size % _RECORD.itemsize))
+
+    def append(
+        self,
+        step: int,
+        loss: float,
+        names: Sequence[str],
+        scores: Sequence[float],
+        memorised: bool,
+        most_bytes: int,
+    ) -> bool:
+        """Returns whether there was room. Only a name with a high score is written out."""
+        tag = _MEMORISED if memorised else _VISIT
+        records = [_PACK(time.time_ns() // 1000, loss, step % _VISIT)]
+        records += [_PACK(key_of(name), score, tag) for name, score in zip(names, scores)]
+        high = [_encoded(name) for name, score in zip(names, scores) if score > THRESHOLD]
+        if high:
+            text = _NO_TEXT.join([b"", *high, b""])
+            pieces = (text[at : at + _TEXT_BYTES] for at in range(0, len(text), _TEXT_BYTES))
+            records += [piece.ljust(_RECORD.itemsize, _NO_TEXT) for piece in pieces]
+        content = b"".join(records)
+        has_room = self._size + len(content) <= most_bytes
+        if has_room:
+            self._write(content)
+        return has_room
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _write(self, content: bytes) -> None:
+        written = self._file.write(content)
+        self._size += written
+        if written < len(content):
+            raise OSError("the disk is full")
+
+
+def read(path: Path, offset: int = 0) -> Iterator[tuple[Chunk, int]]:
+    """The chunks from `offset` on, each with the offset after it."""
+    size, now = _RECORD.itemsize, np.uint64(0)
+    with open(path, "rb") as file:
+        header = file.read(size)
+        if len(header) < size:
+            return
+        _require_header(header, path)
+        offset = file.seek(max(offset, size))
+        while len(content := file.read(_RECORDS_AT_ONCE * size)) >= size:
+            records = np.frombuffer(content, _RECORD, len(content) // size)
+            offset = file.seek(offset + records.nbytes)
+            tags = records["tag"]
+            # A machine that went down may have left zeros.
+            is_step = (tags < _VISIT) & (records["key"] != 0)
+            is_visit, steps = (tags == _VISIT) | (tags == _MEMORISED), records[is_step]
+            times = np.concatenate([[now], steps["key"]])
+            visits, now = records[is_visit], times[-1]
+            text = (
+                records[tags >= _TEXT].view(np.uint8).reshape(-1, size)[:, :_TEXT_BYTES].tobytes()
+            )
+            when = times[np.cumsum(is_step)[is_visit]]
+            memorised = visits["tag"] == _MEMORISED
+            yield Chunk(visits["key"], visits["value"], when, memorised, steps, text), offset
+
+
+def _require_header(header: bytes, path: object) -> None:
+    if not header.startswith(_MAGIC):
+        raise UsageError(f"{path} is not a file of trainguard's scores. Move it out of the folder.")
+    require_version(struct.unpack("<I", header[len(_MAGIC) :])[0], VERSION, path)

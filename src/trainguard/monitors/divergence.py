@@ -1,0 +1,63 @@
+"""Notices a loss that has risen far above its best level, and stays there."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import dataclass, field
+
+from ..incidents.findings import Finding
+from ..tracker import BatchInfo
+
+# A level is the median of so many calls, which no spike moves.
+_WINDOW = 20
+_RISE = 10
+
+
+@dataclass
+class _Levels:
+    first: float | None = None
+    best: float = float("inf")
+    # The step and the loss of each call of the open window, and of the two before it.
+    recent: list[tuple[int, float]] = field(default_factory=list)
+    calls: int = 0
+    windows_above: int = 0
+
+
+class DivergenceMonitor:
+    def __init__(self) -> None:
+        self._functions: dict[int, _Levels] = {}
+        self._told = False
+
+    def note_loss(self, function: int, info: BatchInfo, loss: float) -> list[Finding]:
+        if self._told:
+            return []
+        if function not in self._functions:
+            # A loop may decorate a new closure at each step, and none of those ever has a level.
+            self._functions = dict(list(self._functions.items())[-7:]) | {function: _Levels()}
+        levels = self._functions[function]
+        levels.recent.append((info.step, loss))
+        levels.calls += 1
+        if levels.calls % _WINDOW:
+            return []
+        del levels.recent[: -3 * _WINDOW]
+        level = statistics.median(value for _, value in levels.recent[-_WINDOW:])
+        levels.first = level if levels.first is None else levels.first
+        levels.best = min(levels.best, level)
+        # A loss near zero may wander tenfold and mean nothing, so it must also undo its learning.
+        limit = max(_RISE * levels.best, levels.first / 2)
+        levels.windows_above = (
+            levels.windows_above + 1 if level > limit and levels.best >= 0 < limit else 0
+        )
+        if levels.windows_above < 2:
+            return []
+        self._told = True
+        steps, values = zip(*levels.recent)
+        start = next(
+            at
+            for at in range(len(values))
+            if min(values[at : at + 3]) > limit or at == len(values) - 1
+        )
+        found = f"the loss had fallen to {levels.best:.3g}, and has been near {level:.4g} "
+        found += f"since step {steps[start]}."
+        details = {"best": levels.best, "level": level, "since": steps[start]}
+        return [Finding("divergence", found, "logged", details=details)]

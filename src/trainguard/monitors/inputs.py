@@ -1,0 +1,89 @@
+"""Notices a clip in other units than the rest, and audio at another sampling rate."""
+
+from __future__ import annotations
+
+import statistics
+from collections import deque
+
+import numpy as np
+
+from ..batch.checks import frames_of
+from ..batch.view import BatchView, Kind
+from ..incidents.findings import Finding
+from ..tracker import BatchInfo
+
+_REMEMBERED, _FEWEST = 15, 3
+# int16 units multiply audio by 32,768, and add 21 to its log-mel features.
+_PEAK_ABOVE, _BULK_ABOVE = 10.0, 3.0
+
+
+class InputMonitor:
+    def __init__(self) -> None:
+        self._peaks: dict[Kind, deque[float]] = {}
+        self._first_rate: int | None = None
+        self._told: set[str] = set()
+
+    def note_batch(self, view: BatchView, info: BatchInfo, peak: float | None) -> list[Finding]:
+        found = []
+        if peak is not None and "input-scale" not in self._told:
+            found += self._check_scale(view, peak)
+        if view.rates and "mixed-sampling-rate" not in self._told:
+            found += self._check_rates(view)
+        self._told.update(finding.code for finding in found)
+        return found
+
+    def _check_scale(self, view: BatchView, peak: float) -> list[Finding]:
+        peaks = self._peaks.setdefault(view.kind, deque(maxlen=_REMEMBERED))
+        usual = statistics.median(peaks) if len(peaks) >= _FEWEST else None
+        peaks.append(peak)
+        if usual is None:
+            # The first batches have only their own rows to go by, which would cost a read.
+            if peak < _PEAK_ABOVE or len(view.utterances) < _FEWEST or not view.inputs.is_cpu:
+                return []
+        elif peak <= usual + _PEAK_ABOVE or peak <= 1.5 * usual:
+            return []
+        rows = {index: each for index, each in frames_of(view).items() if each.size}
+        if usual is None:
+            usual = (
+                statistics.median_low(float(each.max()) for each in rows.values()) if rows else peak
+            )
+        for index, values in rows.items():
+            # A click has a high peak too, so a good part of the row must lie above the usual peak.
+            if values.max() > usual + _PEAK_ABOVE and np.quantile(values, 0.85) > max(
+                1.5 * usual, usual + _BULK_ABOVE
+            ):
+                utterance, own = view.utterances[index], float(values.max())
+                found = f"{utterance.id} peaks at {own:.5g}, and the usual peak is {usual:.3g}."
+                details = {"peak": own, "usual": usual}
+                return [
+                    Finding(
+                        "input-scale",
+                        found,
+                        "logged",
+                        named=(utterance,),
+                        rows=(index,),
+                        details=details,
+                    )
+                ]
+        return []
+
+    def _check_rates(self, view: BatchView) -> list[Finding]:
+        self._first_rate = self._first_rate or next(iter(view.rates))
+        for rate, index in view.rates.items():
+            if rate != self._first_rate:
+                utterance = view.utterances[index]
+                found = (
+                    f"{utterance.id} is at {rate} Hz, and earlier cuts at {self._first_rate} Hz."
+                )
+                details = {"rates": [self._first_rate, rate]}
+                return [
+                    Finding(
+                        "mixed-sampling-rate",
+                        found,
+                        "logged",
+                        named=(utterance,),
+                        rows=(index,),
+                        details=details,
+                    )
+                ]
+        return []

@@ -1,0 +1,95 @@
+"""Notices parameters that never train, and a model that was left in evaluation mode."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from torch import nn
+
+from .. import compat
+from ..incidents.findings import Finding
+from ..incidents.text import some
+from ..model.guard import ModelGuard
+from ..parallel import fsdp
+from ..step.optimizers import Optimizers
+from ..tracker import BatchInfo
+
+_CODE = "untrained-parameter"
+# By then every optimizer of a loop has stepped, and every layer that LayerDrop skips has run.
+_STEPS_FOR_OPTIMIZERS, _STEPS_FOR_GRADIENTS = 10, 100
+
+
+class ParameterMonitor:
+    def __init__(self, models: ModelGuard, optimizers: Optimizers) -> None:
+        self._models, self._optimizers = models, optimizers
+        self._steps = 0
+        self._last_step = -1
+        # By name: how often each parameter had been written to at the first step.
+        self._writes: dict[str, int] = {}
+        self._without_gradient: dict[str, weakref.ref[Any]] = {}
+        self._have_trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._told_of_mode = False
+
+    def note_step(self, info: BatchInfo) -> list[Finding]:
+        found = [] if self._told_of_mode else self._check_mode()
+        if self._steps > _STEPS_FOR_GRADIENTS:
+            return found
+        is_new, self._last_step = info.step != self._last_step, info.step
+        self._steps += is_new
+        if is_new and self._steps == 1:
+            self._start()
+        waiting = self._without_gradient.items()
+        self._without_gradient = {n: p for n, p in waiting if _wants_gradient(p())}
+        if is_new and self._steps == _STEPS_FOR_OPTIMIZERS:
+            found += self._outside_optimizers()
+        if is_new and self._steps == _STEPS_FOR_GRADIENTS and self._without_gradient:
+            names = list(self._without_gradient)
+            text = f"{some(names)} got no gradient in {_STEPS_FOR_GRADIENTS} steps."
+            fix = "Check that the loss depends on it, or freeze it with requires_grad_(False)."
+            found.append(Finding(_CODE, text, "logged", fix=fix, details={"parameters": names}))
+        return found
+
+    def _named(self) -> list[tuple[str, nn.Parameter]]:
+        return [pair for model in self._models for pair in model.named_parameters()]
+
+    def _start(self) -> None:
+        # A rank of FSDP1 has gradients for only some parameters, and its optimizer holds others.
+        if not fsdp.is_sharded(self._models):
+            self._writes = {name: compat.write_count(each) for name, each in self._named()}
+            # A frozen teacher often keeps requires_grad, and is only run without gradients.
+            trained = [m for m in self._models if any(p.grad is not None for p in m.parameters())]
+            named = (pair for model in trained for pair in model.named_parameters())
+            self._without_gradient = {name: weakref.ref(each) for name, each in named}
+
+    def _outside_optimizers(self) -> list[Finding]:
+        held, writes, self._writes = set(map(id, self._optimizers.parameters())), self._writes, {}
+        # An optimizer that the guard does not know would have written to its parameters.
+        names = [
+            name
+            for name, each in self._named()
+            if each.grad is not None
+            and id(each) not in held
+            and compat.write_count(each) == writes.get(name)
+        ]
+        if not names or not any(id(each) in held for _, each in self._named()):
+            return []
+        found = f"{some(names)} has gradients, and is in no optimizer."
+        fix = "Create the optimizer after the last change to the model, or freeze that part."
+        return [Finding(_CODE, found, "logged", fix=fix, details={"parameters": names})]
+
+    def _check_mode(self) -> list[Finding]:
+        for model in self._models.alive():
+            if model.training:
+                self._have_trained.add(model)
+            elif model in self._have_trained and any(
+                p.grad is not None for p in model.parameters()
+            ):
+                self._told_of_mode = True
+                found = "the model trains in eval() mode from this step on, and did not before."
+                return [Finding("eval-mode", found, "logged")]
+        return []
+
+
+def _wants_gradient(parameter: Any) -> bool:
+    return parameter is not None and parameter.requires_grad and parameter.grad is None
