@@ -80,3 +80,8 @@ def test_another_format_gets_a_clear_error(tmp_path, content, words):
         suspects(tmp_path)
     with pytest.raises(GuardError, match="is not a folder"):
         suspects(tmp_path / "absent")
+
+
+def test_a_few_utterances_with_many_visits_are_no_verdict_on_the_corpus(tmp_path, caplog):
+    store(tmp_path, [{}] * 3 + [{f"once{number}": 0.0 for number in range(100)}])
+    assert suspects(tmp_path) == [] and "Too few visits" in caplog.text

@@ -73,15 +73,16 @@ def judge(run_dirs: Sequence[Path]) -> Verdict:
             [], "No utterance was scored. That takes ids, and a CTC or RNN-T loss in training."
         )
     judged = means.visits >= FEWEST_VISITS
-    if not judged.any():
-        why = f"Too few visits to judge any transcript: that takes {FEWEST_VISITS} epochs."
-        return Verdict([], why)
     usual = means.scores[judged & (means.keys % every == 0)]
     middle = np.median(usual) if len(usual) else 0.0
     spread = np.median(np.abs(usual - middle)) if len(usual) else 0.0
     high = judged & (means.scores > max(THRESHOLD, middle + _DEVIATIONS * spread))
     rows = zip(*(column[high].tolist() for column in means))
     found = [Suspect(by_key[key], score, visits) for key, score, visits in rows if key in by_key]
+    # A few utterances may have more visits than epochs, as after icefall's check for memory.
+    if not found and judged.mean() < 0.5:
+        why = f"Too few visits to judge most transcripts: that takes {FEWEST_VISITS} epochs."
+        return Verdict([], why)
     return Verdict(sorted(found, key=lambda each: (-each.score, each.id)))
 
 
