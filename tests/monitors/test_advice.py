@@ -97,6 +97,7 @@ def test_a_second_optimizer_a_teacher_and_a_rare_layer_are_no_fault(strict):
 def test_a_parameter_that_gets_no_gradient(strict):
     model = net()
     model.unused, model.frozen = nn.Linear(1, 1, False), nn.Linear(1, 1).requires_grad_(False)
+    model.leftover = nn.Parameter(torch.ones(8))
     train(batches(120), strict, model)
     incident = only(strict, "untrained-parameter")
     assert (incident.step, incident.details["parameters"]) == (100, ["unused.weight"])

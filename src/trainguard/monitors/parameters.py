@@ -60,7 +60,8 @@ class ParameterMonitor:
             # A frozen teacher often keeps requires_grad, and is only run without gradients.
             trained = [m for m in self._models if any(p.grad is not None for p in m.parameters())]
             named = (pair for model in trained for pair in model.named_parameters())
-            self._without_gradient = {name: weakref.ref(each) for name, each in named}
+            # Sound models keep unused vectors for old checkpoints, like Zipformer's bypass_scale.
+            self._without_gradient = {n: weakref.ref(each) for n, each in named if each.dim() > 1}
 
     def _outside_optimizers(self) -> list[Finding]:
         held, writes, self._writes = set(map(id, self._optimizers.parameters())), self._writes, {}
