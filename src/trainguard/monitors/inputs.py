@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import statistics
 from collections import deque
+from typing import Any
 
 import numpy as np
 
 from ..batch.checks import frames_of
 from ..batch.view import BatchView, Kind
-from ..incidents.findings import Finding
+from ..incidents.findings import Finding, Utterance
 from ..tracker import BatchInfo
 
 _REMEMBERED, _FEWEST = 15, 3
@@ -55,16 +56,7 @@ class InputMonitor:
                 utterance, own = view.utterances[index], float(values.max())
                 found = f"{utterance.id} peaks at {own:.5g}, and the usual peak is {usual:.3g}."
                 details = {"peak": own, "usual": usual}
-                return [
-                    Finding(
-                        "input-scale",
-                        found,
-                        "logged",
-                        named=(utterance,),
-                        rows=(index,),
-                        details=details,
-                    )
-                ]
+                return [_advice("input-scale", found, utterance, index, details)]
         return []
 
     def _check_rates(self, view: BatchView) -> list[Finding]:
@@ -76,14 +68,11 @@ class InputMonitor:
                     f"{utterance.id} is at {rate} Hz, and earlier cuts at {self._first_rate} Hz."
                 )
                 details = {"rates": [self._first_rate, rate]}
-                return [
-                    Finding(
-                        "mixed-sampling-rate",
-                        found,
-                        "logged",
-                        named=(utterance,),
-                        rows=(index,),
-                        details=details,
-                    )
-                ]
+                return [_advice("mixed-sampling-rate", found, utterance, index, details)]
         return []
+
+
+def _advice(
+    code: str, found: str, utterance: Utterance, index: int, details: dict[str, Any]
+) -> Finding:
+    return Finding(code, found, "logged", named=(utterance,), rows=(index,), details=details)
