@@ -168,7 +168,7 @@ CODES: dict[str, Code] = {
         "Call log_softmax on the axis of the tokens.",
     ),
     "untrained-parameter": Code(
-        "A parameter has gradients and is in no optimizer, or gets no gradient in 100 steps.",
+        "A parameter has gradients and is in no optimizer, or a matrix gets none in 100 steps.",
         "logged once for each",
         "Add it to the optimizer and use it in the loss, or freeze it.",
     ),
