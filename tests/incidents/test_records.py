@@ -6,6 +6,7 @@ import pytest
 
 from trainguard import GuardError, Layout, Limits, quarantined
 from trainguard.incidents import journal
+from trainguard.incidents.files import written_atomically
 
 from ..helpers import batch_of, batches, train, with_fault
 
@@ -118,3 +119,11 @@ def test_quarantine_needs_a_folder(tmp_path):
     assert quarantined(tmp_path) == set()
     with pytest.raises(GuardError, match="is not a folder"):
         quarantined(tmp_path / "typo")
+
+
+def test_two_writers_of_one_file_in_one_process_do_not_collide(tmp_path):
+    with written_atomically(tmp_path / "file") as first:
+        with written_atomically(tmp_path / "file") as second:
+            second.write(b"second")
+        first.write(b"first")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"first"]

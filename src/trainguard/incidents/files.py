@@ -10,15 +10,17 @@ from typing import BinaryIO
 
 
 @contextmanager
-def written_atomically(path: Path) -> Iterator[BinaryIO]:
+def written_atomically(path: Path, synced: bool = True) -> Iterator[BinaryIO]:
     """`path` appears whole when the block ends, or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    # The process id would not do: threads share one, and so may processes in two containers.
+    partial = path.with_name(f".{path.name}.{os.urandom(6).hex()}.partial")
     try:
         with open(partial, "wb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if synced:
+                file.flush()
+                os.fsync(file.fileno())
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)

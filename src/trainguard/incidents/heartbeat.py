@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..progress import PHASES
+from .files import written_atomically
 from .journal import require_version
 from .text import some
 
@@ -65,12 +65,9 @@ def furthest_behind(ranks: list[Heartbeat]) -> Heartbeat:
 
 
 def write(run_dir: Path, heartbeat: Heartbeat) -> None:
-    run_dir.mkdir(parents=True, exist_ok=True)
-    path = _path(run_dir, heartbeat.rank)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
     # It is not synced to the disk, which a stalled disk would make this thread wait for too.
-    partial.write_text(json.dumps({"version": VERSION, **vars(heartbeat)}))
-    os.replace(partial, path)
+    with written_atomically(_path(run_dir, heartbeat.rank), synced=False) as file:
+        file.write(json.dumps({"version": VERSION, **vars(heartbeat)}).encode())
 
 
 def remove(run_dir: Path, rank: int) -> None:
