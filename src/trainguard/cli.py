@@ -57,6 +57,13 @@ def demo(digits: Path | None, out: Path | None, epochs: int) -> None:
 @cli.command()
 @click.argument("manifests", nargs=-1, required=True, type=_PATH)
 @click.option("--tokens", metavar="chars|FILE", help="chars, a sentencepiece model or tokens.txt.")
+@click.option(
+    "--loss",
+    type=click.Choice(["ctc", "rnnt"], case_sensitive=False),
+    default="ctc",
+    show_default=True,
+    help="Only CTC needs a frame for each token.",
+)
 @click.option("--subsampling", help="conformer, zipformer or a number.  [default: 1]")
 @click.option(
     "--frame-shift",
@@ -82,6 +89,7 @@ def demo(digits: Path | None, out: Path | None, epochs: int) -> None:
 def scan(
     manifests: tuple[Path, ...],
     tokens: str | None,
+    loss: str,
     subsampling: str | None,
     frame_shift: float,
     max_unknown: float,
@@ -105,7 +113,9 @@ def scan(
     if write_clean is not None:
         require_other_file(write_clean, manifests)
     seconds = frame_shift / 1000 if frame_shift >= 1 else frame_shift
-    options = Options(tokens, subsampling or "1", seconds, read_data, max_unknown, Limits(**limits))
+    options = Options(
+        tokens, subsampling or "1", seconds, read_data, max_unknown, Limits(**limits), loss
+    )
     result = Scan(manifests, options, jobs)
     codes: Counter[str] = Counter()
     shown: list[Incident] = []
@@ -120,13 +130,13 @@ def scan(
                 print(to_line(incident))
             elif codes[incident.code] <= _ROWS_FOR_EACH_CODE:
                 shown.append(incident)
-    if write_clean is not None:
-        result.write_clean(write_clean)
     if not as_json:
         _show_scan(shown, codes, len(manifests) > 1)
         findings = count(sum(codes.values()), "finding")
         terminal.say(f"{count(result.cuts, 'cut')} scanned: {findings}, {result.bad} to leave out.")
-        if write_clean is not None:
+    if write_clean is not None:
+        result.write_clean(write_clean)
+        if not as_json:
             terminal.say(f"Wrote the others to {write_clean}.")
     sys.exit(1 if codes else 0)
 

@@ -1,6 +1,10 @@
+import functools
 import gzip
 import json
+import operator
+import tracemalloc
 
+import numpy as np
 import pytest
 import sentencepiece
 from lhotse import CutSet, Fbank, FbankConfig, NumpyFilesWriter, Recording, SupervisionSegment
@@ -236,7 +240,7 @@ def test_ids_are_unique_across_manifests(tmp_path):
     ("name", "codes"),
     [
         ("ami-cuts.json", ["supervision-mismatch"]),
-        ("libri-cuts-no-recording.json", ["supervision-mismatch"]),
+        ("libri-cuts-no-recording.json", []),
         ("libri-cuts.json", []),
         ("libri-multi-cuts.json", []),
         ("ljspeech-cuts.json", []),
@@ -275,3 +279,113 @@ def test_it_finds_the_56_unalignable_digits(tmp_path):
     found = findings(save(tmp_path, cuts), "--tokens", "chars", "--subsampling", "conformer")
     expected = (SHARED / "fsdd" / "unalignable.txt").read_text().split()
     assert sorted(found) == sorted(("unalignable", name) for name in expected)
+
+
+def test_a_manifest_of_noise_is_checked_as_audio_and_features(tmp_path):
+    cuts = CutSet.from_cuts(make_cuts(tmp_path, 3)).drop_supervisions()
+    extractor = Fbank(FbankConfig(sampling_rate=8000, num_mel_bins=6))
+    cuts = list(
+        cuts.compute_and_store_features(extractor, tmp_path / "f", storage_type=NumpyFilesWriter)
+    )
+    noise = save(tmp_path, cuts, "noise.jsonl")
+    speech = save(tmp_path, [make_cut(tmp_path, "speech")])
+    assert findings(speech, noise, "--read-data") == []
+    stored = cuts[1].features
+    np.save(f"{stored.storage_path}/{stored.storage_key}", cuts[1].load_features() * np.nan)
+    assert findings(noise, "--read-data") == [("non-finite-input", "cut1")]
+
+
+def test_cuts_with_no_supervision_before_the_first_that_has_one(tmp_path):
+    cuts = make_cuts(tmp_path, 3)
+    cuts[0].supervisions = cuts[1].supervisions = []
+    found = findings(save(tmp_path, cuts), "--write-clean", tmp_path / "out.jsonl")
+    assert found == [("supervision-mismatch", "cut0"), ("supervision-mismatch", "cut1")]
+    assert list(CutSet.from_file(tmp_path / "out.jsonl").ids) == ["cut2"]
+
+
+def test_a_transducer_needs_no_frame_for_each_token(tmp_path):
+    path = save(tmp_path, [make_cut(tmp_path, "a", text="abc" * 20)])
+    assert findings(path, "--tokens", "chars") == [("unalignable", "a")]
+    assert findings(path, "--tokens", "chars", "--loss", "rnnt") == []
+    no_frame = "--tokens", "chars", "--loss", "rnnt", "--subsampling", "100"
+    assert findings(path, *no_frame) == [("unalignable", "a")]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "rate", "words", "kept"),
+    [
+        (0.4, 16000, "is at 16000 Hz, and the manifest says 8000 Hz", 4),
+        (0.3, 8000, "lasts 0.300 s, and the manifest says 0.400 s", 4),
+        (0.6, 8000, "lasts 0.600 s", 5),
+    ],
+)
+def test_a_header_that_disagrees_with_the_manifest(tmp_path, seconds, rate, words, kept):
+    a, b = (make_cut(tmp_path, name, 0.4) for name in "ab")
+    there_and_back = b.resample(16000).resample(8000).with_id("c")
+    path = save(tmp_path, [a, b, b.perturb_speed(0.9), there_and_back, b.pad(1.0)])
+    assert findings(path, "--read-data") == []
+    make_cut(tmp_path, "a", seconds, rate=rate)
+    out = tmp_path / "out.jsonl"
+    assert findings(path, "--read-data", "--write-clean", out) == [("load-error", "a")]
+    assert words in command("scan", path, "--read-data").stdout
+    assert len(list(CutSet.from_file(out))) == kept
+
+
+def test_a_finding_names_its_supervision(tmp_path):
+    cut = make_cut(tmp_path, "a", 1.0, extra=[(0.5, 0.02)])
+    output = command("scan", save(tmp_path, [cut]), "--json").stdout
+    short, pairing = map(json.loads, output.splitlines())
+    assert short["details"]["supervision"] == "sup1-a" and "sup1-a" in short["message"]
+    assert "They are sup0-a, sup1-a." in pairing["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "words"),
+    [
+        (["duration"], "0.5", 'duration is "0.5", and must be a number'),
+        (["start"], None, "start is null"),
+        (["supervisions", 0, "text"], 7, "supervisions[0].text (supervision sup0-cut0) is 7"),
+        (["supervisions", 0, "start"], "0", "supervisions[0].start (supervision sup0-cut0)"),
+        (["supervisions"], {"a": 1}, "supervisions is {"),
+        (["recording", "sampling_rate"], "8000", "recording.sampling_rate is"),
+    ],
+)
+def test_a_wrong_type_names_its_field(tmp_path, path, value, words):
+    records = [cut.to_dict() for cut in make_cuts(tmp_path, 2)]
+    functools.reduce(operator.getitem, path[:-1], records[0])[path[-1]] = value
+    (tmp_path / "c.jsonl").write_text("\n".join(map(json.dumps, records)))
+    assert findings(tmp_path / "c.jsonl") == [("bad-manifest", "cut0")]
+    assert words in command("scan", tmp_path / "c.jsonl").stdout
+
+
+def test_it_writes_no_empty_manifest(tmp_path):
+    cuts = make_cuts(tmp_path, 2)
+    for each in (cut.supervisions[0] for cut in cuts):
+        each.text, each.custom = None, {"text": each.text}
+    result = command("scan", save(tmp_path, cuts), "--write-clean", tmp_path / "out.jsonl")
+    assert result.exit_code == 2 and '"custom"' in result.output and "empty-text" in result.output
+    assert not (tmp_path / "out.jsonl").exists()
+
+
+@pytest.mark.parametrize("field", ["custom", "id"])
+def test_memory_does_not_grow_with_the_number_of_long_lines(tmp_path, field):
+    record, long = make_cut(tmp_path, "a").to_dict(), "x" * 2**21
+    with open(tmp_path / "c.jsonl", "w") as file:
+        print(json.dumps(record), file=file)
+        for index in range(40):
+            change = {"custom": {"note": long}} if field == "custom" else {"id": f"{index}{long}"}
+            print(json.dumps({**record, "id": str(index), **change}), file=file)
+    command("scan", save(tmp_path, [make_cut(tmp_path, "b")]))
+    tracemalloc.start()
+    try:
+        assert command("scan", tmp_path / "c.jsonl").exit_code == (field == "id")
+        assert tracemalloc.get_traced_memory()[1] < 40 * 2**20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+def test_a_token_list_in_any_unicode_encoding(tmp_path, encoding):
+    (tmp_path / "tokens.txt").write_text("a 1\né 2\n", encoding)
+    path = save(tmp_path, [make_cut(tmp_path, "a", text="aéa"), make_cut(tmp_path, "b", text="z")])
+    assert findings(path, "--tokens", tmp_path / "tokens.txt") == [("unknown-tokens", "b")]

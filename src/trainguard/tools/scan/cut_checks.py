@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import json
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from lhotse import CutSet
@@ -24,12 +23,8 @@ from ...incidents.text import describe_error, some
 from ...loss.rows import ctc_frames_needed, unalignable
 from ...settings import Limits
 from . import tokens
-
-_OTHER_KINDS = {
-    "sources": "recordings",
-    "storage_type": "features",
-    "recording_id": "supervisions",
-}
+from .headers import header_faults
+from .records import Checked, build, with_wrong_type
 
 
 @dataclass(frozen=True)
@@ -40,17 +35,7 @@ class Options:
     read_data: bool = False
     max_unknown: float = 0.3
     limits: Limits = field(default_factory=Limits)
-
-
-class Checked(NamedTuple):
-    """One record. `id` is `None` if it is no cut."""
-
-    id: str | None
-    findings: Sequence[Finding]
-    sampling_rate: int | None = None
-    features: int | None = None
-    # If it is another kind of manifest's record, that kind.
-    other_kind: str | None = None
+    loss: str = "ctc"
 
 
 def check_records(texts: Sequence[str], options: Options) -> list[Checked]:
@@ -58,40 +43,13 @@ def check_records(texts: Sequence[str], options: Options) -> list[Checked]:
     with warnings.catch_warnings():
         # Old manifests draw a warning for each cut.
         warnings.simplefilter("ignore")
-        built = [_build(text) for text in texts]
+        built = [build(text) for text in texts]
         # Training validates a batch at a time, and so this does too, until one fails.
         valid = _objection([cut for cut in built if not isinstance(cut, Checked)]) is None
-        return [each if isinstance(each, Checked) else checker.check(each, valid) for each in built]
-
-
-def _build(text: str) -> Any:
-    try:
-        if not text.isascii():
-            text.encode()
-        raw = json.loads(text)
-    except UnicodeEncodeError:
-        return _broken("it is not UTF-8")
-    except json.JSONDecodeError as error:
-        cut_off = "" if text.endswith("\n") else ", and the file may be truncated"
-        return _broken(f"it is not JSON ({error.msg}, column {error.colno}){cut_off}")
-    except (ValueError, RecursionError) as error:
-        return _broken(f"it is not JSON ({describe_error(error)})")
-    if not isinstance(raw, dict) or not str(raw.get("type")).endswith("Cut"):
-        keys = raw if isinstance(raw, dict) and "supervisions" not in raw else ()
-        kind = next((kind for key, kind in _OTHER_KINDS.items() if key in keys), None)
-        return _broken("it is JSON, but has no cut type")._replace(other_kind=kind)
-    name = raw.get("id")
-    try:
-        cut = next(iter(CutSet.from_dicts([raw])))
-    except Exception as error:
-        return _broken(f"lhotse cannot build {name}: {describe_error(error)}", name)
-    return cut if isinstance(cut.id, str) else _broken(f"its id {cut.id!r} is not a string")
-
-
-def _broken(why: str, name: object = None) -> Checked:
-    named = (Utterance(name),) if isinstance(name, str) else ()
-    found = f"this is not a cut: {why}."
-    return Checked(None, [Finding("bad-manifest", found, "dropped", named=named)])
+        return [
+            each if isinstance(each, Checked) else checker.check(each, text, valid)
+            for each, text in zip(built, texts)
+        ]
 
 
 def _objection(cuts: list[Any]) -> str | None:
@@ -111,7 +69,7 @@ class _Checker:
         self._tokenize = tokens.tokenizer(options.tokens) if options.tokens else None
         self._subsample = tokens.subsampling(options.subsampling)
 
-    def check(self, cut: Any, known_valid: bool) -> Checked:
+    def check(self, cut: Any, text: str, known_valid: bool) -> Checked:
         objection = None if known_valid else _objection([cut])
         findings: list[Finding] = []
         rate = features = None
@@ -121,11 +79,16 @@ class _Checker:
         except Exception as error:
             objection = objection or describe_error(error)
         if objection is not None:
+            mistyped = with_wrong_type(text)
+            if mistyped is not None:
+                return mistyped._replace(id=cut.id)
             findings.insert(
                 0, _finding(cut, Fault("load-error", "dropped", f"cannot be loaded: {objection}"))
             )
         rate, features = (value if isinstance(value, int) else None for value in (rate, features))
-        return Checked(cut.id, findings, rate, features)
+        return Checked(
+            cut.id, findings, rate, features, None if objection else len(cut.supervisions)
+        )
 
     def _findings(self, cut: Any, rate: int) -> list[Finding]:
         rules, supervisions = self._rules, cut.supervisions
@@ -137,26 +100,24 @@ class _Checker:
             else supervision_to_frames(each, shift, rate, max_frames=width)
             for each in supervisions
         ]
-        faults = []
+        findings = []
         for supervision, (start, length) in zip(supervisions, spans):
-            own = [rules.span(start, length, width), rules.text(supervision.text)]
-            faults += own
+            if isinstance(supervision.text, (int, float, dict)):
+                raise TypeError("its text is no string")
+            faults = [rules.span(start, length, width), rules.text(supervision.text)]
             # What training drops from the batch never reaches its loss.
-            if self._tokenize is not None and supervision.text and not any(own):
+            if self._tokenize is not None and supervision.text and not any(faults):
                 faults += self._token_faults(*self._tokenize(supervision.text), length)
+            findings += [_finding(cut, fault, supervision) for fault in faults if fault]
         if self._options.read_data:
-            faults += self._data_faults(cut, spans)
-        findings = [_finding(cut, fault) for fault in faults if fault]
-        if len(spans) != 1 or spans[0][0] > 0:
-            view = BatchView(
-                LHOTSE_FEATURES,
-                Fields(()),
-                torch.empty(1, width, 0),
-                tuple(Utterance(cut.id, 0, start, length) for start, length in spans),
-                unsupervised=(Utterance(cut.id),),
-                feature_axis=2,
-            )
-            findings += check_spans(view, rules) if len(spans) == 1 else check_pairing(view, "")
+            findings += self._data_findings(cut, spans)
+        if len(spans) > 1:
+            names = some(each.id for each in supervisions)
+            pairing = check_pairing(_row_of(cut.id, width, spans), "")
+            findings += [replace(f, found=f"{f.found} They are {names}.") for f in pairing]
+        elif spans and spans[0][0] > 0:
+            late = check_spans(_row_of(cut.id, width, spans), rules)
+            findings += [_of_supervision(each, supervisions[0]) for each in late]
         return findings
 
     def _token_faults(
@@ -169,11 +130,14 @@ class _Checker:
                 "unknown-tokens", "dropped", f"has {unknown} unknown tokens in {len(encoded)}"
             )
         frames = max(self._subsample(length), 0)
-        if frames < 2 * len(encoded) and frames < (needed := ctc_frames_needed(encoded)):
+        if self._options.loss == "rnnt":
+            # A transducer can emit any number of tokens on one frame.
+            yield None if frames else unalignable(0, frames, 1, len(encoded))
+        elif frames < 2 * len(encoded) and frames < (needed := ctc_frames_needed(encoded)):
             yield unalignable(0, frames, needed, len(encoded))
 
-    def _data_faults(self, cut: Any, spans: list[tuple[int, int]]) -> list[Fault | None]:
-        faults: list[Fault | None] = []
+    def _data_findings(self, cut: Any, spans: list[tuple[int, int]]) -> list[Finding]:
+        faults: list[Fault] = []
         try:
             if cut.has_features:
                 features = cut.load_features()
@@ -185,6 +149,7 @@ class _Checker:
                     raise ValueError(f"the features are {features.shape}, not {described}")
                 faults += self._values(self._rules, features.swapaxes(0, -2), spans)
             if cut.has_recording:
+                faults += header_faults(cut)
                 rate = cut.sampling_rate
                 samples = [
                     (
@@ -196,20 +161,49 @@ class _Checker:
                 faults += self._values(self._audio_rules, cut.load_audio().T, samples)
         except Exception as error:
             found = f"({some(files_of(cut), 3)}) failed to load: {describe_error(error)}"
-            faults.append(Fault("load-error", "dropped", found))
+            # A header that disagrees with the manifest explains the error better than its text.
+            explained = any((f.code, f.remedy) == ("load-error", "dropped") for f in faults)
+            faults += [] if explained else [Fault("load-error", "dropped", found)]
         # Silent audio has constant features too, and that is one fault.
-        return list({fault.code: fault for fault in faults if fault}.values())
+        distinct = {(fault.code, fault.at): fault for fault in faults}.values()
+        return [
+            _finding(cut, f, cut.supervisions[f.at] if spans and f.code != "load-error" else None)
+            for f in distinct
+        ]
 
     @staticmethod
-    def _values(rules: Rules, data: Any, spans: list[tuple[int, int]]) -> list[Fault | None]:
-        parts = (data[max(start, 0) : start + length] for start, length in spans)
-        return [rules.values(part) for part in parts if part.size]
+    def _values(rules: Rules, data: Any, spans: list[tuple[int, int]]) -> list[Fault]:
+        """A cut with no supervision, such as noise, is checked whole."""
+        parts = [data[max(start, 0) : start + length] for start, length in spans] or [data]
+        faults = (rules.values(part) if part.size else None for part in parts)
+        return [fault._replace(at=at) for at, fault in enumerate(faults) if fault]
 
 
 checker_for = functools.lru_cache(maxsize=1)(_Checker)
 
 
-def _finding(cut: Any, fault: Fault) -> Finding:
-    return Finding(
-        fault.code, f"cut {cut.id} {fault.found}.", fault.remedy, named=(Utterance(cut.id),)
+def without_supervision(name: str) -> Finding:
+    return check_pairing(_row_of(name, 1, []), "")[0]
+
+
+def _row_of(name: str, width: int, spans: list[tuple[int, int]]) -> BatchView:
+    return BatchView(
+        LHOTSE_FEATURES,
+        Fields(()),
+        torch.empty(1, width, 0),
+        tuple(Utterance(name, 0, start, length) for start, length in spans),
+        unsupervised=(Utterance(name),),
+        feature_axis=2,
     )
+
+
+def _finding(cut: Any, fault: Fault, supervision: Any = None) -> Finding:
+    found = f"cut {cut.id} {fault.found}."
+    finding = Finding(fault.code, found, fault.remedy, named=(Utterance(cut.id),))
+    return finding if supervision is None else _of_supervision(finding, supervision)
+
+
+def _of_supervision(finding: Finding, supervision: Any) -> Finding:
+    name = f"{supervision.id!s:.4096}"
+    found = f"{finding.found} The supervision is {name}."
+    return replace(finding, found=found, details={**finding.details, "supervision": name})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import io
 import json
@@ -17,6 +16,7 @@ from ...incidents.files import written_atomically
 from ...incidents.record import UsageError
 
 LINE_LIMIT = 16 * 2**20
+_CHUNK_LIMIT = 4 * 2**20
 _BLOCK = 2**16
 _BETWEEN = re.compile(r"[\s,]*")
 
@@ -33,10 +33,8 @@ def read(path: Path, advance: Callable[[int], object] = lambda size: None) -> It
             # By content, not name: files get renamed, and unpacked by browsers.
             stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
             head = stream.peek(4096)
-            wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            encoding = "utf-16" if wide else "utf-8-sig"
-            text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
-            is_array = re.match(r"\s*\[\s*[{\]]", head.decode(encoding, "replace"))
+            text = io.TextIOWrapper(stream, json.detect_encoding(head), errors="surrogateescape")
+            is_array = re.match(r"\s*\[\s*[{\]]", head.decode(text.encoding, "replace"))
             done = 0
             for index, record in enumerate((_array if is_array else _lines)(text, path)):
                 if index % 512 == 0 and raw.seekable():
@@ -49,6 +47,20 @@ def read(path: Path, advance: Callable[[int], object] = lambda size: None) -> It
         ) from error
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def in_chunks(records: Iterable[Record], most: int) -> Iterator[list[Record]]:
+    """Long lines make shorter chunks, so that memory is bounded whatever the lines hold."""
+    chunk: list[Record] = []
+    size = 0
+    for record in records:
+        chunk.append(record)
+        size += len(record.text)
+        if len(chunk) == most or size >= _CHUNK_LIMIT:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
 
 
 def write(path: Path, records: Iterable[Record]) -> None:

@@ -17,7 +17,8 @@ import torch
 from ...incidents.findings import Finding, Utterance, to_incident
 from ...incidents.record import Incident, UsageError
 from . import manifest
-from .cut_checks import Checked, Options, check_records, checker_for
+from .cut_checks import Options, check_records, checker_for, without_supervision
+from .records import Checked
 
 # A file that starts with this many lines that are no cuts is no cut manifest.
 _PATIENCE = 100
@@ -57,6 +58,12 @@ class Scan:
 
     def write_clean(self, out: Path) -> None:
         """Cuts that training would only log, such as silence, stay."""
+        if all(self._bad):
+            raise UsageError(
+                f"Every cut has a finding, so {out} would be empty, and was not written. A fault "
+                "of all cuts usually lies in how the manifest was made, as when the text is under "
+                '"custom" and not under "text".'
+            )
         records = itertools.chain.from_iterable(map(manifest.read, self._paths))
 
         def good() -> Iterator[manifest.Record]:
@@ -75,8 +82,12 @@ class Scan:
         # Findings wait until one cut shows that this is a cut manifest at all.
         waiting: list[Incident] = []
         before, kind = self.cuts, None
+        # A manifest of noise has no supervision at all, so a cut without one is a finding only
+        # once another has one. Until then, these are the places of such cuts.
+        unsupervised, is_speech = array("Q"), False
         for record, checked in self._check(path, executor):
             findings = checked.findings
+            is_speech |= bool(checked.supervisions)
             if checked.id is not None:
                 self.cuts += 1
                 if checked.id in seen:
@@ -94,6 +105,11 @@ class Scan:
             self._bad.append(bool(findings) and any(f.remedy != "logged" for f in findings))
             for finding in findings:
                 waiting.append(_incident(finding, path, record.line))
+            if checked.supervisions == 0:
+                unsupervised.append(len(self._ids) - 1)
+            if is_speech and unsupervised:
+                yield from (self._unsupervised(path, index) for index in unsupervised)
+                del unsupervised[:]
             if self.cuts > before:
                 yield from waiting
                 waiting.clear()
@@ -108,12 +124,15 @@ class Scan:
                 f"{path} holds {what} Give a cut manifest; CutSet.from_manifests makes one."
             )
 
+    def _unsupervised(self, path: Path, index: int) -> Incident:
+        self._bad[index] = True
+        return _incident(without_supervision(str(self._ids[index])), path, self._lines[index])
+
     def _check(
         self, path: Path, executor: Executor | None
     ) -> Iterator[tuple[manifest.Record, Checked]]:
         records = manifest.read(path, self.advance)
-        size = 16 if self._options.read_data else 256
-        chunks = iter(lambda: list(itertools.islice(records, size)), [])
+        chunks = manifest.in_chunks(records, 16 if self._options.read_data else 256)
         if executor is None:
             for chunk in chunks:
                 yield from zip(chunk, check_records([r.text for r in chunk], self._options))

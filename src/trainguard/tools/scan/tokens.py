@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,12 +37,11 @@ def tokenizer(source: str) -> Tokenizer:
             f"Cannot read --tokens {source}: {error.strerror}. "
             "Give chars, a sentencepiece model or a tokens.txt."
         ) from error
-    if content.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return _token_list(content.decode("utf-16", "replace"), source)
-    if source.endswith(".model") or b"\0" in content:
+    encoding = json.detect_encoding(content)
+    if encoding == "utf-8" and (source.endswith(".model") or b"\0" in content):
         return _sentencepiece(content, source)
     try:
-        return _token_list(content.decode("utf-8-sig"), source)
+        return _token_list(content.decode(encoding), source)
     except UnicodeDecodeError as error:
         raise UsageError(f"{source} is not UTF-8 ({error.reason}). Save it as UTF-8.") from error
 
