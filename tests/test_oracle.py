@@ -292,7 +292,8 @@ def check_names(loop, guard, unreported):
         return
     assert incidents[0].code == CODES[fault]
     bad = {f"{prefix}{each}" for each in (range(4) if fault == "all-nan" else [row])}
-    assert quarantine(guard) <= bad
+    item = f"item {index}{' of training set 2' * side}"
+    assert quarantine(guard) <= ({item} if fault == "load-error" else bad)
     # In log mode the fault goes on to spoil the weights, and then every later row is affected.
     for incident in incidents[:1] if loop.mode == "log" else incidents:
         assert set(incident.ids) <= ({f"item {index}"} if fault == "load-error" else bad)

@@ -12,7 +12,7 @@ LAYERS = [
     "compat tree failures randomness device incidents.text incidents.codes",
     "patching progress",
     "parallel",
-    "incidents.record incidents.findings",
+    "incidents.record incidents.position incidents.findings",
     "batch.layout",
     "settings",
     "policy incidents.budget handouts",

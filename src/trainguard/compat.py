@@ -430,6 +430,17 @@ def is_plain_loader(loader: object) -> bool:
     )
 
 
+def is_resumable_loader(loader: object) -> bool:
+    """torchdata's and SpeechBrain's iterate as torch's does, and keep their iterator."""
+    iterates = getattr(getattr(type(loader), "__iter__", None), "__qualname__", "")
+    return iterates in ("StatefulDataLoader.__iter__", "SaveableDataLoader.__iter__")
+
+
+def has_waiting_iterator(loader: object) -> bool:
+    """torchdata starts an iterator to tell its state, and uses that one for the next pass."""
+    return bool(vars(loader).get("_initial_iter_for_state_dict"))
+
+
 def altered_loader(loader: DataLoader[Any], previous: Any, **changes: Any) -> DataLoader[Any]:
     """A copy with other attributes, which keeps the persistent workers of the `previous` copy."""
     altered = copy.copy(loader)

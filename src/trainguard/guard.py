@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, count
 from multiprocessing.util import Finalize
 from typing import Any, TypeVar, overload
 
 from torch import nn
 
+from . import compat
+from .batch import accelerate, dataset
+from .batch.exclusion import checked_ids
+from .batch.feed import LoaderOptions, LoaderParts
 from .batch.guard import BatchGuard
+from .batch.items.names import Datasets
 from .batch.layout import Layout
 from .batch.load_errors import LoadErrors
-from .batch.loader import LoaderParts, guard_loader
+from .batch.loader import guard_loader
 from .device import HostQueue
 from .incidents.device_errors import note_device_error
 from .incidents.record import Incident
@@ -41,6 +46,8 @@ from .tracker import BatchTracker
 Model = TypeVar("Model", bound=nn.Module)
 Function = TypeVar("Function", bound=Callable[..., Any])
 Wrapped = TypeVar("Wrapped")
+_guards: weakref.WeakValueDictionary[int, Guard] = weakref.WeakValueDictionary()
+_serials = count()
 
 
 class Guard:
@@ -95,11 +102,14 @@ class Guard:
         self._losses.watchers.of_losses.append(DivergenceMonitor().note_loss)
         steps.listeners.append(ParameterMonitor(models, optimizers).note_step)
         batches.listeners += [InputMonitor().note_batch, DuplicateMonitor(reporter).note_batch]
-        self._loader_parts = LoaderParts(reporter, batches, LoadErrors(reporter), models.training)
+        self._loader_parts = LoaderParts(
+            reporter, batches, LoadErrors(reporter), models.training, Datasets(), []
+        )
         models.listen(ForwardPasses(reporter, models, steps, optimizers))
         self._left_unguarded = False
         self._closed = False
         self._process: int | None = None
+        _guards[next(_serials)] = self
 
     def model(self, model: Model, *, shapes: Mapping[str, str] | None = None) -> Model:
         """Guard a model, before or after DDP or `torch.compile`. Returns the same object."""
@@ -109,12 +119,15 @@ class Guard:
             self._loss_scale.watch()
         return model
 
-    def loader(self, loader: Wrapped, *, training: bool | None = None) -> Wrapped:
-        """Stand in for a loader. With `training=None` the guard finds out whether it trains."""
-        if not self._start():
-            return loader
-        declared = None if training is None else bool(training)
-        return guard_loader(loader, self._loader_parts, declared)  # type: ignore[return-value]
+    def loader(
+        self, loader: Wrapped, *, training: bool | None = None, exclude: Iterable[str] = ()
+    ) -> Wrapped:
+        """Stand in for a loader. With `training=None` the guard finds out whether it trains.
+
+        The ids in `exclude` are left out after the sampler, so the order of the batches stays.
+        """
+        options = LoaderOptions(None if training is None else bool(training), checked_ids(exclude))
+        return Internals(self).loader(loader, options)  # type: ignore[no-any-return]
 
     @overload
     def loss(self, function: Function, *, batch: str | None = None) -> Function: ...
@@ -154,6 +167,15 @@ class Guard:
         self._deliver(wait=True)
         return self._reporter.summary()
 
+    def metrics(self) -> dict[str, float]:
+        """The summary's numbers, flat, for any logger. It never waits for the device."""
+        self._deliver(wait=False)
+        return self._reporter.summary().metrics()
+
+    def set_position(self, *, epoch: int | None = None, step: int | None = None) -> None:
+        """Give the trainer's own numbers, which then lead each message."""
+        self._reporter.tracker.set_position(epoch, step)
+
     def configure(self, **arguments: Any) -> None:
         """Change any of `Guard`'s arguments, say once the command line is parsed."""
         merged = {**self._arguments, **arguments}
@@ -186,6 +208,8 @@ class Guard:
         finally:
             self._closed = True
             self._reporter.close_folder()
+            accelerate.release(self._loader_parts)
+            dataset.release(self._loader_parts)
             self._policy.configure(replace(self._policy.settings, mode="off"))
             self._losses.close()
             self._loss_scale.close()
@@ -221,6 +245,36 @@ class Guard:
             parts = weakref.ref(self._queue), weakref.ref(self._reporter)
             # Unlike atexit, this also runs when a multiprocessing child ends.
             Finalize(None, _flush_if_alive, parts, exitpriority=1)
+
+
+class Internals:
+    """What the integrations need of a guard beyond its public methods."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+        self.reporter, self.losses = guard._reporter, guard._losses
+        self.batches = guard._loader_parts.batches
+
+    def loader(self, loader: Any, options: LoaderOptions, passing: bool = False) -> Any:
+        """With `passing`, the result passes `isinstance` for the loader's own class."""
+        if not self._guard._start():
+            if options.exclude:
+                self.reporter.log.once("exclude", "trainguard is off, so it excludes nothing.")
+            return loader
+        if passing:
+            return guard_loader(loader, self._guard._loader_parts, options, passing)
+        return accelerate.guard_any_loader(loader, self._guard._loader_parts, options)
+
+    def tell_summary(self) -> None:
+        if self.reporter.policy.active:
+            summary = self._guard.summary()
+            self.reporter.log.flush()
+            self.reporter.log.tell(str(summary), compat.rank(0))
+
+
+def latest_guard() -> Guard | None:
+    """The newest in this process that is still open."""
+    return next((each for each in reversed(list(_guards.values())) if not each._closed), None)
 
 
 def _with_arguments(arguments: dict[str, Any]) -> Guard:

@@ -17,6 +17,7 @@ import torch
 from .handouts import Handout, Handouts
 from .incidents.budget import Budget
 from .incidents.findings import Finding, Utterance, ids_of
+from .incidents.position import Place, Position
 from .policy import Policy
 from .tree import Path
 
@@ -40,8 +41,8 @@ class Source:
 
     # The user's `training` argument.
     declared: bool | None
-    # Gives an utterance the id that it has in the user's manifest.
-    in_manifest: Callable[[Utterance], Utterance]
+    # Gives utterances the names that they have in the user's manifest or dataset. It may be slow.
+    look_up: Callable[[Sequence[Utterance]], list[Utterance]]
     # How often it has been started.
     passes: int = 0
     # For each state of (model.training, gradients enabled): whether its last such batch trained.
@@ -74,10 +75,11 @@ class BatchInfo:
     trained_by: set[int] = field(default_factory=set)
     # It takes the place of a lost batch, and must add no gradient.
     dummy: bool = False
+    position: Position | None = None
 
     @property
-    def where(self) -> str:
-        return f"step {self.step}" if self.training else f"step {self.step}, evaluation"
+    def where(self) -> Place:
+        return Place(self.step, self.position, self.training)
 
 
 class CallBatch(NamedTuple):
@@ -110,6 +112,7 @@ class BatchTracker:
         # The number of the latest training batch, and the utterances of the whole run.
         self.step = self.seen = self.lost = 0
         self._evaluated = 0
+        self.position: Position | None = None
         self._serials = itertools.count()
         self._budget = Budget()
         self._accumulated: deque[BatchInfo] = deque(maxlen=_MOST_ACCUMULATED)
@@ -118,11 +121,24 @@ class BatchTracker:
         # What the loaders have yielded since the last optimizer step.
         self._loaded: deque[BatchInfo] = deque(maxlen=64)
 
+    def set_position(self, epoch: Any, step: Any) -> None:
+        position = (self.position or Position()).moved_to(epoch, step)
+        self.position = position if position.numbers() else None
+
+    def place(self, info: BatchInfo) -> None:
+        """A batch is about to be used, and the trainer may have given its number by now."""
+        if self.position is not None:
+            info.position = self.position._replace(is_past=False)
+            if info.training and not self.position.is_past:
+                self.position = self.position._replace(is_past=True)
+
     # A batch arrives
 
-    def open(self, size: int, training: bool) -> BatchInfo:
-        """Count a batch that a loss or an optimizer has met, and no guarded loader."""
-        info = BatchInfo(next(self._serials), self.step, False, max(size, 1))
+    def open(self, size: int | None, training: bool) -> BatchInfo:
+        """Count a batch. Its `size` is `None` if the user has excluded all that it held."""
+        counted = 0 if size is None else max(size, 1)
+        info = BatchInfo(next(self._serials), self.step, False, counted)
+        info.position = self._position_for(training)
         self.seen += info.size
         if training:
             self._start_training(info)
@@ -130,6 +146,10 @@ class BatchTracker:
             self._evaluated += 1
         info.name = f"batch {self.step}" if training else f"evaluation batch {self._evaluated}"
         return info
+
+    def _position_for(self, training: bool) -> Position | None:
+        position = self.position
+        return position if training or position is None else position._replace(is_past=False)
 
     def start_pass(self, source: Source) -> None:
         source.passes += 1
@@ -149,14 +169,16 @@ class BatchTracker:
             return source is None or bool(source.declared)
         return model_in_training or source.trained.get((False, True), False)
 
-    def load(self, size: int, source: Source, model_in_training: bool) -> BatchInfo:
+    def load(self, size: int | None, source: Source, model_in_training: bool) -> BatchInfo:
         info = self.open(size, self.expects_training(source, model_in_training))
         info.source, info.fetched_in = source, (model_in_training, torch.is_grad_enabled())
         return info
 
     def upcoming(self, training: bool) -> BatchInfo:
         """For an incident that belongs to no batch. It is not counted."""
-        return BatchInfo(-1, self.step + training, training, 0)
+        return BatchInfo(
+            -1, self.step + training, training, 0, position=self._position_for(training)
+        )
 
     def identify(self, info: BatchInfo, utterances: Sequence[Utterance]) -> tuple[Utterance, ...]:
         """Give each utterance its key, and a name by its row if it has no id."""
@@ -165,6 +187,8 @@ class BatchTracker:
         first = info.size if info.utterances else 0
         return tuple(
             each._replace(key=(serial, index))
+            if each.id and each.listed_as is None
+            else each._replace(key=(serial, index), listed_as=f"{name} row {each.row}")
             if each.id
             else each._replace(key=(serial, index), id=f"{name} row {each.row}", positional=True)
             for index, each in enumerate(utterances, first)
@@ -187,6 +211,7 @@ class BatchTracker:
             fetched_in=lost.fetched_in,
             skipped_for=lost.skipped_for if dummy else None,
             dummy=dummy,
+            position=lost.position,
         )
 
     def count_again(self, handout: Handout[BatchInfo], training: bool) -> None:
@@ -240,6 +265,7 @@ class BatchTracker:
         if not self._accumulated:
             for info in self._presumably_accumulated():
                 self.accumulated(info)
+                self.place(info)
         batches = tuple(self._accumulated)
         self._budget.note_step(sum(info.size for info in batches) if len(batches) > 1 else 0)
         self.gradients_cleared()

@@ -68,14 +68,15 @@ def test_lhotse_audio(guard, tmp_path, return_cuts):
 
 @pytest.mark.parametrize("kind", [dict, UserDict, MappingProxyType])
 @pytest.mark.parametrize("masked", [True, False])
-def test_hugging_face_is_never_trimmed(guard, kind, masked):
+def test_hugging_face_has_its_labels_trimmed_and_never_its_inputs(guard, kind, masked):
     values, labels = torch.randn(3, 50), torch.tensor([[1, 2, 3], [1, -100, -100], [2, 3, -100]])
     values[0, 5] = NAN
     mask = {"attention_mask": (torch.arange(50) < torch.tensor([[50], [30], [20]])).int()}
     batch = kind({"input_values": values, "labels": labels, **(mask if masked else {})})
     (fixed,) = guard.loader([batch])
     assert type(fixed) is kind and len(batch["labels"]) == 3
-    assert same(dict(fixed), {key: value[1:] for key, value in batch.items()})
+    rest = {key: value[1:] for key, value in batch.items()}
+    assert same(dict(fixed), {**rest, "labels": labels[1:, :2]})
 
 
 def test_left_padding_is_padding(guard):

@@ -32,7 +32,10 @@ def test_the_log_holds_back_and_the_journal_does_not(make_guard, tmp_path, caplo
 def test_close_says_how_many_were_held_back(guard, caplog):
     list(guard.loader([BAD] * 7))
     guard.close()
-    assert caplog.messages[-1] == "2 more non-finite-input incidents were held back from this log."
+    assert (
+        caplog.messages[-1]
+        == "trainguard: 2 more non-finite-input incidents were held back from this log."
+    )
 
 
 def test_an_incident_is_frozen(guard):
@@ -62,7 +65,8 @@ def test_users_text_stays_text(make_guard, tmp_path, caplog):
     name = "%s {0}\n\x1b[2J\u202eمرحبا\udc80"
     with caplog.at_level(logging.WARNING):
         list(make_guard(run_dir=tmp_path, layout=NAMED).loader([named(name)]))
-    assert caplog.messages[0].startswith(r"step 1: %s {0}\n\x1b[2J\u202eمرحبا\udc80 holds nan")
+    shown = r"trainguard: step 1: %s {0}\n\x1b[2J\u202eمرحبا\udc80 holds nan"
+    assert caplog.messages[0].startswith(shown)
     assert quarantined(tmp_path) == {name}
 
 

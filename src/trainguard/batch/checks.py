@@ -53,6 +53,8 @@ def check(
         if each.length > 0 and 0 <= each.start < width:
             sound.append(index)
     faults += _value_faults(view, rules, sound, extremes) if extremes else ()
+    for other in view.other_inputs:
+        faults += _other_faults(other, rules)
 
     findings = _findings(view, rules, faults, needs_tokens) if faults else []
     if not view.one_to_one:
@@ -85,6 +87,18 @@ def _value_faults(
         fault = rules.values(_on_host(_frames(by_row, utterances[index])))
         if fault is not None:
             yield fault._replace(at=index)
+
+
+def _other_faults(tensor: Tensor, rules: Rules) -> Iterator[Fault]:
+    # On a device this would take a second read, and the loader has seen it on the host.
+    if not tensor.is_cpu or not tensor.numel():
+        return
+    tensor = tensor.detach()
+    if not rules.in_range(float(tensor.amin()), float(tensor.amax())):
+        for row, values in enumerate(_on_host(tensor)):
+            fault = rules.values(values)
+            if fault is not None and fault.remedy == "dropped":
+                yield fault._replace(at=row)
 
 
 def frames_of(view: BatchView) -> dict[int, NDArray[Any]]:

@@ -2,38 +2,51 @@
 
 from __future__ import annotations
 
+import sys
 import traceback
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset
 
-from .. import compat, tree
+from .. import compat
 from ..incidents.findings import Utterance
 from ..incidents.text import describe_error
 from .cuts.names import (
     Provenance,
     is_cut,
+    is_cut_set,
     match_texts,
     name_of,
     name_of_track,
     trace_supervisions,
 )
-from .cuts.noise import mixers_of
+from .cuts.noise import mixers_of, noise_replaced, noise_without
+from .exclusion import Request
+from .items import contents
+from .items.contents import Item
+from .items.names import ItemNames
 from .layouts.lhotse import is_lhotse_batch
 from .layouts.rows import whole_numbers
 from .salvage import Failure, LoadError, Salvager, load_error
+
+_RETURN_CUTS = ("K2SpeechRecognitionDataset", "SpeechSynthesisDataset")
 
 
 @dataclass(frozen=True)
 class Notes:
     provenance: Provenance | None = None
-    # How many items the sampler asked for, if the batch is made of items.
-    items: int | None = None
-    # The cuts that loaded, mixed-in noise included.
+    # How many items were to be loaded, if the batch is made of items.
+    count: int | None = None
+    # How many more the sampler asked for, which the user has excluded.
+    excluded: int = 0
+    # What went into a batch that does not show its own cuts, and for each row which it may be.
+    items: tuple[Item, ...] = ()
+    by_values: Sequence[set[int]] = ()
+    # The names of all that loaded, mixed-in noise included.
     loaded: tuple[Utterance, ...] = ()
     failures: tuple[Failure, ...] = ()
     # The first error, for the modes that raise it.
@@ -56,6 +69,8 @@ class FetchOptions(NamedTuple):
     max_abs: float
     # The dataset's error will be raised again, so it must keep its own traceback.
     raises: bool
+    exclude: frozenset[str]
+    names: ItemNames
 
 
 class Fetcher(Dataset[Fetched]):
@@ -64,43 +79,79 @@ class Fetcher(Dataset[Fetched]):
     def __init__(
         self, dataset: Any, collate: Callable[[Any], Any], batched: bool, options: FetchOptions
     ) -> None:
+        """With no `dataset`, an index is a list of items that are loaded already."""
         self.dataset = dataset
         self._collate, self._batched, self._options = collate, batched, options
-        self._salvager = Salvager(names_items=dataset is not None)
-        # Many recipes carry their own copy of lhotse's class, so it is recognised by its name.
-        self._asks_for_cuts = any(
-            kind.__name__ == "K2SpeechRecognitionDataset" for kind in type(dataset).__mro__
+        self._salvager = Salvager(None if dataset is None else self._name_after_failure)
+        # Many recipes carry their own copy of lhotse's classes, so they are recognised by name.
+        self._asks_for_cuts = any(kind.__name__ in _RETURN_CUTS for kind in type(dataset).__mro__)
+
+    def __getitem__(self, request: Any) -> Fetched:
+        index, excluded = request if isinstance(request, Request) else (request, 0)
+        divisible = self._batched or is_cut_set(index) or isinstance(index, list)
+        if self._options.exclude and self.dataset is not None and not is_cut_set(index):
+            asked = list(index) if divisible else [index]
+            kept = [each for each in asked if not self._is_excluded(each)]
+            excluded = len(asked) - len(kept)
+            if excluded:
+                index, divisible = kept, True
+        if excluded and not len(index):
+            return Fetched(None, Notes(nothing_left=True, excluded=excluded))
+        with noise_replaced(
+            self._allowed_noise if self._options.exclude and is_cut_set(index) else []
+        ):
+            batch, notes = self._fetch(index, divisible)
+        return (
+            Fetched(batch, replace(notes, excluded=notes.excluded + excluded))
+            if excluded
+            else Fetched(batch, notes)
         )
 
-    def __getitem__(self, index: Any) -> Fetched:
-        divisible = self._batched or _is_cut_set(index) or isinstance(index, list)
+    def load_alone(self, index: Any) -> Any:
+        """The batch of one item or cut. It raises whatever the dataset raises."""
+        cut_set = sys.modules["lhotse"].CutSet if is_cut(index) else None
+        return self._load_items(cut_set, True, [index]).batch
+
+    def _fetch(self, index: Any, divisible: bool) -> Fetched:
+        load = partial(self._load_items, type(index) if is_cut_set(index) else None, divisible)
+        items = list(index) if divisible else [index]
         try:
             batch, notes = self._load(index)
         except Exception as error:
-            items = list(index) if divisible else [index]
             first = load_error(error, items)
             portable = compat.portable_error(error, self._options.raises)
         else:
-            count = len(index) if divisible and hasattr(index, "__len__") else None
-            return Fetched(batch, replace(notes, items=count, still_failing=self._retry(index)))
-        load = partial(self._load_items, type(index) if _is_cut_set(index) else None, divisible)
+            count = len(items) - notes.excluded if divisible else None
+            has_index = bool(items) and self.dataset is not None
+            failing = tuple(self._salvager.loaded(items[0], load)) if has_index else ()
+            return Fetched(batch, replace(notes, count=count, still_failing=failing))
         result, failures = self._salvager.salvage(items, load, first, self._mixers(index))
         batch, notes = (None, Notes(nothing_left=True)) if isinstance(result, LoadError) else result
-        count = len(items) if divisible else None
-        return Fetched(batch, replace(notes, items=count, failures=tuple(failures), error=portable))
+        count = len(items) - notes.excluded if divisible else None
+        return Fetched(batch, replace(notes, count=count, failures=tuple(failures), error=portable))
 
-    def _retry(self, index: Any) -> tuple[Failure, ...]:
-        cut = next(iter(index), None) if _is_cut_set(index) else None
-        if cut is None:
-            return ()
-        return tuple(self._salvager.loaded(cut, partial(self._load_items, type(index), True)))
+    def _is_excluded(self, index: Any) -> bool:
+        names, exclude = self._options.names, self._options.exclude
+        return names.by_index(index).id in exclude or names.before_loading(index).id in exclude
+
+    def _name_after_failure(self, index: Any) -> Utterance:
+        """An item that failed only in the collate function can still show its own id."""
+        names = self._options.names
+        with suppress(Exception):
+            if self._batched:
+                return names.after_loading([index], self._items_at([index]))[0]
+        return names.before_loading(index)
 
     def _mixers(self, index: Any) -> list[Any]:
-        return self._all_mixers if _is_cut_set(index) else []
+        return self._all_mixers if is_cut_set(index) else []
 
     @cached_property
     def _all_mixers(self) -> list[Any]:
         return mixers_of(self.dataset)
+
+    @cached_property
+    def _allowed_noise(self) -> list[tuple[Any, Any]]:
+        return noise_without(self._all_mixers, self._options.exclude)
 
     def _load_items(self, cut_set: Any, divisible: bool, items: Sequence[Any]) -> Fetched:
         if cut_set is not None:
@@ -108,18 +159,52 @@ class Fetcher(Dataset[Fetched]):
         return self._load(list(items) if divisible else items[0])
 
     def _load(self, index: Any) -> Fetched:
-        dataset = self.dataset
-        if _is_cut_set(index) and not self._batched:
+        if self.dataset is None:
+            return self._collate_items([None] * len(index), index)
+        if self._batched:
+            return self._collate_items(list(index), self._items_at(index))
+        if is_cut_set(index):
             return self._load_cuts(index)
-        if dataset is None:
-            items = index
-        elif not self._batched:
-            items = dataset[index]
-        elif getattr(dataset, "__getitems__", None):
-            items = dataset.__getitems__(index)
+        names, is_list = self._options.names, isinstance(index, list)
+        items = tuple(Item(each, names.before_loading(each)) for each in index) if is_list else ()
+        loaded = tuple(each.name for each in items) if is_list else (names.before_loading(index),)
+        return Fetched(self._collate(self.dataset[index]), Notes(items=items, loaded=loaded))
+
+    def _items_at(self, indexes: Any) -> Any:
+        if getattr(self.dataset, "__getitems__", None):
+            return self.dataset.__getitems__(indexes)
+        return [self.dataset[each] for each in indexes]
+
+    def _collate_items(self, indexes: list[Any], loaded: Any) -> Fetched:
+        # `__getitems__` may return the whole batch in any form.
+        if not isinstance(loaded, list) or len(loaded) != len(indexes):
+            return Fetched(self._collate(loaded), Notes())
+        names, exclude = self._options.names, self._options.exclude
+        try:
+            named = zip(indexes, names.after_loading(indexes, loaded), loaded)
+            kept = [each for each in named if each[1].id not in exclude]
+            # The collate function may take the items apart, so they are looked at before it.
+            described = [contents.of_item(*each) for each in kept]
+        except Exception as error:
+            return Fetched(self._collate(loaded), Notes(trouble=describe_error(error)))
+        notes = Notes(excluded=len(loaded) - len(kept))
+        if notes.excluded and not kept:
+            return Fetched(None, replace(notes, nothing_left=True))
+        batch = self._collate([item for _, _, item in kept])
+        items, arrays = [item for item, _ in described], [array for _, array in described]
+        if self.dataset is None:
+            if any(item.name.listed_as for item in items):
+                return Fetched(batch, notes)
+            known: Iterable[Utterance] = ()
         else:
-            items = [dataset[each] for each in index]
-        return Fetched(self._collate(items), Notes())
+            known = (*(item.name for item in items), *(names.by_index(i.index) for i in items))
+        try:
+            by_values = contents.rows_by_values(items, arrays, batch)
+        except Exception as error:
+            return Fetched(batch, replace(notes, trouble=describe_error(error)))
+        return Fetched(
+            batch, replace(notes, items=tuple(items), by_values=by_values, loaded=tuple(known))
+        )
 
     def _load_cuts(self, sampled: Any) -> Fetched:
         batch, cuts = self._with_cuts(sampled)
@@ -134,7 +219,7 @@ class Fetcher(Dataset[Fetched]):
         dataset = self.dataset
         if not self._asks_for_cuts or getattr(dataset, "return_cuts", None) is not False:
             batch = dataset[sampled]
-            return batch, _supervisions(batch).get("cut")
+            return batch, _holder_of_cuts(batch).get("cut", _holder_of_cuts(batch).get("cuts"))
         try:
             dataset.return_cuts = True
             batch = dataset[sampled]
@@ -143,7 +228,7 @@ class Fetcher(Dataset[Fetched]):
             if not _is_raised_after_lhotse(error):
                 raise
         else:
-            return batch, _supervisions(batch).pop("cut", None)
+            return batch, _holder_of_cuts(batch).pop("cut", None)
         finally:
             dataset.return_cuts = False
         batch = dataset[sampled]
@@ -152,7 +237,14 @@ class Fetcher(Dataset[Fetched]):
 
     def _describe(self, batch: Any, cuts: Any, sampled: Any) -> Notes:
         if not is_lhotse_batch(batch):
-            return Notes(loaded=tuple(map(name_of, sampled)))
+            loaded = tuple(map(name_of, sampled))
+            own = list(cuts) if is_cut_set(cuts) or isinstance(cuts, (list, tuple)) else []
+            if own and all(map(is_cut, own)):
+                names = trace_supervisions(own, range(len(own)), sampled).names
+                items = tuple(contents.of_cut(c)._replace(name=n) for c, n in zip(own, names))
+                by_values = [{row} for row in range(len(own))]
+                return Notes(Provenance(names), items=items, by_values=by_values, loaded=loaded)
+            return Notes(items=tuple(map(contents.of_cut, sampled)), loaded=loaded)
         texts = batch["supervisions"]["text"]
         rows = whole_numbers(batch["supervisions"].get("sequence_idx"))
         if rows and isinstance(cuts, (list, tuple)) and all(map(is_cut, cuts)):
@@ -168,109 +260,11 @@ class Fetcher(Dataset[Fetched]):
         return Notes(provenance, loaded=(*speech, *noise))
 
 
-class SampledStream(IterableDataset[Fetched]):
-    """Stands in for lhotse's `IterableDatasetWrapper`, whose own state still advances."""
-
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], options: FetchOptions) -> None:
-        self.dataset = dataset
-        self._collate, self._options = collate, options
-
-    def __iter__(self) -> Iterator[Fetched]:
-        return self._fetch(iter(self.dataset))
-
-    def _fetch(self, batches: Iterator[Any]) -> Iterator[Fetched]:
-        wrapper = self.dataset
-        inner = wrapper.dataset
-        fetcher = Fetcher(inner, self._collate, False, self._options)
-        while True:
-            wrapper.dataset = fetcher
-            try:
-                fetched = next(batches, None)
-            finally:
-                wrapper.dataset = inner
-            if fetched is None:
-                return
-            yield fetched
-
-
-class Requests:
-    """Stands in for a sampler, and remembers what it has asked for that has not come back."""
-
-    def __init__(self) -> None:
-        self.sampler: Any = ()
-        self._open: deque[Any] = deque()
-
-    def __iter__(self) -> Iterator[Any]:
-        self._open.clear()
-        return map(self._note, self.sampler)
-
-    def __len__(self) -> int:
-        return len(self.sampler)
-
-    def note_answer(self) -> None:
-        if self._open:
-            self._open.popleft()
-
-    def awaited(self) -> list[str]:
-        """The items of the batch that is next. Another thread may call this."""
-        index = next(iter(self._open.copy()), ())
-        items = index if _is_cut_set(index) or isinstance(index, (list, tuple)) else [index]
-        return [name_of(each).id if is_cut(each) else f"item {each!s:.200}" for each in items]
-
-    def _note(self, index: Any) -> Any:
-        self._open.append(index)
-        return index
-
-
-class WorkerInit:
-    """Shows a worker the user's own dataset in `get_worker_info()`."""
-
-    def __init__(self, users: Callable[[int], None] | None) -> None:
-        self._users = users
-
-    def __call__(self, worker: int) -> None:
-        compat.unwrap_worker_dataset()
-        if self._users is not None:
-            self._users(worker)
-
-
-def with_fetcher(loader: Any, previous: Any, options: FetchOptions, requests: Requests) -> Any:
-    """A copy of the loader whose workers survive a broken item, where that can be had."""
-    if not compat.is_plain_loader(loader):
-        return loader
-    dataset, collate = loader.dataset, loader.collate_fn
-    batched = loader.batch_sampler is not None
-    wrapped = {"collate_fn": _unchanged, "worker_init_fn": WorkerInit(loader.worker_init_fn)}
-    if not isinstance(dataset, IterableDataset):
-        requests.sampler = loader.batch_sampler if batched else loader.sampler
-        return compat.altered_loader(
-            loader,
-            previous,
-            dataset=Fetcher(dataset, collate, batched, options),
-            sampler=requests,
-            batch_sampler=None,
-            **wrapped,
-        )
-    if batched:
-        fetcher = Fetcher(None, collate, batched, options)
-        return compat.altered_loader(loader, previous, collate_fn=fetcher.__getitem__)
-    if tree.is_lhotse(dataset) and type(dataset).__name__ == "IterableDatasetWrapper":
-        stream = SampledStream(dataset, collate, options)
-        return compat.altered_loader(loader, previous, dataset=stream, **wrapped)
-    return loader
-
-
-def _unchanged(fetched: Fetched) -> Fetched:
-    return fetched
-
-
-def _is_cut_set(index: Any) -> bool:
-    return tree.is_lhotse(index) and hasattr(index, "from_cuts")
-
-
-def _supervisions(batch: Any) -> dict[str, Any]:
-    supervisions = batch.get("supervisions") if isinstance(batch, dict) else None
-    return supervisions if isinstance(supervisions, dict) else {}
+def _holder_of_cuts(batch: Any) -> dict[str, Any]:
+    if not isinstance(batch, dict):
+        return {}
+    supervisions = batch.get("supervisions")
+    return supervisions if isinstance(supervisions, dict) and "cut" in supervisions else batch
 
 
 def _is_raised_after_lhotse(error: Exception) -> bool:

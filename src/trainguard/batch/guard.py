@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .. import tree
+from .. import compat, tree
 from ..incidents.dumps import Dump
-from ..incidents.findings import Finding, Utterance, sentence_for
+from ..incidents.findings import Finding, Utterance, ids_of, sentence_for
 from ..incidents.record import UsageError
 from ..incidents.reporter import Reporter
+from ..incidents.text import some
 from ..policy import as_logged, as_skipped
 from ..randomness import RandomState
 from ..tracker import BatchInfo
@@ -26,7 +27,7 @@ from .view import BatchView
 
 # It stands for a batch of which nothing is left, since `None` could be a user's batch.
 NOTHING: Any = object()
-FILLED = "A copy of a good row takes the place of each, so that all ranks keep their shapes."
+FILLED = "A copy of a good row takes the place of each, so that the shapes stay."
 
 
 class Checked(NamedTuple):
@@ -46,12 +47,15 @@ class Options(NamedTuple):
     gathers: bool = False
     # A sentence on what runs in place of a skipped batch.
     replacement: str = ""
+    # For a batch in an unknown layout: finds the utterances that hold NaN when loaded alone.
+    with_nan: Callable[[], Sequence[Utterance]] = tuple
 
 
 class BatchGuard:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter, self._policy = reporter, reporter.policy
         self._loss_needs_tokens = False
+        self._keeps_evaluation_rows = False
         self._told_of_spans = False
         # Each gets every batch of a known layout, with its highest value if all are in range.
         self.listeners: list[Callable[[BatchView, BatchInfo, float | None], list[Finding]]] = []
@@ -59,6 +63,14 @@ class BatchGuard:
     def require_tokens(self) -> None:
         """A loss is in use that rejects a batch with no token at all."""
         self._loss_needs_tokens = True
+
+    def keep_evaluation_rows(self) -> None:
+        """For a trainer that pairs each row's result with an item of its dataset."""
+        self._keeps_evaluation_rows = True
+
+    def gathers(self, training: bool) -> bool:
+        """Whether a batch must keep its number of rows, as in evaluation on many ranks."""
+        return not training and (self._keeps_evaluation_rows or compat.world_size() > 1)
 
     def read(
         self, batch: Any, expected: ExpectedShape, provenance: Provenance | None = None
@@ -97,7 +109,10 @@ class BatchGuard:
         checked = Checked(batch, view.utterances if view else ())
         findings: list[Finding] = []
         with self._reporter.log.survives("check a batch"):
-            findings_so_far = self._find(batch, view, info, expected)
+            if view is None:
+                findings_so_far = self._find_without_layout(batch, info, options)
+            else:
+                findings_so_far = self._find(batch, view, info, expected)
             if findings_so_far:
                 decided = self._decide(findings_so_far, info, options)
                 checked, findings = self._apply(checked, view, decided, expected, options)
@@ -113,18 +128,21 @@ class BatchGuard:
         names = (view.utterances[index] for index in plan.keep)
         return Checked(repaired, tuple(map(Utterance.named_as, after.utterances, names)))
 
+    def _find_without_layout(self, batch: Any, info: BatchInfo, options: Options) -> list[Finding]:
+        self._reporter.log.once(
+            "layout",
+            f"trainguard does not know the layout of this {type(batch).__name__} batch, and "
+            "checks it only for NaN. Describe it with Guard(layout=trainguard.Layout(...)).",
+        )
+        if not has_nan(tree.tensors(batch)):
+            return []
+        named = tuple(options.with_nan())
+        found = f"{info.name} holds NaN{f', from {some(ids_of(named))}' if named else ''}."
+        return [Finding("non-finite-input", found, "skipped", named=named, culprits=named)]
+
     def _find(
-        self, batch: Any, view: BatchView | None, info: BatchInfo, expected: ExpectedShape
+        self, batch: Any, view: BatchView, info: BatchInfo, expected: ExpectedShape
     ) -> list[Finding]:
-        if view is None:
-            self._reporter.log.once(
-                "layout",
-                f"trainguard does not know the layout of this {type(batch).__name__} batch, and "
-                "checks it only for NaN. Describe it with Guard(layout=trainguard.Layout(...)).",
-            )
-            if not has_nan(tree.tensors(batch)):
-                return []
-            return [Finding("non-finite-input", f"{info.name} holds NaN.", "skipped")]
         bad_shape = expected.check(view)
         if bad_shape is not None:
             return [bad_shape]

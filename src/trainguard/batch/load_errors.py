@@ -18,7 +18,7 @@ from .cuts.names import earlier_ids
 from .fetch import Notes
 from .salvage import Failure
 
-_OUTAGE = "No other cut loads either, so check the storage and the dataset's code."
+_OUTAGE = "Nothing else loads either, so check the storage and the dataset's code."
 
 
 class LoadErrors:
@@ -70,7 +70,7 @@ class LoadErrors:
     def _clear_loaded(self, notes: Notes, info: BatchInfo) -> None:
         loaded: set[str] = set()
         with self._reporter.log.survives("look a cut up in its manifest"):
-            for each in map(info.source.in_manifest, notes.loaded) if info.source else ():
+            for each in info.source.look_up(notes.loaded) if info.source else ():
                 loaded.update((each.id, *each.aliases))
         names = self._failing & loaded
         if names:
@@ -104,7 +104,7 @@ def _finding(failures: Sequence[Failure], remedy: Action) -> Finding:
             "logged": "Let the error through.",
         },
         fix=_OUTAGE if outage else None,
-        named=tuple(name for name, proven in named if proven or name.positional),
+        named=tuple(name for name, proven in named if proven or name.positional or name.listed_as),
         culprits=tuple(name for name, proven in named if proven),
         lost=sum(failure.lost for failure in failures),
         details={"candidates": [name.id for name, proven in named if not proven]} if outage else {},

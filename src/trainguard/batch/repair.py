@@ -86,7 +86,7 @@ def rebuild(batch: Any, view: BatchView, plan: Plan, expected: ExpectedShape) ->
     ):
         if path is not None and value is not None:
             result = tree.with_value(result, path, _like(tree.get(batch, path), value))
-    return result
+    return view.after_repair(result, batch) if view.after_repair else result
 
 
 def _may_trim(batch: Any, view: BatchView, expected: ExpectedShape) -> bool:

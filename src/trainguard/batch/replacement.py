@@ -87,18 +87,26 @@ class BatchQueue:
         expected: ExpectedShape,
         last_good: LastGoodBatch,
         keeps_count: bool,
+        excludes: bool,
     ) -> None:
         self._reporter, self._batches, self._expected = reporter, batches, expected
-        self._last_good, self._keeps_count = last_good, keeps_count
+        self._last_good, self._keeps_count, self._excludes = last_good, keeps_count, excludes
         self.ready: deque[Loaded] = deque()
         # The lost batches that wait for a good one to take their place.
         self._owed: list[Loaded] = []
         self._good_rows: int | None = None
 
+    @property
+    def waiting(self) -> int:
+        return len(self._owed)
+
     def options(self, training: bool) -> Options:
+        gathers = self._batches.gathers(training)
         if compat.world_size() > 1:
             replacement = "A good batch is repeated in its place, so that no rank waits."
-            return Options(gathers=not training, replacement=replacement)
+            return Options(gathers=gathers, replacement=replacement)
+        if gathers:
+            return Options(gathers=True, replacement="A good batch is repeated in its place.")
         if training and self._keeps_count:
             return Options(replacement="A good batch takes its turn, and trains nothing.")
         return Options()
@@ -106,8 +114,8 @@ class BatchQueue:
     def add(self, loaded: Loaded) -> None:
         lost, policy = loaded.checked.batch is NOTHING, self._reporter.policy
         options = self.options(loaded.info.training)
-        if options.replacement and policy.repairs:
-            dummy = compat.world_size() == 1
+        if options.replacement and (policy.repairs or self._excludes):
+            dummy = compat.world_size() == 1 and loaded.info.training
             if lost:
                 self._owed.append(loaded)
             else:
@@ -119,7 +127,10 @@ class BatchQueue:
                 owed, checked = self._owed.pop(0), self._last_good.take()
                 if options.gathers:
                     checked = self.with_rows(checked, self._good_rows, owed.rows)
-                self.ready.append(Loaded(self._reporter.tracker.replace(owed.info, dummy), checked))
+                # An excluded batch has size zero, and what takes its turn must not train twice.
+                is_dummy = dummy or (owed.info.training and not owed.info.size)
+                info = self._reporter.tracker.replace(owed.info, is_dummy)
+                self.ready.append(Loaded(info, checked))
             if options.gathers and len(self._owed) > policy.limits.max_lost_batches:
                 self.give_up_waiting()
         if not lost:

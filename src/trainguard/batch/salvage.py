@@ -46,8 +46,9 @@ def load_error(error: Exception, items: Sequence[Any]) -> LoadError:
 class Salvager:
     """There is one for each worker. `load` takes a list of items, and gives their batch."""
 
-    def __init__(self, names_items: bool) -> None:
-        self._names_items = names_items
+    def __init__(self, name_item: Callable[[Any], Utterance] | None) -> None:
+        """The items of an iterable dataset have no index, and so no `name_item`."""
+        self._name_item = name_item
         # A way to load one cut that has loaded before, to tell a broken file from an outage.
         self._load_known_good: Callable[[], object] | None = None
         # The cuts that failed while nothing else loaded, each with a way to load it.
@@ -111,7 +112,7 @@ class Salvager:
         proven = not isinstance(result, LoadError) or not errors or self._storage_works()
         alone = [self._failure(items[pick], e, "failed to load") for pick, e in errors.items()]
         if not proven:
-            self._unproven.extend((items[pick], load) for pick in errors if is_cut(items[pick]))
+            self._unproven.extend((items[pick], load) for pick in errors if self._name_item)
             alone = [each._replace(proven=each.code != "load-error") for each in alone]
         return [items[pick] for pick in good], result, alone + failures
 
@@ -121,8 +122,10 @@ class Salvager:
 
     def _failure(self, item: Any, error: LoadError, how: str) -> Failure:
         if not is_cut(item):
-            name = f"item {item!s:.200}" if self._names_items else "an item"
-            return Failure(Utterance(name, positional=True), f"{name} {how}: {error.text}")
+            name = (
+                self._name_item(item) if self._name_item else Utterance("an item", positional=True)
+            )
+            return Failure(name, f"{name.id} {how}: {error.text}")
         speech = name_of(item)
         if error.noise is not None:
             noise = _noise_failure(error)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -82,6 +82,10 @@ class BatchView:
     # It may as well be a valid batch of another layout, unless earlier batches say otherwise.
     ambiguous: bool = False
     summary: InputSummary | None = None
+    # Further floats with one row for each row of the inputs, such as the audio beside features.
+    other_inputs: tuple[Tensor, ...] = ()
+    # It gets a rebuilt batch and the original, and mends what only the layout knows of.
+    after_repair: Callable[[Any, Any], Any] | None = None
 
     @property
     def width(self) -> int:

@@ -19,6 +19,7 @@ from typing import IO, Any
 
 from .findings import Finding, Utterance
 from .journal import require_version
+from .position import Place, Position
 from .text import some
 
 VERSION = 1
@@ -46,17 +47,18 @@ class FlightRecord:
         _open[path.name] = _traceback_path(path).open("w")
         faulthandler.enable(_open[path.name])
 
-    def write(self, step: int, ids: Sequence[str]) -> None:
+    def write(self, place: Place, ids: Sequence[str]) -> None:
         memory = [self._first_memory, _resident_bytes()]
-        entry = {"version": VERSION, "rank": self._rank, "step": step, "ids": ids, "memory": memory}
+        entry = {"version": VERSION, "rank": self._rank, "step": place.step, "ids": ids}
+        entry.update(memory=memory, position=place.position)
         # One write that covers the old text. The page cache outlives the process, so no fsync.
         content = json.dumps(entry).encode().ljust(self._size)
         self._size = len(content)
         os.pwrite(self._descriptor, content, 0)
 
 
-def claim_crashes(run_dir: Path, rank: int, ranks: int) -> Iterator[tuple[Finding, int, int]]:
-    """A finding, step and rank for each dead process that this rank answers for."""
+def claim_crashes(run_dir: Path, rank: int, ranks: int) -> Iterator[tuple[Finding, Place, int]]:
+    """A finding, place and rank for each dead process that this rank answers for."""
     for path in sorted(run_dir.glob("inflight-rank*.json")):
         owner = path.name.split("-")[1].removeprefix("rank")
         if path.name in _open or not owner.isdecimal():
@@ -75,7 +77,7 @@ def claim_crashes(run_dir: Path, rank: int, ranks: int) -> Iterator[tuple[Findin
             continue
         yield (
             _finding(entry["ids"], entry.get("memory", [0, 0]), _traceback_path(path)),
-            entry["step"],
+            Place(entry["step"], Position(*entry["position"]) if entry.get("position") else None),
             int(owner),
         )
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from .codes import CODES
+from .position import Place
 from .record import Incident
 from .text import printable, some
 
@@ -49,10 +50,20 @@ class Utterance(NamedTuple):
     positional: bool = False
     # If not, `id` only describes a row for a message, and is never given as an id.
     proven: bool = True
+    # Set if `id` is an index into a dataset. It is what `Incident.ids` shows in its place.
+    listed_as: str | None = None
+    # Set if it is one of several items of a dataset, which only loading them again tells apart.
+    among: Any = None
 
     def named_as(self, other: Utterance) -> Utterance:
         """This span and transcript, with everything that tells which utterance `other` is."""
         return Utterance._make((other.id, *self[1:6], *other[6:]))
+
+
+def item_named(index: object, suffix: str = "") -> Utterance:
+    """`suffix` says of which dataset, if that is not the first one that trains."""
+    plain = f"item {index!s:.200}"
+    return Utterance(plain + suffix, listed_as=plain)
 
 
 class Fault(NamedTuple):
@@ -153,8 +164,10 @@ def sentence_for(finding: Finding) -> str:
 
 
 def to_incident(
-    finding: Finding, where: str, step: int = 0, rank: int = 0, **more: Any
+    finding: Finding, where: str | Place, step: int = 0, rank: int = 0, **more: Any
 ) -> Incident:
+    if isinstance(where, Place) and where.position is not None:
+        more["position"] = where.position.numbers()
     fix = CODES[finding.code].fix if finding.fix is None else finding.fix
     details = {**finding.details, **more, "fix": fix}
     if finding.rows:
@@ -167,5 +180,8 @@ def to_incident(
         details["recordings"] = recordings
     parts = f"{where}:", finding.found, sentence_for(finding), fix, f"[{finding.code}]"
     message = printable(" ".join(filter(None, parts)))
-    ids = ids_of(finding.named)
+    items = ids_of(each for each in finding.named if each.listed_as)
+    if items:
+        details["items"] = list(items)
+    ids = tuple(dict.fromkeys(each.listed_as or each.id for each in finding.named if each.proven))
     return Incident(finding.code, finding.action, ids, step, rank, finding.module, message, details)

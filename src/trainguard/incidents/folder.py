@@ -12,6 +12,7 @@ from .crash import FlightRecord, claim_crashes
 from .dumps import Dump, DumpFolder
 from .findings import Finding, Utterance, ids_of
 from .log import Log
+from .position import Place
 from .record import Incident
 
 
@@ -23,9 +24,9 @@ class RunFolder:
         self._load_errors = journal.Follower(path, "load-error")
         self._flight: FlightRecord | None = None
         self._flight_tried = False
-        self._in_flight: tuple[int, Sequence[Utterance]] | None = None
+        self._in_flight: tuple[Place, Sequence[Utterance]] | None = None
 
-    def crashes(self, ranks: int) -> list[tuple[Finding, int, int]]:
+    def crashes(self, ranks: int) -> list[tuple[Finding, Place, int]]:
         found = []
         with self._log.survives("look for earlier crashes"):
             for crash in claim_crashes(self._path, self._rank, ranks):
@@ -38,16 +39,16 @@ class RunFolder:
             return list(self._load_errors.read_new())
         return []
 
-    def note_in_flight(self, step: int, utterances: Sequence[Utterance]) -> None:
-        if (step, utterances) == self._in_flight:
+    def note_in_flight(self, place: Place, utterances: Sequence[Utterance]) -> None:
+        if (place, utterances) == self._in_flight:
             return
-        self._in_flight = step, utterances
+        self._in_flight = place, utterances
         with self._log.survives(f"keep a crash record in {self._path}"):
             if not self._flight_tried:
                 self._flight_tried = True
                 self._flight = FlightRecord(self._path, self._rank)
             if self._flight is not None:
-                self._flight.write(step, ids_of(utterances))
+                self._flight.write(place, ids_of(utterances))
 
     def append(self, incident: Incident) -> None:
         with self._log.survives(f"write the journal in {self._path}"):

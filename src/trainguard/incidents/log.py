@@ -3,15 +3,30 @@
 from __future__ import annotations
 
 import logging
+import sys
 import time
 from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
 
 from ..failures import is_device_error
 from ..settings import Limits
 from .record import Incident
 from .text import describe_error, printable
 
-logger = logging.getLogger("trainguard")
+_NAME = "trainguard"
+logger = logging.getLogger(_NAME)
+
+
+def _write(level: int, text: str) -> None:
+    with _progress_bars_cleared():
+        logger.log(level, "%s", text)
+
+
+def _progress_bars_cleared() -> AbstractContextManager[object]:
+    """tqdm takes its bars off the terminal, and draws them again below the new line."""
+    bars = getattr(sys.modules.get("tqdm"), "tqdm", None)
+    # Without its lock, a log line cannot wait for a thread or a worker that hangs while drawing.
+    return nullcontext() if bars is None else bars.external_write_mode(sys.stderr, nolock=True)
 
 
 class Log:
@@ -32,23 +47,35 @@ class Log:
         self._shown[code] += 1
         self._last[code] = now
         held = self._held.pop(code, 0)
-        logger.log(
-            logging.ERROR if raised else logging.WARNING,
-            "%s%s%s",
-            f"rank {incident.rank}, " if incident.rank else "",
-            incident.message,
-            f" ({held} more held back)" if held else "",
+        rank = f"rank {incident.rank}, " if incident.rank else ""
+        more = f" ({held} more held back)" if held else ""
+        _write(
+            logging.ERROR if raised else logging.WARNING, f"{_NAME}: {rank}{incident.message}{more}"
         )
+
+    def tell(self, text: str, rank: int) -> None:
+        """For what is no warning, and must be seen even where logging was never set up."""
+        head = f"{_NAME}, rank {rank}:" if rank else f"{_NAME}:"
+        text = f"{head}\n{text}" if "\n" in text else f"{head} {text}"
+        if logger.isEnabledFor(logging.INFO) and logger.hasHandlers():
+            _write(logging.INFO, text)
+        else:
+            with _progress_bars_cleared():
+                print(text, file=sys.stderr, flush=True)
 
     def flush(self) -> None:
         for code, held in self._held.items():
-            logger.warning("%d more %s incidents were held back from this log.", held, code)
+            _write(
+                logging.WARNING,
+                f"{_NAME}: {held} more {code} incidents were held back from this log.",
+            )
         self._held.clear()
 
     def once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
-            logger.warning("%s", printable(message))
+            named = message if message.startswith(_NAME) else f"{_NAME}: {message}"
+            _write(logging.WARNING, printable(named))
 
     def note_device_failure(self) -> None:
         """It has been reported, and from now on it only costs whatever else needs the device."""

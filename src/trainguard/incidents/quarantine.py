@@ -12,14 +12,18 @@ from .log import logger
 from .record import Incident
 
 
-def quarantined(run_dir: str | os.PathLike[str]) -> set[str]:
+def quarantined(run_dir: str | os.PathLike[str], *, missing_ok: bool = False) -> set[str]:
     """The ids whose own data was at fault, on any rank, as they stand in the manifest.
 
-    Use it as `cuts.filter(lambda cut: cut.id not in bad)`. Bystanders in a skipped batch are not
-    among them, nor is what the guard only logs, such as silence, nor a cut that loaded later.
+    Pass it to `guard.loader` as `exclude`. Bystanders in a skipped batch are not among them, nor
+    is what the guard only logs, such as silence, nor a cut that loaded later. With `missing_ok`, a
+    folder that does not exist yet gives an empty set.
     """
+    path = Path(run_dir).expanduser()
+    if missing_ok and not path.exists():
+        return set()
     warn = partial(logger.warning, "%s")
-    return Quarantine(journal.read_with_times(Path(run_dir).expanduser(), warn)).ids()
+    return Quarantine(journal.read_with_times(path, warn)).ids()
 
 
 class Quarantine:

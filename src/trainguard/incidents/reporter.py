@@ -18,8 +18,10 @@ from .findings import Finding, Utterance, to_incident
 from .folder import RunFolder
 from .journal import require_version
 from .log import Log
+from .position import Place
 from .record import GuardError, Incident, UsageError
 from .summary import Summary
+from .text import some
 
 STATE_VERSION = 1
 # It makes the dump of one of the batches that a report is about.
@@ -52,9 +54,9 @@ class Reporter:
         if self._folder is None or self._folder.place != (path, self._rank, os.getpid()):
             self.close_folder()
             self._folder = RunFolder(path, self._rank, self.log)
-            for finding, step, rank in self._folder.crashes(compat.world_size()):
+            for finding, place, rank in self._folder.crashes(compat.world_size()):
                 if not self.policy.ignores(finding.code):
-                    self._publish(to_incident(finding, f"step {step}", step, rank))
+                    self._publish(to_incident(finding, place, place.step, rank))
         return self._folder
 
     def close_folder(self) -> None:
@@ -81,12 +83,14 @@ class Reporter:
     def advise(self, finding: Finding, step: int) -> None:
         """For a monitor, on any thread. It is only ever logged, and belongs to no batch."""
         if not self.policy.ignores(finding.code):
-            self._publish(to_incident(finding, f"step {step}", step, self._rank))
+            position = self.tracker.position
+            place = Place(step, position and position._replace(is_past=False))
+            self._publish(to_incident(finding, place, step, self._rank))
 
-    def note_in_flight(self, step: int, utterances: Sequence[Utterance]) -> None:
+    def note_in_flight(self, info: BatchInfo, utterances: Sequence[Utterance]) -> None:
         folder = self.folder()
         if folder is not None:
-            folder.note_in_flight(step, utterances)
+            folder.note_in_flight(info.where, utterances)
 
     def report(
         self, batches: Sequence[BatchInfo], findings: Sequence[Finding], dump: Dumper | None = None
@@ -141,9 +145,9 @@ class Reporter:
         self, finding: Finding, info: BatchInfo, batches: Sequence[BatchInfo]
     ) -> Incident:
         lost = self.tracker.charge(finding, info, batches)
-        if info.source is not None and any(each.traces for each in finding.culprits):
-            with self.log.survives("look a cut up in its manifest"):
-                finding = _with_manifest_ids(finding, info.source.in_manifest)
+        if info.source is not None:
+            with self.log.survives("look an utterance up in its manifest or dataset"):
+                finding = _with_own_names(finding, info.source.look_up)
         return to_incident(finding, info.where, info.step, self._rank, lost=lost)
 
     def _publish(self, incident: Incident) -> None:
@@ -184,7 +188,20 @@ def _owner(finding: Finding, batches: Sequence[BatchInfo]) -> BatchInfo:
     return next((info for info in batches if info.serial in serials), batches[-1])
 
 
-def _with_manifest_ids(finding: Finding, look_up: Callable[[Utterance], Utterance]) -> Finding:
-    found = {each.id: look_up(each) for each in finding.culprits}
-    named = tuple(found.get(each.id, each) for each in finding.named)
-    return replace(finding, named=named, culprits=tuple(found.values()))
+def _with_own_names(
+    finding: Finding, look_up: Callable[[Sequence[Utterance]], list[Utterance]]
+) -> Finding:
+    """Looking up is slow, so it is not done for bystanders, nor for what is only advice."""
+    acted_on = finding.named if finding.rows and finding.action != "logged" else ()
+    wanted = [each for each in finding.culprits if each.traces or each.among]
+    wanted = list({each.id: each for each in (*(u for u in acted_on if u.among), *wanted)}.values())
+    if not wanted:
+        return finding
+    found = dict(zip((each.id for each in wanted), look_up(wanted)))
+    told = [f"{u.id} is {found[u.id].id}" for u in wanted if u.among and found[u.id].id != u.id]
+    return replace(
+        finding,
+        found=f"{finding.found} In the dataset, {some(told)}." if told else finding.found,
+        named=tuple(found.get(each.id, each) for each in finding.named),
+        culprits=tuple(found.get(each.id, each) for each in finding.culprits),
+    )

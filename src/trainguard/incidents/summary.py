@@ -15,6 +15,18 @@ class Summary:
     lost: int
     counts: Mapping[str, Mapping[str, int]]
 
+    def metrics(self) -> dict[str, float]:
+        incidents = {code: sum(actions.values()) for code, actions in sorted(self.counts.items())}
+        numbers = {
+            "steps": self.steps,
+            "seen": self.seen,
+            "lost": self.lost,
+            "lost_share": self.lost / max(self.seen, 1),
+            "incidents": sum(incidents.values()),
+            **{f"incidents/{code}": number for code, number in incidents.items()},
+        }
+        return {f"trainguard/{name}": float(number) for name, number in numbers.items()}
+
     def __str__(self) -> str:
         totals = f"{self.steps} steps, {self.seen} utterances seen, {self.lost} lost"
         if not self.counts:

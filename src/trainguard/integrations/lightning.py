@@ -7,8 +7,8 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from ..batch.loader import GuardedLoader, keep_count
-from ..guard import Guard
+from ..batch.feed import LoaderOptions
+from ..guard import Guard, Internals
 from . import guard_from
 
 _PATCHED = ("training_step", "validation_step", "process_dataloader")
@@ -32,13 +32,10 @@ class GuardCallback(Callback):
         process = strategy.process_dataloader
 
         def process_dataloader(loader: object) -> object:
-            loader = process(loader)
-            if not isinstance(loader, GuardedLoader):
-                loader = self.guard.loader(
-                    loader, training=not (trainer.evaluating or trainer.sanity_checking)
-                )
+            training = not (trainer.evaluating or trainer.sanity_checking)
             # Lightning validates after batch `len(loader)`, and would never get there.
-            return keep_count(loader)
+            options = LoaderOptions(training, keeps_count=True)
+            return Internals(self.guard).loader(process(loader), options)
 
         vars(strategy).update(
             process_dataloader=process_dataloader,

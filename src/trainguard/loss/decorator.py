@@ -137,7 +137,7 @@ class _GuardedLoss:
         guard.queue.deliver(in_loop=True)
         inputs = self._inputs.prepare(Arguments(args, kwargs))
         batches = inputs.batches
-        reporter.note_in_flight(batches[-1].info.step, certain_utterances(batches))
+        reporter.note_in_flight(batches[-1].info, certain_utterances(batches))
         self._models.before_loss()
         context = CallContext(
             reporter,

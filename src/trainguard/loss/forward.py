@@ -44,7 +44,8 @@ class ForwardPasses:
             batches = [each.batch for each in found]
             for batch in batches:
                 self._tracker.computed(batch, id(self._finder), None)
-                self._reporter.note_in_flight(batch.info.step, certain_utterances(batches))
+                self._tracker.place(batch.info)
+                self._reporter.note_in_flight(batch.info, certain_utterances(batches))
         if torch.is_grad_enabled():
             before = self._models.statistics.before_forward()
             self._running[id(model)] = MicroBatch(batches, next_order(), before)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import compat, tree
+from .. import tree
 from ..batch.expected import ExpectedShape
 from ..batch.guard import NOTHING, Options
 from ..incidents.record import UsageError
@@ -80,6 +80,7 @@ class CallInputs:
         given, batches, lost = arguments, [], []
         for each in found:
             batch = each.batch
+            self._tracker.place(batch.info)
             if each.unchecked and batch.path is not None:
                 arguments, batch, is_lost = self._check(arguments, each, found, located, training)
                 lost += [batch] * is_lost
@@ -131,7 +132,7 @@ class CallInputs:
             for place, tensor in located
             if not any(place[: len(own)] == own for own in (path, *separate))
         )
-        options = Options(training, not paired, gathers=not training and compat.world_size() > 1)
+        options = Options(training, not paired, self._guard.batches.gathers(training))
         node = arguments.get(path)
         checked = self._guard.batches.check(node, view, batch.info, self.expected(path), options)
         self._reporter.enforce_budget(batch.info)

@@ -67,7 +67,7 @@ class Retry:
     def with_less_memory(self, finding: Finding, advice: str) -> Any:
         saved = self._saved
         # Evaluation on many ranks may gather a result for each row.
-        may_drop = saved.context.training or compat.world_size() == 1
+        may_drop = not saved.context.batch_guard.gathers(saved.context.training)
         for smaller, rows in memory.smaller_calls(saved, self._start.expected, may_drop):
             done = self._attempt(smaller, is_out_of_memory, on_host=True)
             if done:
@@ -103,7 +103,7 @@ class Retry:
         )
         keep = [index for index in every if index not in bad]
         # Evaluation on many ranks may gather a result for each row, so copies fill the gaps.
-        if keep and not saved.context.training and compat.world_size() > 1:
+        if keep and saved.context.batch_guard.gathers(training=saved.context.training):
             keep = [min(keep, key=lambda good: abs(good - index)) for index in every]
         if not keep:
             return ()

@@ -36,8 +36,11 @@ class DuplicateMonitor:
             return []
         self._batches, self._last_serial = self._batches + 1, info.serial
         rows = [each for each in view.utterances if not each.positional]
+        # An index is no id here, since ranks with shards of their own all begin at item 0.
+        ids = ids_of(each for each in rows if not each.listed_as)
         # Without ids, the peak tells batches apart that agree in their lengths and transcripts.
-        contents = ids_of(rows) or (peak, [(u.length, u.transcript) for u in view.utterances])
+        others = peak, [(each.length, each.transcript) for each in view.utterances]
+        contents = ids if len(rows) == len(view.utterances) and ids else others
         digest = hashlib.sha1(ascii(contents).encode()).hexdigest()
         found = self._within_pass(info, digest, batch_holds(rows)) or self._among_ranks(
             digest, ids_of(rows)

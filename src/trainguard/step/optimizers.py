@@ -67,7 +67,10 @@ class Optimizers:
                 "Give it an object with step() and param_groups, or one that keeps such an "
                 "object in .optimizer."
             )
-        if inner is not optimizer and _exposes_attributes(optimizer):
+        # Accelerate's wrapper is called for each micro-batch, and steps only for the last.
+        if inner is not optimizer and (
+            _is_accelerates(optimizer) or _exposes_attributes(optimizer)
+        ):
             optimizer = inner
         if id(optimizer) in self._wrapped:
             return
@@ -165,6 +168,9 @@ class Optimizers:
                 self._foreign.add(inner)
                 return None
             self.add(inner)
+        elif id(inner) in self._wrapped and not hasattr(inner.step, "_replaces"):
+            # With fp16, Accelerate puts a `step` in place that it saved before the guard came.
+            self._wrap(inner)
         return inner
 
     def adopt(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
@@ -239,13 +245,17 @@ def _with_checked_closure(
 
 def _torch_optimizer(optimizer: Any) -> Any:
     """The optimizer inside a wrapper such as Noam."""
-    while not isinstance(optimizer, torch.optim.Optimizer):
+    while not isinstance(optimizer, torch.optim.Optimizer) or _is_accelerates(optimizer):
         names = ("optimizer", "_optimizer", "optim", "base_optimizer")
         inner = next((getattr(optimizer, name) for name in names if hasattr(optimizer, name)), None)
         if inner is None:
             break
         optimizer = inner
     return optimizer
+
+
+def _is_accelerates(optimizer: Any) -> bool:
+    return type(optimizer).__name__ == "AcceleratedOptimizer"
 
 
 def _exposes_attributes(wrapper: Any) -> bool:

@@ -47,7 +47,7 @@ def parts_of(root: object, wrappers: int = 0, seen: set[int] | None = None) -> I
 
 class _Manifest:
     def __init__(self, cuts: Iterable[Any], is_file: bool) -> None:
-        self._cuts, self.is_file = cuts, is_file
+        self.cuts, self.is_file = cuts, is_file
         self.ids: set[str] = set()
         # `None` stands for a supervision that several cuts share.
         self._by_supervision: dict[str, str | None] = {}
@@ -55,7 +55,7 @@ class _Manifest:
 
     @cached_property
     def is_speech(self) -> bool:
-        return any(cut.supervisions for cut in islice(self._cuts, 10))
+        return any(cut.supervisions for cut in islice(self.cuts, 10))
 
     def find(self, names: Iterable[str], traces: CutTraces) -> str | None:
         if not self.ids:
@@ -71,7 +71,7 @@ class _Manifest:
         return around[0] if len(around) == 1 else None
 
     def _index(self) -> None:
-        for cut in islice(self._cuts, MOST_INDEXED):
+        for cut in islice(self.cuts, MOST_INDEXED):
             self.ids.add(cut.id)
             for each in cut.supervisions:
                 alone = self._by_supervision.get(each.id, cut.id) == cut.id
@@ -94,6 +94,10 @@ class Manifests:
         if found and is_random(traces.id):
             utterance = utterance._replace(id=found[0])
         return utterance._replace(aliases=(*utterance.aliases, *found), traces=None)
+
+    def first_cuts(self, most: int) -> list[Any]:
+        manifests = (each for each in self._sources[0] if each.is_speech)
+        return [cut for each in manifests for cut in islice(each.cuts, most)][:most]
 
     def _ids(self, utterance: Utterance, traces: CutTraces) -> list[str]:
         manifests, repeats = self._sources

@@ -36,6 +36,10 @@ def is_cut(value: object) -> bool:
     return tree.is_lhotse(value) and hasattr(value, "supervisions")
 
 
+def is_cut_set(value: object) -> bool:
+    return tree.is_lhotse(value) and hasattr(value, "from_cuts")
+
+
 def is_random(name: str) -> bool:
     return _RANDOM_ID.match(name) is not None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -49,14 +49,27 @@ def mixers_of(dataset: object) -> list[Any]:
     return [p for p in parts if any(kind.__name__ == "CutMix" for kind in type(p).__mro__)]
 
 
-@contextmanager
-def noise_limited(mixers: list[Any], keep: Callable[[Any], bool] | None) -> Iterator[None]:
+def noise_limited(
+    mixers: list[Any], keep: Callable[[Any], bool] | None
+) -> AbstractContextManager[None]:
     """Let the mixers draw only from the noise that `keep` accepts, or with `None` from none."""
-    originals = [mixer.cuts for mixer in mixers]
+    kept = ([] if keep is None else list(filter(keep, mixer.cuts)) for mixer in mixers)
+    return noise_replaced([(m, m.cuts.from_cuts(cuts)) for m, cuts in zip(mixers, kept)])
+
+
+def noise_without(mixers: list[Any], ids: frozenset[str]) -> list[tuple[Any, Any]]:
+    """For `noise_replaced`: the mixers that hold any of these cuts, each with its other ones."""
+    affected = [mixer for mixer in mixers if any(cut.id in ids for cut in mixer.cuts)]
+    return [(m, m.cuts.from_cuts([c for c in m.cuts if c.id not in ids])) for m in affected]
+
+
+@contextmanager
+def noise_replaced(changes: list[tuple[Any, Any]]) -> Iterator[None]:
+    originals = [(mixer, mixer.cuts) for mixer, _ in changes]
     try:
-        for mixer, cuts in zip(mixers, originals):
-            mixer.cuts = cuts.from_cuts([] if keep is None else list(filter(keep, cuts)))
+        for mixer, cuts in changes:
+            mixer.cuts = cuts
         yield
     finally:
-        for mixer, cuts in zip(mixers, originals):
+        for mixer, cuts in originals:
             mixer.cuts = cuts

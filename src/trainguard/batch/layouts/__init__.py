@@ -8,9 +8,17 @@ from ...incidents.record import UsageError
 from ..cuts.names import Provenance
 from ..layout import Layout
 from ..view import BatchView
-from . import declared, huggingface, lhotse, tuples
+from . import declared, espnet, hubert, huggingface, lhotse, speechbrain, synthesis, tuples
 
-_KNOWN = (lhotse.read, huggingface.read, tuples.read)
+_KNOWN = (
+    lhotse.read,
+    huggingface.read,
+    tuples.read,
+    hubert.read,
+    synthesis.read,
+    espnet.read,
+    speechbrain.read,
+)
 
 
 def read_view(

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import tree
 from ...incidents.findings import Utterance
 from ..view import BatchView, Fields, Kind
 from .on_device import read_fields
-from .rows import Targets, disagreement, is_float, is_whole, utterances_in_rows
+from .rows import Targets, disagreement, is_float, is_whole, names_from_ids, utterances_in_rows
 
-# Whisper's encoder takes one width only, so a repair never trims these batches.
+# Whisper's encoder takes one width only, so a repair never trims these inputs.
 HUGGING_FACE = Kind("Hugging Face", trims=False)
 _WHISPER_FRAMES = 3000
 _ID_KEYS = ("id", "ids", "utt_id", "utt_ids")
@@ -64,12 +65,28 @@ def read(batch: Any, provenance: object) -> BatchView | None:
         lengths_guessed=inputs.dim() == 3 and feature_axis is None,
         malformed=disagreement({**sizes, "ids": len(names)} if names else sizes),
         summary=summary,
+        # Beside `input_ids`, the labels must stay as wide as those.
+        after_repair=None if "input_ids" in batch else _with_labels_trimmed,
     )
 
 
 def _names(batch: Mapping[Any, Any]) -> list[Utterance]:
-    for key in reversed(_ID_KEYS):
-        ids = batch.get(key)
-        if isinstance(ids, (list, tuple)) and all(isinstance(each, str) for each in ids):
-            return [Utterance(each, label=each) for each in ids]
-    return []
+    return next(filter(None, (names_from_ids(batch.get(key)) for key in reversed(_ID_KEYS))), [])
+
+
+def _with_labels_trimmed(repaired: Any, original: Any) -> Any:
+    """Whisper rejects labels that are too wide, even if all beyond its limit is padding."""
+    width, before = _used_width(repaired["labels"]), original["labels"]
+    if width == _used_width(before):
+        return repaired
+    keys = ("labels", "decoder_input_ids", "decoder_attention_mask")
+    tensors = {
+        k: t for k in keys if getattr(t := repaired.get(k), "shape", ())[1:] == before.shape[1:]
+    }
+    trimmed = {k: tree.pinned_like(t[:, :width].contiguous(), t) for k, t in tensors.items()}
+    return tree.with_children(repaired, trimmed)
+
+
+def _used_width(labels: Tensor) -> int:
+    used = (labels != -100).any(0).nonzero()
+    return int(used[-1]) + 1 if len(used) else 1

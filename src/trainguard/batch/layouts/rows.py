@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...incidents.findings import Utterance
+from ..cuts.names import Provenance, is_cut, is_cut_set, name_without_sampler
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -66,6 +67,20 @@ def utterances_in_rows(
     columns = column(starts, 0), lengths, column(targets.transcripts, None)
     spans = enumerate(zip(*columns, column(targets.counts, None)))
     return with_names([Utterance("", row, *span) for row, span in spans], names)
+
+
+def names_from_ids(ids: Any) -> list[Utterance]:
+    if isinstance(ids, (list, tuple)) and all(isinstance(each, str) for each in ids):
+        return [Utterance(each, label=each) for each in ids]
+    return []
+
+
+def names_from_cuts(cuts: Any, provenance: Provenance | None) -> list[Utterance]:
+    """For a batch with one row for each cut. The guard may have taken the cuts out again."""
+    own = list(cuts) if is_cut_set(cuts) or isinstance(cuts, (list, tuple)) else []
+    own = own if all(map(is_cut, own)) else []
+    names = list(provenance.names if provenance else map(name_without_sampler, own))
+    return [name._replace(label=cut.id) for name, cut in zip(names, own)] or names
 
 
 def with_names(spans: Sequence[Utterance], names: Sequence[Utterance]) -> tuple[Utterance, ...]:

@@ -1,9 +1,16 @@
-"""`(inputs, input_lengths, targets, target_lengths)`, with time on axis 1."""
+"""`(inputs, input_lengths, targets, target_lengths)`, with time on axis 1.
+
+NeMo may add a fifth member, the index of each row in its dataset.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
+
+from ...incidents.findings import Utterance, item_named
 from ..view import BatchView, Fields, Kind
 from .on_device import read_fields
 from .rows import (
@@ -21,21 +28,31 @@ _FIELDS = Fields((0,), (1,), targets=(2,), target_lengths=(3,))
 
 
 def read(batch: Any, provenance: object) -> BatchView | None:
-    if not isinstance(batch, (tuple, list)) or len(batch) != 4:
+    if not isinstance(batch, (tuple, list)) or len(batch) not in (4, 5):
         return None
-    inputs, frames, tokens, counts = batch
+    if len(batch) == 5 and not is_whole(batch[4], (1,)):
+        return None
+    return read_four(batch[:4], _FIELDS, indexes=batch[4] if len(batch) == 5 else None)
+
+
+def read_four(
+    members: Sequence[Any], fields: Fields, names: Sequence[Utterance] = (), indexes: Any = None
+) -> BatchView | None:
+    inputs, frames, tokens, counts = members
     if not (is_float(inputs) and is_whole(tokens, (1, 2))):
         return None
     if not (is_whole(frames, (1,)) and is_whole(counts, (1,))):
         return None
     summary = None
     if inputs.dim() in (2, 3):
-        (frames, tokens, counts), summary = read_fields([frames, tokens, counts], inputs)
+        given = [frames, tokens, counts, indexes]
+        (frames, tokens, counts, indexes), summary = read_fields(given, inputs)
+        names = names or _item_names(indexes)
     lengths, targets = frames.tolist(), read_targets(tokens, counts)
-    utterances = utterances_in_rows(lengths, targets)
+    utterances = utterances_in_rows(lengths, targets, names)
     if inputs.dim() not in (2, 3):
         why = f"the inputs have {inputs.dim()} axes"
-        return BatchView(TUPLE, _FIELDS, inputs, utterances, malformed=why, ambiguous=True)
+        return BatchView(TUPLE, fields, inputs, utterances, malformed=why, ambiguous=True)
     rows, width = inputs.shape[:2]
     text_sizes = {size for _, size in targets.sizes}
     if rows == len(lengths) and len(text_sizes) == 1 and text_sizes != {rows}:
@@ -53,7 +70,7 @@ def read(batch: Any, provenance: object) -> BatchView | None:
         )
     return BatchView(
         TUPLE,
-        _FIELDS,
+        fields,
         inputs,
         utterances,
         token_width=targets.width,
@@ -62,3 +79,9 @@ def read(batch: Any, provenance: object) -> BatchView | None:
         ambiguous=ambiguous,
         summary=summary,
     )
+
+
+def _item_names(indexes: Any) -> list[Utterance]:
+    """NeMo's are int32. Other collate functions put speakers or languages there, as int64."""
+    numbers = indexes.tolist() if indexes is not None and indexes.dtype == torch.int32 else []
+    return list(map(item_named, numbers)) if len(set(numbers)) == len(numbers) else []

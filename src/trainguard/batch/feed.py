@@ -1,0 +1,146 @@
+"""What one guarded loader keeps from epoch to epoch."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from .. import tree
+from ..failures import is_fatal
+from ..incidents.findings import Utterance
+from ..incidents.reporter import Reporter
+from ..randomness import RandomState
+from ..tracker import Source
+from .checks import has_nan
+from .cuts.manifests import Manifests
+from .exclusion import Exclusion
+from .expected import ExpectedShape
+from .fetch import FetchOptions
+from .guard import BatchGuard
+from .items.contents import Item
+from .items.matching import by_loading_alone
+from .items.names import Datasets, ItemNames, rank_suffix
+from .layouts import read_view
+from .load_errors import LoadErrors
+from .replacement import LastGoodBatch
+from .rewiring import Rewiring
+from .view import BatchView
+
+
+class LoaderParts(NamedTuple):
+    """What all the loaders of one guard share."""
+
+    reporter: Reporter
+    batches: BatchGuard
+    load_errors: LoadErrors
+    model_in_training: Callable[[], bool]
+    datasets: Datasets
+    # It keeps the latest `DirectLoading` alive.
+    direct: list[object]
+
+
+class LoaderOptions(NamedTuple):
+    training: bool | None = None
+    exclude: frozenset[str] = frozenset()
+    # For trainers that plan by `len(loader)`: a lost training batch still takes its turn.
+    keeps_count: bool = False
+    # The dataset as it was before a trainer removed its column of ids.
+    named_dataset: Any = None
+    # It is told the number of each batch within its pass, before that batch is loaded.
+    before_loading: Callable[[int], None] | None = None
+
+    def over(self, earlier: LoaderOptions) -> LoaderOptions:
+        """For a loader that is wrapped a second time, as by an integration."""
+        pairs = zip(self, earlier)
+        merged = LoaderOptions(*(old if new is None else new for new, old in pairs))  # type: ignore[arg-type]
+        return merged._replace(
+            exclude=self.exclude | earlier.exclude,
+            keeps_count=self.keeps_count or earlier.keeps_count,
+        )
+
+
+class Feed:
+    def __init__(self, loader: Any, parts: LoaderParts, options: LoaderOptions) -> None:
+        self.loader, self.parts, self.options = loader, parts, options
+        self.manifests = Manifests(loader)
+        self.exclusion = Exclusion(options.exclude, self.manifests)
+        self.rewiring = Rewiring(loader, self.exclusion)
+        self.source = self.new_source()
+        self.expected = ExpectedShape()
+        self.last_good = LastGoodBatch(parts.reporter.log)
+
+    def new_source(self) -> Source:
+        # The tracker keeps a source for a while, and must not keep its loader's workers.
+        method, manifests = weakref.WeakMethod(self._look_up), self.manifests
+
+        def look_up(utterances: Sequence[Utterance]) -> list[Utterance]:
+            by_loading = method()
+            return list(
+                map(manifests.look_up, by_loading(utterances) if by_loading else utterances)
+            )
+
+        return Source(self.options.training, look_up)
+
+    def keeps_count(self) -> bool:
+        # lhotse's loaders have no length, and so nobody can plan by it.
+        with suppress(TypeError, NotImplementedError):
+            return self.options.keeps_count and len(self.loader) > 0
+        return False
+
+    def expects_training(self) -> bool:
+        tracker = self.parts.reporter.tracker
+        return tracker.expects_training(self.source, self.parts.model_in_training())
+
+    def fetch_options(self) -> FetchOptions:
+        policy = self.parts.reporter.policy
+        raises = not policy.intervenes("load-error")
+        return FetchOptions(policy.limits.max_abs, raises, self.options.exclude, self.names)
+
+    @cached_property
+    def names(self) -> ItemNames:
+        dataset = self.options.named_dataset
+        if dataset is None:
+            dataset = getattr(self.loader, "dataset", self.loader)
+        suffix = self.parts.datasets.suffix_for(dataset, self.expects_training(), self)
+        with self.parts.reporter.log.survives("read the dataset's column of ids"):
+            suffix += rank_suffix(self.loader)
+            return ItemNames(dataset, suffix)
+        return ItemNames(None, suffix)
+
+    def items_with_nan(self, items: Sequence[Item]) -> list[Utterance]:
+        with self._loading_alone() as load:
+            return [item.name for item in items if has_nan(tree.tensors(load(item)))]
+
+    def _look_up(self, utterances: Sequence[Utterance]) -> Sequence[Utterance]:
+        if not any(each.among for each in utterances):
+            return utterances
+        layout, views = self.parts.reporter.policy.settings.layout, {}
+        with self._loading_alone() as load:
+
+            def view_of(item: Item) -> BatchView | None:
+                if item.name.id not in views:
+                    batch = load(item)
+                    views[item.name.id] = None if batch is None else read_view(batch, layout)
+                return views[item.name.id]
+
+            return [by_loading_alone(u, view_of) if u.among else u for u in utterances]
+
+    @contextmanager
+    def _loading_alone(self) -> Iterator[Callable[[Item], Any]]:
+        """Gives a function that collates one item here, and leaves the random streams alone."""
+        fetcher = self.rewiring.fetcher(self.fetch_options())
+
+        def load(item: Item) -> Any:
+            try:
+                return None if fetcher is None else fetcher.load_alone(item.index)
+            except Exception as error:
+                # A dataset may open its files only in a worker.
+                if is_fatal(error):
+                    raise
+                return None
+
+        with RandomState.capture().borrowed():
+            yield load

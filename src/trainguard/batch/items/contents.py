@@ -1,0 +1,125 @@
+"""Runs beside the dataset: notes what each item held, and which row shows its values.
+
+A collate function may sort, so an item's place in the sampler's list proves nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ... import tree
+from ...incidents.findings import Utterance
+from ..cuts.names import name_of
+
+# Most lie near the start, since a clip that was padded to 30 s has little else.
+_FRACTIONS = np.array([0, 0.002, 0.01, 0.03, 0.1, 0.3, 0.6, 1])
+_MOST_TOKENS = 2048
+
+
+class Item(NamedTuple):
+    # What loads it again: its index, or the cut itself.
+    index: Any
+    name: Utterance
+    # Of its audio or features.
+    shape: tuple[int, ...] = ()
+    # Its strings, and its sequences of whole numbers, by their keys.
+    texts: Mapping[Any, Any] = {}
+
+
+def of_cut(cut: Any) -> Item:
+    length = cut.num_frames or cut.num_samples or 0
+    text = cut.supervisions[0].text if len(cut.supervisions) == 1 else None
+    return Item(cut, name_of(cut), (length,), {"text": text} if isinstance(text, str) else {})
+
+
+def of_item(index: Any, name: Utterance, item: Any) -> tuple[Item, Any]:
+    """Also returns its largest array of floats, which is still the user's own."""
+    shape: tuple[int, ...] = ()
+    largest = None
+    texts: dict[Any, Any] = {}
+    for key, value in _fields(item):
+        if isinstance(value, str):
+            texts[key] = value
+            continue
+        own, is_float = _describe(value)
+        if is_float and (largest is None or prod(own) > prod(shape)):
+            largest, shape = value, own
+        elif is_float is False and len(own) == 1 and own[0] <= _MOST_TOKENS:
+            texts[key] = tuple(value if isinstance(value, (list, tuple)) else value.tolist())
+    return Item(index, name, shape, texts), largest
+
+
+def _fields(item: Any) -> list[tuple[Any, Any]]:
+    if _describe(item)[0] and not isinstance(item, tuple):
+        return [(None, item)]
+    fields = list(tree.children(item, root=True) or ())
+    nested = (
+        ((key, k), v) for key, each in fields if isinstance(each, dict) for k, v in each.items()
+    )
+    return [*fields, *nested]
+
+
+def _describe(value: Any) -> tuple[tuple[int, ...], bool | None]:
+    """The shape, and whether it holds floats or whole numbers. That is `None` for anything else."""
+    if isinstance(value, Tensor) and value.is_cpu and value.dim() and not value.is_complex():
+        return tuple(value.shape), value.is_floating_point()
+    if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "fiu":
+        return value.shape, value.dtype.kind == "f"
+    shape = []
+    while isinstance(value, list) and value:
+        shape.append(len(value))
+        value = value[0]
+    is_numeric = bool(shape) and type(value) in (int, float)
+    return (tuple(shape), type(value) is float) if is_numeric else ((), None)
+
+
+def rows_by_values(items: Sequence[Item], arrays: Sequence[Any], batch: Any) -> list[set[int]]:
+    """For each row of the batch, the items whose values it shows. It is empty if few rows do."""
+    floats = [t for _, t in tree.find_tensors(batch) if t.is_floating_point() and t.dim() > 1]
+    inputs = max(floats, key=Tensor.numel, default=None)
+    filled = [at for at, item in enumerate(items) if min(item.shape, default=0) > 0]
+    if inputs is None or not filled or not inputs.is_cpu or inputs.dtype == torch.bfloat16:
+        return []
+    if len({len(items[at].shape) for at in filled}) > 1:
+        return []
+    common = np.min([items[at].shape for at in filled], 0)
+    places = [(_FRACTIONS * (size - 1)).astype(int) for size in common]
+    data = inputs.detach().numpy()
+    owners: dict[bytes, set[int]] = {}
+    for at in filled:
+        owners.setdefault(_signature(_values_at(arrays[at], places), data.dtype), set()).add(at)
+    # An axis of size one, such as a single channel, may have been added or removed on the way.
+    spread = [place for place in places if place[-1]]
+    for axis in (axis for axis in (0, 1) if data.shape[axis] == len(items)):
+        rows = np.moveaxis(data, axis, 0)
+        rows = rows.squeeze(tuple(a for a in range(1, rows.ndim) if rows.shape[a] == 1))
+        for order in (spread, spread[::-1]) if rows.ndim == len(spread) + 1 > 1 else ():
+            if all(place[-1] < size for place, size in zip(order, rows.shape[1:])):
+                samples = rows[(slice(None), *order)]
+                found = [owners.get(_signature(row, data.dtype), set()) for row in samples]
+                if 2 * sum(map(bool, found)) >= len(found):
+                    # Rows that an augmentation changed belong to the items that no row shows.
+                    rest = set(range(len(items))).difference(*found)
+                    return [each or rest for each in found]
+    return []
+
+
+def _values_at(array: Any, places: list[NDArray[Any]]) -> Any:
+    if isinstance(array, list):
+        return [tree.get(array, tuple(path)) for path in np.transpose(places).tolist()]
+    if isinstance(array, Tensor):
+        array = array.detach()
+        array = (array.float() if array.dtype == torch.bfloat16 else array).numpy()
+    return array[tuple(places)]
+
+
+def _signature(values: Any, dtype: Any) -> bytes:
+    with np.errstate(over="ignore"):
+        return np.asarray(values, dtype).tobytes()

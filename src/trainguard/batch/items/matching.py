@@ -1,0 +1,132 @@
+"""Gives each row of a batch the name of its item, but only with proof."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...incidents.findings import Utterance
+from ..checks import frames_of
+from ..view import BatchView
+from .contents import Item
+
+# The windows of a feature extractor make a length differ from a fixed share of the samples.
+_LENGTH_SLACK = 3
+# A collate function may add so many special tokens.
+_MOST_ADDED = 2
+Candidates = list[set[int]]
+
+
+class Unmatched(NamedTuple):
+    """For a row that several items could be."""
+
+    items: tuple[Item, ...]
+    # A few of the row's values.
+    samples: Any
+
+
+def named_rows(view: BatchView, items: Sequence[Item], by_values: Candidates) -> list[Utterance]:
+    rows, everything = view.utterances, set(range(len(items)))
+    candidates = by_values if len(by_values) == len(rows) else [everything] * len(rows)
+    if len(rows) == len(items) and any(len(each) != 1 for each in candidates):
+        for more in (*_by_transcripts(rows, items), _by_lengths(rows, items)):
+            candidates = [a & b for a, b in zip(candidates, more)] if more else candidates
+    names = [{items[at].name.id for at in each} for each in candidates]
+    # An item that more rows claim than the sampler asked for proves none of them.
+    claims = Counter(next(iter(each)) for each in names if len(each) == 1)
+    doubted = claims - Counter(item.name.id for item in items) if len(items) > 1 else Counter()
+    frames, named = None, []
+    for index, (row, own, places) in enumerate(zip(rows, names, candidates)):
+        if len(own) == 1 and not doubted.keys() & own:
+            named.append(row.named_as(items[min(places)].name))
+            continue
+        frames = frames or (frames_of(view) if view.inputs.is_cpu else {})
+        among = tuple(items[at] for at in sorted(places if len(own) > 1 else everything))
+        named.append(row._replace(among=Unmatched(among, _samples(frames.get(index)))))
+    return named
+
+
+def without_layout(items: Sequence[Item], by_values: Candidates, are_cuts: bool) -> list[Utterance]:
+    """For a batch in an unknown layout. Row -1 says that the order of the rows is not known."""
+    order = [min(each) for each in by_values if len(each) == 1]
+    is_known = sorted(order) == list(range(len(items)))
+    if not is_known and not are_cuts:
+        return []
+    return [
+        item.name._replace(
+            row=row if is_known else -1,
+            length=max(item.shape, default=0),
+            transcript=item.texts.get("text"),
+        )
+        for row, item in enumerate([items[at] for at in order] if is_known else items)
+    ]
+
+
+def _by_transcripts(rows: Sequence[Utterance], items: Sequence[Item]) -> Iterator[Candidates]:
+    shown: list[Any] = [each.transcript for each in rows]
+    shown = [tuple(each) if isinstance(each, list) else each for each in shown]
+    if not all(isinstance(each, (str, tuple)) for each in shown):
+        return
+    for key in dict.fromkeys(key for item in items for key in item.texts):
+        own = [item.texts.get(key, ()) for item in items]
+        # Whisper's collator cuts the first token off.
+        same = _pairs(shown, own) or _pairs(shown, [each[1:] for each in own])
+        yield same
+        if not same and isinstance(own[0], str) and isinstance(shown[0], tuple):
+            added, counts = min(map(len, shown)) - min(map(len, own)), list(map(len, shown))
+            if 0 <= added <= _MOST_ADDED:
+                yield _pairs(counts, [len(each) + added for each in own])
+
+
+def _pairs(shown: Sequence[Any], own: Sequence[Any]) -> Candidates:
+    """It is empty unless the rows, in some order, show exactly what the items held."""
+    if Counter(shown) != Counter(own):
+        return []
+    return [{at for at, each in enumerate(own) if each == value} for value in shown]
+
+
+def _by_lengths(rows: Sequence[Utterance], items: Sequence[Item]) -> Candidates:
+    lengths = np.array([each.length for each in rows], float)
+    sizes = np.array([prod(item.shape) for item in items], float)
+    expected = sizes * lengths.max() / max(sizes.max(), 1)
+    if np.abs(np.sort(expected) - np.sort(lengths)).max() > _LENGTH_SLACK:
+        return []
+    near = np.abs(lengths[:, None] - expected) <= _LENGTH_SLACK
+    return [set(np.flatnonzero(each).tolist()) for each in near]
+
+
+def _samples(frames: Any) -> Any:
+    """They are from the first half, which the padding of a batch cannot have changed."""
+    if frames is None or not frames.size:
+        return np.empty(0)
+    picked = frames[[0, len(frames) // 8, len(frames) // 4, len(frames) // 2]]
+    return picked.reshape(4, -1)[:, :4].astype(float).flatten()
+
+
+def by_loading_alone(row: Utterance, view_of: Callable[[Item], BatchView | None]) -> Utterance:
+    """After a fault: the row with the name of the one item that, collated alone, is like it."""
+    items, samples = row.among
+    alone = [(item, view_of(item)) for item in {each.name.id: each for each in items}.values()]
+    views = [(item, view) for item, view in alone if view and len(view.utterances) == 1]
+    if len(views) < len(alone):
+        return row
+
+    def same_values(view: BatchView) -> bool:
+        own = _samples(frames_of(view).get(0))
+        return own.shape == samples.shape and np.allclose(own, samples, 1e-4, 1e-6, equal_nan=True)
+
+    if row.transcript is not None:
+        views = [pair for pair in views if pair[1].utterances[0].transcript == row.transcript]
+    if len(views) > 1 or row.transcript is None:
+        # Lengths alone prove nothing here, since a dataset may crop or stretch at random.
+        views = [pair for pair in views if same_values(pair[1])]
+    if len(views) > 1:
+        views = [pair for pair in views if pair[1].utterances[0].length == row.length]
+    if len(views) != 1:
+        return row
+    name = views[0][0].name
+    return row.named_as(name._replace(key=row.key, listed_as=name.listed_as and row.id))

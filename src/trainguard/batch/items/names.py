@@ -1,0 +1,151 @@
+"""The name of a dataset's item: its id or path if it has one, and otherwise its index."""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from torch.utils.data import BatchSampler, Subset
+
+from ... import compat, tree
+from ...incidents.findings import Utterance, item_named
+
+_IDS = ("id", "ID", "utt_id", "utterance_id", "uid", "audio_id", "segment_id")
+_PATHS = (
+    "path",
+    "file",
+    "audio_filepath",
+    "audio_path",
+    "wav_path",
+    "file_name",
+    "filename",
+    "wav",
+)
+# With one of these an item is only a part of its file, so the path would name other items too.
+_PARTS = ("offset", "start", "begin", "start_time", "begin_time")
+
+
+class ItemNames:
+    """It is made in the training process, and used in the workers."""
+
+    def __init__(self, dataset: Any, suffix: str) -> None:
+        self.suffix = suffix
+        self._subsets: list[Sequence[int]] = []
+        while isinstance(dataset, Subset):
+            self._subsets.append(dataset.indices)
+            dataset = dataset.dataset
+        tables = sys.modules.get("datasets")
+        self._is_table = isinstance(dataset, getattr(tables, "Dataset", ()))
+        # SpeechBrain's datasets list their ids too.
+        self._column = _id_column(dataset) if self._is_table else getattr(dataset, "data_ids", None)
+
+    def by_index(self, index: Any) -> Utterance:
+        return item_named(index, self.suffix)
+
+    def before_loading(self, index: Any) -> Utterance:
+        if self._column is not None:
+            with suppress(LookupError, TypeError):
+                place = index
+                for indices in self._subsets:
+                    place = indices[place]
+                return Utterance(str(self._column[int(place)]))
+        return self.by_index(index)
+
+    def after_loading(self, indexes: Sequence[Any], items: Sequence[Any]) -> list[Utterance]:
+        if self._is_table or self._column is not None:
+            return list(map(self.before_loading, indexes))
+        own = list(map(_own_id, items))
+        users = Counter(name for name, _ in set(zip(own, map(str, indexes))))
+        return [
+            Utterance(name) if name and users[name] == 1 else self.by_index(index)
+            for name, index in zip(own, indexes)
+        ]
+
+
+def _own_id(item: Any) -> str | None:
+    if isinstance(item, (list, tuple)) and not hasattr(item, "_asdict"):
+        return None
+    named = item._asdict() if hasattr(item, "_asdict") else item
+    fields = dict(tree.children(named, root=True) or ())
+    values = [fields.get(key) for key in _IDS]
+    if not any(key in fields for key in _PARTS):
+        audio = fields.get("audio")
+        values += [value for key in _PATHS if not isinstance(value := fields.get(key), int)]
+        values += [audio.get("path")] if isinstance(audio, Mapping) else []
+    return next(
+        (str(v) for v in values if type(v) is int or isinstance(v, (str, os.PathLike))), None
+    )
+
+
+def _id_column(dataset: Any) -> Any:
+    """The first column of a Hugging Face dataset that tells all rows apart. It decodes no audio."""
+    tables = sys.modules["datasets"]
+    columns = [(dataset, name) for name in (*_IDS, *_PATHS) if name in dataset.column_names]
+    if isinstance(dataset.features.get("audio"), tables.Audio):
+        audio = dataset.with_format(None).select_columns("audio")
+        columns.append(
+            (audio.cast_column("audio", tables.Audio(decode=False)).flatten(), "audio.path")
+        )
+    for table, name in columns:
+        if str(getattr(table.features.get(name), "dtype", "")).endswith(
+            ("string", "int32", "int64")
+        ):
+            column = table.with_format(None).select_columns(name).with_format("arrow")[:][name]
+            if not column.null_count and len(column.unique()) == len(column):
+                return column
+    return None
+
+
+class _Known(NamedTuple):
+    suffix: str
+    training: bool
+    size: int | None
+    dataset_id: int
+    # It keeps the dataset alive, so `dataset_id` is valid for as long as this is.
+    user: weakref.ref[Any]
+
+
+class Datasets:
+    """Tells the datasets of one run apart, since each has an item 17 of its own."""
+
+    def __init__(self) -> None:
+        self._known: list[_Known] = []
+
+    def suffix_for(self, dataset: Any, training: bool, user: object) -> str:
+        """It is the same in the next run, and for a dataset that is made anew in each epoch."""
+        size = _length(dataset)
+        for each in self._known:
+            if each.user() is not None and each.dataset_id == id(dataset):
+                return each.suffix
+        peers = [each for each in self._known if each.training == training]
+        gone = next((each for each in peers if each.user() is None and each.size == size), None)
+        if gone is not None:
+            self._known.remove(gone)
+            suffix = gone.suffix
+        elif peers:
+            suffix = f" of {'training' if training else 'evaluation'} set {len(peers) + 1}"
+        else:
+            suffix = "" if training else " of the evaluation set"
+        self._known.append(_Known(suffix, training, size, id(dataset), weakref.ref(user)))
+        return suffix
+
+
+def rank_suffix(loader: Any) -> str:
+    """A rank that goes through its whole dataset has a shard of its own, or else a copy."""
+    batches = getattr(loader, "batch_sampler", None)
+    if compat.world_size() == 1 or not (batches is None or type(batches) is BatchSampler):
+        return ""
+    drawn = _length(getattr(loader if batches is None else batches, "sampler", None))
+    is_whole = drawn is not None and drawn == _length(getattr(loader, "dataset", None))
+    return f" on rank {compat.rank(0)}" if is_whole else ""
+
+
+def _length(value: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):
+        return len(value)
+    return None
