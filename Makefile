@@ -65,5 +65,5 @@ $(BIN)/python:
 .venv-torch24/test.stamp: pyproject.toml Makefile
 	$(PYTHON312) -m venv .venv-torch24 || { echo "Needs Python 3.12: make test-torch24 PYTHON312=/path/to/python3.12"; exit 1; }
 	.venv-torch24/bin/pip install --quiet --upgrade pip
-	.venv-torch24/bin/pip install --quiet $(TORCH24) onnx onnxruntime --editable ".[scan,demo,test,lightning]"
+	.venv-torch24/bin/pip install --quiet $(TORCH24) onnx onnxruntime torchdata --editable ".[scan,demo,test,lightning]"
 	touch $@

@@ -8,30 +8,15 @@ import argparse
 import logging
 
 import torch
-import torchaudio
 from lhotse import CutSet
 from lhotse.dataset import K2SpeechRecognitionDataset, SimpleCutSampler
+from model import Model
 from torch import nn
 from torch.utils.data import DataLoader
 
 import trainguard  # trainguard
 
 guard = trainguard.Guard()  # trainguard
-
-
-class Model(nn.Module):
-    def __init__(self, features, vocabulary, width=64):
-        super().__init__()
-        self.subsample = nn.Sequential(
-            nn.Conv1d(features, width, 3, 2), nn.ReLU(), nn.Conv1d(width, width, 3, 2), nn.ReLU()
-        )
-        self.encoder = torchaudio.models.Conformer(width, 4, 2 * width, 2, 9)
-        self.output = nn.Linear(width, vocabulary)
-
-    def forward(self, features, lengths):
-        hidden = self.subsample(features.transpose(1, 2) / 8).transpose(1, 2)
-        hidden, lengths = self.encoder(hidden, torch.div(lengths - 3, 4, rounding_mode="floor"))
-        return self.output(hidden).log_softmax(-1), lengths
 
 
 @guard.loss  # trainguard
@@ -61,9 +46,6 @@ def main():
     guard.configure(run_dir=params.run_dir)  # trainguard
 
     cuts = CutSet.from_file(params.manifest).to_eager()
-    if params.quarantine:
-        bad = trainguard.quarantined(params.quarantine)  # trainguard
-        cuts = cuts.filter(lambda cut: cut.id not in bad).to_eager()
     letters = sorted({c for cut in cuts for each in cut.supervisions for c in each.text or ""})
     params.token_ids = {letter: index + 1 for index, letter in enumerate(letters)}
 
@@ -75,7 +57,8 @@ def main():
 
     model = guard.model(model)  # trainguard
     optimizer = guard.optimizer(optimizer)  # trainguard
-    train_dl = guard.loader(train_dl)  # trainguard
+    bad = trainguard.quarantined(params.quarantine) if params.quarantine else ()  # trainguard
+    train_dl = guard.loader(train_dl, exclude=bad)  # trainguard
 
     for epoch in range(params.epochs):
         train_dl.sampler.set_epoch(epoch)

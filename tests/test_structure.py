@@ -63,7 +63,7 @@ def test_imports_point_one_way():
 
 
 def test_only_the_policy_reads_the_mode_and_sets_an_action():
-    reads = re.compile(r"settings\.(mode|overrides|sync)\b|\baction=")
+    reads = re.compile(r"settings\.(mode|overrides|sync)\b|\baction=(?!\"(append|store))")
     assert [name for name, path in modules() if reads.search(path.read_text())] == ["policy"]
 
 

@@ -12,6 +12,11 @@ _EXTRAS = {
 
 
 def main() -> None:
+    # This one command must work in a training environment that has none of the extras.
+    if sys.argv[1:2] == ["run"]:
+        from .integrations.launcher.command import run
+
+        return run(sys.argv[2:])
     try:
         from .cli import cli
 

@@ -39,6 +39,15 @@ def cli() -> None:
             stream.reconfigure(errors="backslashreplace")
 
 
+@cli.command(add_help_option=False, context_settings={"ignore_unknown_options": True})
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def run(arguments: tuple[str, ...]) -> None:
+    """Guard an unedited training script that follows icefall's conventions."""
+    from .integrations.launcher import command
+
+    command.run(list(arguments))
+
+
 @cli.command()
 @click.option(
     "--digits",

@@ -430,6 +430,10 @@ def is_plain_loader(loader: object) -> bool:
     )
 
 
+def is_loader_iterator(value: object) -> bool:
+    return isinstance(value, torch.utils.data.dataloader._BaseDataLoaderIter)
+
+
 def is_resumable_loader(loader: object) -> bool:
     """torchdata's and SpeechBrain's iterate as torch's does, and keep their iterator."""
     iterates = getattr(getattr(type(loader), "__iter__", None), "__qualname__", "")

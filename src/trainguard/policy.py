@@ -17,6 +17,8 @@ class Policy:
         self.settings = settings
         self.limits = settings.limits
         modes = {settings.mode, *settings.overrides.values()}
+        # These two are for the launcher, which shows the one and adds to the other.
+        self.mode_name, self.given_overrides = settings.mode, settings.overrides
         self.active = settings.mode != "off"
         # Whether the guard may leave data out, and so may zero a gradient.
         self.repairs = not modes.isdisjoint(("repair", "skip"))

@@ -155,6 +155,11 @@ class BatchTracker:
         source.passes += 1
         self.handouts.start_epoch(source)
 
+    def end_pass(self, source: Source, position: Position | None) -> None:
+        """`position` takes the place of one that was set for a batch which never came."""
+        self.handouts.end_epoch(source)
+        self.position = position or self.position
+
     def expects_training(self, source: Source, model_in_training: bool) -> bool:
         """Whether a batch that is fetched now will train. Only a backward pass makes it certain."""
         if source.declared is not None:

@@ -66,7 +66,7 @@ def test_faults_are_named_and_validation_still_runs(guard):
 
 def test_strict_mode_from_the_environment(monkeypatch):
     monkeypatch.setenv("TRAINGUARD_STRICT", "1")
-    with pytest.raises(GuardError, match="step 2: batch 2 row 1 has 2 output frames"):
+    with pytest.raises(GuardError, match="epoch 0, step 1: batch 2 row 1 has 2 output frames"):
         fit([batch_of(), with_fault(batch_of(), "unalignable")], GuardCallback())
 
 

@@ -26,6 +26,14 @@ def guard_any_loader(loader: Any, parts: LoaderParts, options: LoaderOptions) ->
     return loader
 
 
+def is_guarded(loader: Any) -> bool:
+    return _feed_within(loader) is not None
+
+
+def _feed_within(loader: Any) -> Feed | None:
+    return feed_of(loader) or feed_of(getattr(loader, "__dict__", {}).get("base_dataloader"))
+
+
 def release(parts: LoaderParts) -> None:
     _stand_ins.release(id(parts))
 
@@ -66,10 +74,7 @@ def _prepare_loader(
 
 def _skip_first_batches(original: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
     """It builds a new loader for the rest of an epoch."""
-    feed = feed_of(dataloader) or feed_of(
-        getattr(dataloader, "__dict__", {}).get("base_dataloader")
-    )
-    return _guarded_like(feed, original(_inner(dataloader), num_batches))
+    return _guarded_like(_feed_within(dataloader), original(_inner(dataloader), num_batches))
 
 
 @functools.cache

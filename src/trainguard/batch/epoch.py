@@ -52,6 +52,7 @@ class Epoch(Iterator[Any]):
         queue, before_loading = self._queue, self._feed.options.before_loading
         if not self._policy.active and not queue.ready:
             return self._unguarded()
+        position = self._tracker.position
         while not queue.ready:
             if before_loading is not None:
                 before_loading(self._handed_out + queue.waiting)
@@ -59,7 +60,7 @@ class Epoch(Iterator[Any]):
             if loaded is not None:
                 queue.add(loaded)
             elif not queue.give_up_waiting():
-                self._tracker.handouts.end_epoch(self._source)
+                self._tracker.end_pass(self._source, position if before_loading else None)
                 raise StopIteration
         if before_loading is not None:
             before_loading(self._handed_out)

@@ -130,11 +130,14 @@ class Reporter:
             self._publish(incident)
         return recorded
 
-    def is_news(self, finding: Finding) -> bool:
-        """Advice is given once. This is true only the first time that it is asked for a code."""
-        is_new = finding.code not in self._advised
-        self._advised.add(finding.code)
+    def is_news(self, finding: Finding, topic: str | None = None) -> bool:
+        """Advice is given once. This is true only the first time for a topic, or else a code."""
+        is_new = not self.has_advised(topic or finding.code)
+        self._advised.add(topic or finding.code)
         return is_new
+
+    def has_advised(self, topic: str) -> bool:
+        return topic in self._advised
 
     def enforce_budget(self, info: BatchInfo) -> None:
         finding = self.tracker.overrun()

@@ -3,46 +3,145 @@
 from __future__ import annotations
 
 import functools
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from accelerate.optimizer import AcceleratedOptimizer
 from transformers import Trainer, TrainerCallback
+from transformers.trainer_callback import ExportableState
 
-from ..guard import Guard
-from . import guard_from
+from .. import compat
+from ..batch.accelerate import is_guarded
+from ..batch.exclusion import checked_ids
+from ..batch.feed import LoaderOptions
+from ..guard import Guard, Internals
+from .common import MeanLoss, guard_from
+from .model_limits import ModelLimits
 
 
-def guard_trainer(trainer: Trainer, guard: Guard | None = None, **arguments: Any) -> Guard:
-    """Guard its training, and return the guard. Give a `Guard`, or `Guard`'s keyword arguments.
+def guard_trainer(
+    trainer: Trainer, guard: Guard | None = None, *, exclude: Iterable[str] = (), **arguments: Any
+) -> Guard:
+    """Guard its training and evaluation, and return the guard.
 
-    A function, because a `TrainerCallback` can reach neither the batch nor the loss.
+    Give a `Guard`, or `Guard`'s keyword arguments. `exclude` is as in `guard.loader`. This is a
+    function because a `TrainerCallback` can reach neither the loaders nor the loss.
     """
-    guard = guard_from(guard, arguments)
-    plain = trainer.compute_loss
-    guarded = guard.loss(plain, batch="inputs")
-
-    @functools.wraps(plain)
-    def compute_loss(model: Any, *args: Any, **kwargs: Any) -> Any:
-        # Evaluation pairs the outputs with the labels it already holds, so no row may be dropped.
-        return (guarded if model.training else plain)(model, *args, **kwargs)
-
-    vars(trainer)["compute_loss"] = compute_loss
-    trainer.add_callback(_Attach(guard))
+    ids, guard = checked_ids(exclude), guard_from(guard, arguments)
+    internals, reference = Internals(guard), weakref.ref(trainer)
+    # The trainer pairs each prediction with an item of the dataset.
+    internals.batches.keep_evaluation_rows()
+    limits = ModelLimits(internals.reporter, lambda: _config_of(reference()))
+    internals.batches.listeners.append(limits.note_batch)
+    hooks = _Hooks(trainer, guard, ids)
+    vars(trainer)["compute_loss"] = guard.loss(trainer.compute_loss, batch="inputs")
+    for name in (
+        "get_train_dataloader",
+        "get_eval_dataloader",
+        "get_test_dataloader",
+        "training_step",
+        "log",
+    ):
+        plain = getattr(trainer, name)
+        vars(trainer)[name] = functools.wraps(plain)(functools.partial(getattr(hooks, name), plain))
+    trainer.add_callback(hooks)
+    trainer.add_callback(TrainguardCounters(guard))
     return guard
 
 
-class _Attach(TrainerCallback):
-    """The optimizer, and with `model_init` the model, exist only once training begins."""
+class TrainguardCounters(TrainerCallback, ExportableState):
+    """Puts the counters into `trainer_state.json`, under the name of this class."""
 
-    def __init__(self, guard: Guard) -> None:
-        self._guard = guard
+    def __init__(self, guard: Guard | None = None) -> None:
+        # On resuming, the trainer may make this callback anew, with no arguments.
+        self.guard = guard
+
+    def state(self) -> dict[str, Any]:
+        return {"args": {}, "attributes": {}, "guard": self.guard and self.guard.state_dict()}
+
+
+class _Hooks(TrainerCallback):
+    """Each method that has the name of one of the trainer's gets that one as `plain`."""
+
+    def __init__(self, trainer: Trainer, guard: Guard, exclude: frozenset[str]) -> None:
+        self._trainer, self._guard, self._exclude = trainer, guard, exclude
+        self._internals = Internals(guard)
+        self._mean_loss = MeanLoss()
+        self._step_before_pass = 0
+
+    def get_train_dataloader(self, plain: Callable[[], Any]) -> Any:
+        return self._guarded(
+            plain(), self._trainer.train_dataset, True, self._before_training_batch
+        )
+
+    def get_eval_dataloader(self, plain: Callable[..., Any], eval_dataset: Any = None) -> Any:
+        loader, own = plain(eval_dataset), self._trainer.eval_dataset
+        if eval_dataset is None or isinstance(eval_dataset, str):
+            eval_dataset = own[eval_dataset] if isinstance(own, dict) and eval_dataset else own
+        return self._guarded(loader, eval_dataset, False, self._before_evaluation_batch)
+
+    def get_test_dataloader(self, plain: Callable[..., Any], test_dataset: Any) -> Any:
+        return self._guarded(
+            plain(test_dataset), test_dataset, False, self._before_evaluation_batch
+        )
+
+    def training_step(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._guard.set_position(step=self._trainer.state.global_step + 1)
+        loss = plain(*args, **kwargs)
+        return self._mean_loss.corrected(loss, self._internals.losses.trained_nothing(loss))
+
+    def log(
+        self, plain: Callable[..., Any], logs: dict[str, float], *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._internals.reporter.policy.active and ("loss" in logs or "train_loss" in logs):
+            # The final numbers are also what `train` returns, so they are not changed in place.
+            logs = {**logs, **self._guard.metrics()}
+            if "loss" in logs and compat.world_size() == 1 and self._mean_loss.is_empty:
+                del logs["loss"]
+            self._mean_loss.restart()
+        return plain(logs, *args, **kwargs)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        optimizer = kwargs["optimizer"]
+        # The optimizer, and with `model_init` the model, exist only now.
         self._guard.model(kwargs["model"])
-        inner = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
-        self._guard.optimizer(inner)
+        self._guard.optimizer(kwargs["optimizer"])
+        self._mean_loss.restart()
+        for callback in self._trainer.callback_handler.callbacks:
+            if isinstance(callback, TrainguardCounters):
+                callback.guard = self._guard
+        # A checkpoint of an unguarded run has no such entry, and the next save needs one.
+        saved = state.stateful_callbacks.setdefault(TrainguardCounters.__name__, {})
+        if isinstance(saved, dict) and saved.get("guard"):
+            self._guard.load_state_dict(saved["guard"])
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        # This reports the results that are still on their way from the device.
-        self._guard.summary()
+        self._internals.tell_summary()
+
+    def _guarded(
+        self, loader: Any, dataset: Any, training: bool, before: Callable[[int], None]
+    ) -> Any:
+        if is_guarded(loader) and not training:
+            # With persistent workers the trainer keeps its loaders.
+            return loader
+        # The trainer has removed the columns that the model does not take, the ids among them.
+        inner = getattr(loader, "dataset", None)
+        is_same = type(inner) is type(dataset) and getattr(inner, "num_rows", 0) == getattr(
+            dataset, "num_rows", 1
+        )
+        options = LoaderOptions(training, self._exclude, True, dataset if is_same else None, before)
+        return self._internals.loader(loader, options)
+
+    def _before_training_batch(self, number: int) -> None:
+        """The trainer loads all the batches of a step, and one more, before it runs the first."""
+        trainer = self._trainer
+        self._step_before_pass = self._step_before_pass if number else trainer.state.global_step
+        steps = number // trainer.args.gradient_accumulation_steps
+        self._guard.set_position(step=self._step_before_pass + steps + 1)
+
+    def _before_evaluation_batch(self, number: int) -> None:
+        self._guard.set_position(step=self._trainer.state.global_step)
+
+
+def _config_of(trainer: Trainer | None) -> Any:
+    model = getattr(trainer, "model", None)
+    return None if model is None else getattr(compat.unwrap(model), "config", None)

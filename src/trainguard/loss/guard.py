@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..batch.guard import BatchGuard
 from ..batch.replacement import LastGoodArguments
-from ..device import Flag, HostQueue, Values, read, to_device_of
+from ..device import Flag, HostQueue, Values, all_of, read, to_device_of
 from ..diagnosis.rerun import Rerunner
 from ..incidents.findings import Finding
 from ..incidents.reporter import Reporter
@@ -79,10 +79,12 @@ class LossGuard:
         self.backward = BackwardGuard(reporter, steps, self.errors)
         # For the backward pass under way: its batches, and whether a bad loss zeroes it.
         self._in_pass: list[tuple[BatchInfo, bool]] = []
+        self._last_decision = Decision(False, False, False)
 
     def finish(self, returned: Returned, on_backward: Callable[[], None]) -> tuple[Any, bool]:
         """The result to hand to the user, and whether its batches are known to be good."""
         decision, found, saved = self._decide(returned)
+        self._last_decision = decision
         micro_batch = returned.micro_batch._replace(
             batches=saved.batches, grad_masked=decision.grad_masked
         )
@@ -113,6 +115,14 @@ class LossGuard:
                 decision, micro_batch = _SKIP, micro_batch._replace(grad_masked=True)
             self._await_backward(returned, saved, micro_batch, losses, decision, on_backward, late)
         return result, decision.skip is not True
+
+    def trained_nothing(self, loss: Tensor | None) -> Flag:
+        """Whether the latest call, which gave this loss, was skipped or had no row left."""
+        skip, _, masked = self._last_decision if self._policy.active else (False, False, False)
+        if skip is True or masked is False or loss is None:
+            return skip
+        flag = all_of([(loss.detach() == 0).all(), masked])
+        return bool(flag) if self._policy.sync or not isinstance(flag, Tensor) else flag.reshape(())
 
     def close(self) -> None:
         self.last_good.forget()

@@ -25,9 +25,12 @@ def read(batch: Any, provenance: object) -> BatchView | None:
         return None
     key = "input_values" if "input_values" in batch else "input_features"
     inputs: Any = batch.get(key)
-    if not (is_float(inputs) and is_whole(batch.get("labels"), (2,))):
+    # A batch for prediction has no labels. One for pre-training has more that no repair could keep.
+    has_labels = is_whole(batch.get("labels"), (2,))
+    if not (is_float(inputs) and (has_labels or set(batch) <= {key, "attention_mask"})):
         return None
-    labels, fields = batch["labels"], Fields((key,), targets=("labels",))
+    labels = batch["labels"] if has_labels else torch.empty(len(inputs), 0, dtype=torch.long)
+    fields = Fields((key,), targets=("labels",) if has_labels else None)
     if inputs.dim() != (2 if key == "input_values" else 3):
         why = f"the inputs have {inputs.dim()} axes"
         return BatchView(HUGGING_FACE, fields, inputs, malformed=why, ambiguous=True)
@@ -51,13 +54,14 @@ def read(batch: Any, provenance: object) -> BatchView | None:
     (labels, *spans), summary = read_fields([labels, *spans], inputs, time_axis=time_axis)
     lengths, starts = [each.tolist() for each in spans] or ([width] * len(inputs), [])
     tokens = [[token for token in row if token != -100] for row in labels.tolist()]
+    targets = Targets(tokens, list(map(len, tokens))) if has_labels else Targets()
     names = _names(batch)
     sizes = {"input rows": len(inputs), "lengths": len(lengths)}
     return BatchView(
         HUGGING_FACE,
         fields,
         inputs,
-        utterances_in_rows(lengths, Targets(tokens, list(map(len, tokens))), names, starts),
+        utterances_in_rows(lengths, targets, names, starts),
         token_width=labels.shape[1],
         time_axis=time_axis,
         feature_axis=feature_axis,
@@ -66,7 +70,7 @@ def read(batch: Any, provenance: object) -> BatchView | None:
         malformed=disagreement({**sizes, "ids": len(names)} if names else sizes),
         summary=summary,
         # Beside `input_ids`, the labels must stay as wide as those.
-        after_repair=None if "input_ids" in batch else _with_labels_trimmed,
+        after_repair=None if "input_ids" in batch or not has_labels else _with_labels_trimmed,
     )
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ...incidents.suspects import chunks_of, score_files
+from ...incidents.suspects import score_files
+from .restarts import offsets_of, step_records
 
 _POINTS = 400
 
@@ -16,13 +17,10 @@ def loss_curve(run_dirs: Sequence[Path]) -> list[tuple[int, float]]:
     """Steps and mean losses for each frame. A restart from step 1 is put after the rest."""
     ranks = []
     for path in score_files(run_dirs):
-        parts = [
-            (c.steps["tag"].astype(np.int64), c.steps["value"].copy()) for c in chunks_of([path])
-        ]
-        steps, losses = map(np.concatenate, zip(*parts)) if parts else (np.empty(0), np.empty(0))
-        if len(steps):
-            is_restart = (steps[1:] < steps[:-1]) & (steps[1:] <= steps[0])
-            ranks.append((steps + np.cumsum(np.append(0, steps[:-1] * is_restart)), losses))
+        records = step_records(path)
+        if records is not None:
+            steps = records["tag"].astype(np.int64)
+            ranks.append((steps + offsets_of(steps), records["value"]))
     if not ranks:
         return []
     width = int(max(steps.max() for steps, _ in ranks)) // _POINTS + 1

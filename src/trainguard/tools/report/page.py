@@ -14,7 +14,6 @@ from ...incidents.text import printable, some
 from . import plots
 from .inspect import frames_of
 from .listening import MOST_SHOWN
-from .losses import loss_curve
 from .report import Report
 
 # Each takes a tenth of a second to draw.
@@ -35,7 +34,7 @@ def write_page(report: Report, path: Path) -> None:
         batches=_dumped_batches(report),
         report=report,
         suspects=_suspects(report),
-        loss=plots.loss_over_run(curve) if (curve := loss_curve(report.run_dirs)) else None,
+        loss=plots.loss_over_run(report.loss) if report.loss else None,
         timeline=plots.over_time({cause.code: cause.steps for cause in causes}) if causes else None,
         some=some,
     )

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ...incidents import first_batches, journal
 from ...incidents.codes import CODES
 from ...incidents.findings import to_incident
+from ...incidents.position import describe
 from ...incidents.quarantine import Quarantine
 from ...incidents.record import Incident
 from ...incidents.suspects import judge, score_files
@@ -18,6 +21,7 @@ from ...incidents.text import count, some
 from ..terminal import say, show_table
 from .listening import MOST_SHOWN, Listening
 from .losses import loss_curve
+from .restarts import Restarts
 from .stops import Stops
 
 JSON_VERSION = 1
@@ -32,6 +36,9 @@ class Cause:
     actions: Counter[str] = field(default_factory=Counter)
     lost: int = 0
     steps: Counter[int] = field(default_factory=Counter)
+    # The time and the place of its earliest and its latest incident, over all ranks and restarts.
+    first: tuple[float, str] = (math.inf, "")
+    last: tuple[float, str] = (-math.inf, "")
 
     @property
     def incidents(self) -> int:
@@ -69,17 +76,17 @@ class Report:
         self.dumps: dict[tuple[Path, str], dict[str, str]] = {}
         self._causes: dict[str, Cause] = {}
         self._recordings: dict[str, Recording] = {}
-        quarantine = Quarantine()
+        quarantine, restarts = Quarantine(), Restarts(self.run_dirs)
         for run_dir in self.run_dirs:
             for time, incident in journal.read_with_times(run_dir, self.warnings.append):
-                self._add(incident, run_dir)
+                self._add(incident, run_dir, time, restarts.step_of(time, incident))
                 quarantine.add(time, incident)
         self.stops = Stops(self.run_dirs)
         self.quarantined = quarantine.ids()
         # Ranks that share no folder could not see this in training.
         shared = first_batches.shared_by_ranks(self.run_dirs)
         if shared is not None and shared.code not in self._causes:
-            self._add(to_incident(shared, "step 1", step=1), self.run_dirs[0])
+            self._add(to_incident(shared, "step 1", step=1), self.run_dirs[0], 0.0, 1)
         self.has_scores = bool(score_files(self.run_dirs))
         self.suspects, self.why_no_suspects = judge(self.run_dirs)
         self.listening = Listening(self.suspects, cuts) if cuts else None
@@ -87,22 +94,36 @@ class Report:
         if self.listening and self.listening.missing:
             self.warnings.append(f"{count(self.listening.missing, 'suspect')} not found in --cuts.")
 
-    def _add(self, incident: Incident, run_dir: Path) -> None:
+    def _add(self, incident: Incident, run_dir: Path, time: float, step: int) -> None:
         code, details = incident.code, incident.details
         fix = details.get("fix", "")
         cause = self._causes.setdefault(code, Cause(code, incident.message, fix))
         cause.actions[incident.action] += 1
-        cause.steps[incident.step] += 1
+        cause.steps[step] += 1
+        position = details.get("position")
+        place = describe(position) if isinstance(position, dict) else f"step {step}"
+        if time < cause.first[0]:
+            cause.first, cause.example = (time, place), incident.message
+        if time >= cause.last[0]:
+            cause.last = time, place
         cause.lost += details.get("lost", 0)
         self.ranks.add(incident.rank)
         at_fault = set(details.get("quarantine", ()))
-        for cut in (cut for cut in incident.ids if cut in at_fault):
+        for cut in (
+            cut
+            for cut in dict.fromkeys((*incident.ids, *details.get("items", ())))
+            if cut in at_fault
+        ):
             name = details.get("recordings", {}).get(cut, cut)
             recording = self._recordings.setdefault(name, Recording(name))
             recording.codes[code] += 1
             recording.cuts[cut] = None
         if "dump" in details:
             self.dumps.setdefault((run_dir, details["dump"]), {})[code] = fix
+
+    @cached_property
+    def loss(self) -> list[tuple[int, float]]:
+        return loss_curve(self.run_dirs)
 
     @property
     def causes(self) -> list[Cause]:
@@ -176,6 +197,8 @@ class Report:
                 "lost": c.lost,
                 "fix": c.fix,
                 "example": c.example,
+                "first": c.first[1],
+                "last": c.last[1],
             }
             for c in self.causes
         ]
@@ -193,7 +216,7 @@ class Report:
             "suspects": list(map(vars, self.suspects)),
             "why_no_suspects": self.why_no_suspects,
             "gatherings": [each._asdict() for each in self.gatherings],
-            "loss": loss_curve(self.run_dirs),
+            "loss": self.loss,
             "ranks": list(map(vars, self.stops.beats)),
             "warnings": self.warnings,
         }
@@ -211,8 +234,10 @@ class Report:
 
     def _show_incidents(self) -> None:
         say("")
-        causes = [(c.code, c.lost, c.done, c.fix) for c in self.causes]
-        show_table("What was lost, and why", ("code", "lost", "incidents", "fix"), causes)
+        causes = [(c.code, c.lost, c.done, c.first[1], c.last[1], c.fix) for c in self.causes]
+        show_table(
+            "What was lost, and why", ("code", "lost", "incidents", "first", "last", "fix"), causes
+        )
         worst = [(r.name, r.incidents, ", ".join(r.codes), some(r.cuts, 3)) for r in self.worst]
         if worst:
             show_table("The worst recordings", ("recording", "incidents", "codes", "cuts"), worst)

@@ -1,0 +1,60 @@
+"""What the integrations share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..device import Flag, to_device_of
+from ..guard import Guard
+
+
+def guard_from(guard: Guard | None, arguments: Mapping[str, Any]) -> Guard:
+    if guard is None:
+        return Guard(**arguments)
+    guard.configure(**arguments)
+    return guard
+
+
+class MeanLoss:
+    """For a trainer that averages the losses it is given: makes that the mean of the good ones.
+
+    A skipped batch counts as the mean of the others. That mean moves with each later loss, so
+    each loss is given with the change added. With no skipped batch it is given as it is.
+    """
+
+    def __init__(self) -> None:
+        self._latest: Any = 0.0
+        self.restart()
+
+    def restart(self) -> None:
+        self._total: Any = 0.0
+        self._good: Any = 0
+        self._skipped: Any = 0
+        self._added: Any = 0.0
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether every batch since the restart was skipped. With sync=False it reads a number."""
+        return bool(self._skipped) and not self._good
+
+    def corrected(self, loss: Tensor, skipped: Flag) -> Tensor:
+        value = loss.detach().float()
+        if skipped is False:
+            self._total, self._good, self._latest = self._total + value, self._good + 1, value
+            if type(self._skipped) is int:
+                return loss
+        else:
+            flag = to_device_of(torch.as_tensor(skipped), value)
+            self._total, self._good = self._total + value.masked_fill(flag, 0), self._good + ~flag
+            self._skipped = self._skipped + flag.long()
+            self._latest = torch.where(flag, self._latest + torch.zeros_like(value), value)
+            loss = loss.masked_fill(flag, 0)
+        good = to_device_of(torch.as_tensor(self._good), value)
+        # Until a good batch comes, the last one before the restart stands for the others.
+        mean = torch.where(good > 0, self._total / good, self._latest)
+        earlier, self._added = self._added, mean * self._skipped
+        return loss + (self._added - earlier).to(loss.dtype)  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""`trainguard run`. Nothing here imports torch before the script does."""

@@ -1,0 +1,84 @@
+"""Keeps the values that `training_step` logs for a skipped batch out of Lightning's averages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import compat
+from ..device import Flag, to_device_of
+
+
+class _Entry(NamedTuple):
+    name: str
+    value: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class HeldLogs:
+    """Only when the step has returned is it known whether its batch trains."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._collected: list[_Entry] = []
+        self._held: list[_Entry] = []
+        self._last_good: dict[str, Any] = {}
+        self._log, self._hold = module.log, compat.eager(self._collect)
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """What a second run of the step logs is never released, so nothing is logged twice."""
+        attributes, self._collected = vars(self._module), []
+        own, self._log = attributes.get("log"), self._module.log
+        try:
+            attributes["log"] = self._hold
+            yield
+            self._held = self._collected
+        finally:
+            del attributes["log"]
+            attributes.update({} if own is None else {"log": own})
+
+    def release(self, skipped: Flag) -> None:
+        entries, self._held = self._held, []
+        for name, value, args, kwargs in entries:
+            if skipped is True and not (kwargs.get("sync_dist") and compat.world_size() > 1):
+                continue
+            if skipped is not False:
+                # Other ranks wait, or the host cannot know, so the last good value is given.
+                value = (
+                    to_device_of(torch.as_tensor(value), skipped)
+                    if isinstance(skipped, Tensor)
+                    else torch.as_tensor(value)
+                )
+                earlier = torch.as_tensor(self._last_good.get(name, 0)).to(value)
+                value = earlier if skipped is True else torch.where(skipped, earlier, value)
+                kwargs = (
+                    {**kwargs, "batch_size": 0} if skipped is True and len(args) < 10 else kwargs
+                )
+            self._pass_on(_Entry(name, value, args, kwargs))
+
+    def _collect(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        entry = _Entry(name, value, args, kwargs)
+        if not isinstance(value, (Tensor, float, int)) or kwargs.get("enable_graph"):
+            self._log(name, value, *args, **kwargs)
+        elif name not in self._last_good and not kwargs.get("sync_dist") and _is_finite(value):
+            # The step may read a new name back from `callback_metrics` at once.
+            self._pass_on(entry)
+        else:
+            # The step may go on to change the tensor in place.
+            copy = value.detach().clone() if isinstance(value, Tensor) else value
+            self._collected.append(entry._replace(value=copy))
+
+    def _pass_on(self, entry: _Entry) -> None:
+        value = entry.value
+        self._last_good[entry.name] = value.detach() if isinstance(value, Tensor) else value
+        self._log(entry.name, value, *entry.args, **entry.kwargs)
+
+
+def _is_finite(value: Any) -> bool:
+    return bool(torch.as_tensor(value).isfinite().all())

@@ -1,0 +1,89 @@
+"""Checks a Hugging Face batch against the model's config, before the model can raise on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from ..batch.layouts.huggingface import HUGGING_FACE
+from ..batch.rules import Rules
+from ..batch.view import BatchView
+from ..incidents.findings import Fault, Finding, Utterance, group_faults
+from ..incidents.reporter import Reporter
+from ..loss.rows import bad_token
+from ..tracker import BatchInfo
+
+_FIXES = {
+    "too-short": "Filter out such clips.",
+    "too-long": "Split or filter out such utterances.",
+}
+
+
+class ModelLimits:
+    def __init__(self, reporter: Reporter, config: Callable[[], Any]) -> None:
+        """`config` is asked each time, since users resize the vocabulary or replace the model."""
+        self._reporter, self._config = reporter, config
+
+    def note_batch(self, view: BatchView, info: BatchInfo, peak: float | None) -> list[Finding]:
+        config = self._config()
+        if view.kind is not HUGGING_FACE or config is None:
+            return []
+        faults = [
+            fault._replace(at=index)
+            for index, each in enumerate(view.utterances)
+            for fault in self._faults(each, view, config)
+        ]
+        found = [
+            replace(finding, fix=_FIXES.get(finding.code))
+            for finding in group_faults(faults, dict(enumerate(view.utterances)))
+        ]
+        slips = (
+            _whisper_slips(view, config) if getattr(config, "model_type", "") == "whisper" else ()
+        )
+        return [*found, *(each for each in slips if self._reporter.is_news(each, each.found))]
+
+    def _faults(self, utterance: Utterance, view: BatchView, config: Any) -> Iterator[Fault]:
+        tokens, length = utterance.transcript or (), utterance.length
+        # What the user's own limits drop is on record already.
+        rules = Rules(self._reporter.policy.limits, view.kind)
+        is_seq2seq = getattr(config, "is_encoder_decoder", False)
+        decoder = getattr(config, "decoder", config) if is_seq2seq else config
+        vocabulary, most = (
+            getattr(decoder, name, None) for name in ("vocab_size", "max_target_positions")
+        )
+        if tokens and vocabulary:
+            # A CTC model takes any negative label for padding.
+            stray = max(tokens) if max(tokens) >= vocabulary or not is_seq2seq else min(tokens)
+            if stray >= vocabulary or (stray < 0 and is_seq2seq):
+                yield bad_token(0, stray, vocabulary)
+        if is_seq2seq and most and len(tokens) > most and rules.tokens(len(tokens)) is None:
+            yield Fault(
+                "too-long", "dropped", f"has {len(tokens)} labels, and the model takes {most}"
+            )
+        least = _fewest_samples(getattr(config, "encoder", config)) if view.inputs.dim() == 2 else 0
+        if length < least and rules.span(utterance.start, length, view.width) is None:
+            found = f"has {length} samples, and the model's convolutions need {least}"
+            yield Fault("too-short", "dropped", found)
+
+
+def _fewest_samples(config: Any) -> int:
+    layers = zip(getattr(config, "conv_kernel", ()), getattr(config, "conv_stride", ()))
+    samples = 1
+    for kernel, stride in reversed(list(layers)):
+        samples = (samples - 1) * stride + kernel
+    return samples
+
+
+def _whisper_slips(view: BatchView, config: Any) -> Iterator[Finding]:
+    rows = [each.transcript for each in view.utterances if each.transcript]
+    if rows and all(row[0] == config.decoder_start_token_id for row in rows):
+        found = "the labels begin with the decoder's start token, which the model adds again."
+        fix = "In the collator, cut the first column off if it is the decoder_start_token_id."
+        yield Finding("bad-token", found, "logged", fix=fix)
+    padding = {config.pad_token_id, config.eos_token_id}
+    is_padded = any(len(row) > 1 and row[-1] == row[-2] and row[-1] in padding for row in rows)
+    if is_padded and all(len(row) == view.token_width for row in rows):
+        found = "the labels are padded with a real token, so the padding counts in the loss."
+        fix = "In the collator, set the labels to -100 where the tokenizer's attention_mask is 0."
+        yield Finding("bad-token", found, "logged", fix=fix)

@@ -1,0 +1,184 @@
+"""`guard_brain(brain)` guards a SpeechBrain `Brain`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from speechbrain import Brain, Stage
+from speechbrain.dataio.dataloader import LoopedLoader
+from speechbrain.utils.train_logger import TrainLogger
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from ..batch.exclusion import checked_ids
+from ..batch.feed import LoaderOptions
+from ..batch.loader import feed_of
+from ..guard import Guard, Internals
+from .common import MeanLoss, guard_from
+from .normalization import Normalizations
+
+
+def guard_brain(
+    brain: Brain, guard: Guard | None = None, *, exclude: Iterable[str] = (), **arguments: Any
+) -> Guard:
+    """Guard its `fit` and `evaluate`, and return the guard.
+
+    Give a `Guard`, or `Guard`'s keyword arguments. `exclude` is as in `guard.loader`.
+    """
+    ids, guard = checked_ids(exclude), guard_from(guard, arguments)
+    if not Internals(guard).reporter.policy.active:
+        return guard
+    hooks = _Hooks(brain, guard, ids)
+    for name in (
+        "fit",
+        "evaluate",
+        "make_dataloader",
+        "on_fit_start",
+        "on_stage_start",
+        "fit_batch",
+    ):
+        plain = getattr(brain, name)
+        vars(brain)[name] = functools.wraps(plain)(functools.partial(getattr(hooks, name), plain))
+    _Objectives(brain, guard)
+    for logger in _settings_of(brain).values():
+        if isinstance(logger, TrainLogger):
+            logger.log_stats = functools.partial(_log_stats, guard, logger.log_stats)
+    return guard
+
+
+class _Objectives:
+    """SpeechBrain splits the loss over two methods, which the guard needs as one call.
+
+    Its own `fit_batch` calls one right after the other, so there both run at the first call. Any
+    other code may work on the predictions between them, so there only the second is guarded.
+    """
+
+    def __init__(self, brain: Brain, guard: Guard) -> None:
+        self._forward, objectives = brain.compute_forward, brain.compute_objectives
+
+        def both(batch: Any, stage: Stage) -> dict[str, Any]:
+            predictions = self._forward(batch, stage)
+            return {"loss": objectives(predictions, batch, stage), "predictions": predictions}
+
+        def second(predictions: Any, batch: Any, stage: Stage) -> Any:
+            return objectives(predictions, batch, stage)
+
+        self._both, self._second = guard.loss(both), guard.loss(second)
+        self._loss: list[Tensor] = []
+        vars(brain).update(
+            compute_forward=self.compute_forward, compute_objectives=self.compute_objectives
+        )
+
+    def compute_forward(self, batch: Any, stage: Stage) -> Any:
+        self._loss.clear()
+        if sys._getframe(1).f_code is not Brain.fit_batch.__code__:
+            return self._forward(batch, stage)
+        result = self._both(batch, stage)
+        self._loss.append(result["loss"])
+        return result["predictions"]
+
+    def compute_objectives(self, predictions: Any, batch: Any, stage: Stage) -> Any:
+        return self._loss.pop() if self._loss else self._second(predictions, batch, stage)
+
+
+class _Hooks:
+    """Each method has the name of one of the brain's, and gets that one as `plain`."""
+
+    def __init__(self, brain: Brain, guard: Guard, exclude: frozenset[str]) -> None:
+        self._brain, self._guard, self._exclude = brain, guard, exclude
+        self._internals = Internals(guard)
+        self._normalizations = Normalizations(self._internals.reporter, ())
+        self._mean_loss = MeanLoss()
+        # A loader that a recipe makes for its own use is left alone.
+        self._is_running = False
+
+    def fit(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = self._run(plain, args, kwargs)
+        self._internals.tell_summary()
+        return result
+
+    def evaluate(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self._run(plain, args, kwargs)
+
+    def make_dataloader(
+        self, plain: Callable[..., Any], dataset: Any, stage: Stage, *args: Any, **kwargs: Any
+    ) -> Any:
+        loader = plain(dataset, stage, *args, **kwargs)
+        return self._guarded(loader, stage == Stage.TRAIN) if self._is_running else loader
+
+    def on_fit_start(self, plain: Callable[[], Any]) -> None:
+        # The modules are compiled and wrapped in DDP here, and the optimizers are made.
+        plain()
+        brain, settings = self._brain, _settings_of(self._brain).items()
+        self._guard.model(brain.modules)
+        optimizers = brain.optimizers_dict or {"": getattr(brain, "optimizer", None)}
+        for optimizer in filter(None, optimizers.values()):
+            self._guard.optimizer(optimizer)
+        roots = [("", brain.modules), *((n, v) for n, v in settings if isinstance(v, nn.Module))]
+        modules = (
+            pair for name, root in reversed(roots) for pair in root.named_modules(prefix=name)
+        )
+        self._normalizations = Normalizations(self._internals.reporter, modules)
+
+    def on_stage_start(self, plain: Callable[..., Any], stage: Stage, epoch: Any = None) -> Any:
+        if stage == Stage.TRAIN:
+            self._guard.set_position(epoch=epoch if isinstance(epoch, int) else None)
+            self._mean_loss.restart()
+        return plain(stage, epoch)
+
+    def fit_batch(self, plain: Callable[..., Any], batch: Any) -> Any:
+        self._guard.set_position(step=self._brain.step)
+        skipped: Any = False
+        self._normalizations.begin_batch()
+        try:
+            loss = plain(batch)
+            skipped = self._internals.losses.trained_nothing(
+                loss if isinstance(loss, Tensor) else None
+            )
+        finally:
+            self._normalizations.end_batch(bool(skipped))
+        return self._mean_loss.corrected(loss, bool(skipped)) if isinstance(loss, Tensor) else loss
+
+    def _run(self, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        bound = inspect.signature(plain).bind(*args, **kwargs)
+        for name in bound.arguments.keys() & {"train_set", "valid_set", "test_set"}:
+            bound.arguments[name] = self._guarded(bound.arguments[name], name == "train_set")
+        was_running, self._is_running = self._is_running, True
+        try:
+            return plain(*bound.args, **bound.kwargs)
+        finally:
+            self._is_running = was_running
+
+    def _guarded(self, loader: Any, training: bool) -> Any:
+        if isinstance(loader, LoopedLoader):
+            # It counts the batches of its epochs, and checkpoints hold that count.
+            loader.loader = self._guarded(loader.loader, training)
+        if not isinstance(loader, DataLoader) and feed_of(loader) is None:
+            return loader
+        before = self._before_training_batch if training else None
+        # A checkpoint holds the loader's count and the brain's, so a lost batch keeps its turn.
+        options = LoaderOptions(training, self._exclude, True, None, before)
+        return self._internals.loader(loader, options, passing=True)
+
+    def _before_training_batch(self, number: int) -> None:
+        self._guard.set_position(step=self._brain.step + 1)
+
+
+def _settings_of(brain: Brain) -> dict[str, Any]:
+    return vars(brain.hparams) if hasattr(brain, "hparams") else {}
+
+
+def _log_stats(
+    guard: Guard,
+    plain: Callable[..., Any],
+    stats_meta: Any,
+    train_stats: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    with_metrics = None if train_stats is None else {**train_stats, **guard.metrics()}
+    return plain(stats_meta, with_metrics, *args, **kwargs)

@@ -1,0 +1,205 @@
+"""Rows get the names of their dataset's items, whatever the collate function does."""
+
+import functools
+import random
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, Subset
+
+from trainguard import quarantined
+from trainguard.incidents import scores
+
+from ..helpers import FEATURES, NAN, compute_loss, quarantine, same, seed, seen, state, train
+
+
+def items(count=12, lengths=(24, 24, 20), **columns):
+    """Many tie in length and in transcript."""
+    seed(1)
+    return [
+        {
+            "audio": torch.randn(lengths[n % len(lengths)], FEATURES),
+            "tokens": [1, 2, 3 + n % 2],
+            **{name: make(n) for name, make in columns.items()},
+        }
+        for n in range(count)
+    ]
+
+
+def collate(batch, order=list, change=lambda audio: audio, shift=0):
+    batch = order(batch)
+    audio = [change(each["audio"]) for each in batch]
+    tokens = [torch.tensor(each["tokens"]) + shift for each in batch]
+    sizes = (torch.tensor(list(map(len, each))) for each in (audio, tokens))
+    return pad_sequence(audio, True), next(sizes), pad_sequence(tokens, True), next(sizes)
+
+
+COLLATES = {
+    "plain": collate,
+    "sorts": functools.partial(collate, order=lambda b: sorted(b, key=lambda e: len(e["audio"]))),
+    "reverses": functools.partial(collate, order=lambda batch: batch[::-1]),
+    "shuffles": functools.partial(collate, order=lambda batch: random.sample(batch, len(batch))),
+    "computes": functools.partial(collate, order=lambda b: b[::-1], change=torch.tanh, shift=1),
+}
+
+
+def loader(data, function=collate, **options):
+    return DataLoader(data, 4, **{"shuffle": True, **options}, collate_fn=function)
+
+
+@pytest.mark.parametrize("kind", COLLATES)
+@pytest.mark.parametrize("number", range(3))
+def test_a_bad_row_is_its_item(guard, kind, number):
+    data = items()
+    data[5]["audio"][2, 1], data[7]["tokens"] = NAN, [1, 2] * 9
+    seed(number)
+    train(loader(data, COLLATES[kind]), guard)
+    found = {each.code: each for each in guard.incidents}
+    assert {code: each.details["items"] for code, each in found.items()} == {
+        "non-finite-input": ["item 5"],
+        "unalignable": ["item 7"],
+    }
+    assert quarantine(guard) == {"item 5", "item 7"} and "item 7" in found["unalignable"].message
+    assert all(each.ids[0].startswith("batch ") for each in found.values())
+
+
+@pytest.mark.parametrize("kind", COLLATES)
+def test_a_clean_run_is_bit_identical_and_collates_nothing_twice(guard, kind):
+    calls = []
+
+    def counted(batch):
+        calls.append(len(batch))
+        return COLLATES[kind](batch)
+
+    runs = [state(train(loader(items(), counted), each)[0]) for each in (guard, None)]
+    assert same(*runs) and calls == [4] * 6
+
+
+def test_without_proof_no_item_is_named(guard):
+    data = items(4, (24,))
+    data[1]["audio"][20, 1] = NAN
+    noisy = functools.partial(COLLATES["shuffles"], change=lambda a: a + torch.randn_like(a))
+    train(loader(data, noisy), guard)
+    assert [each.code for each in guard.incidents] == ["non-finite-input"] and not quarantine(guard)
+
+
+@pytest.mark.parametrize(
+    ("columns", "name"),
+    [
+        ({"id": "u{}".format, "path": "{}.wav".format}, "u5"),
+        ({"path": "{}.wav".format}, "5.wav"),
+        ({"path": "{}.wav".format, "offset": float}, "item 5"),
+        ({"id": lambda n: "same"}, "item 5"),
+        ({}, "item 5"),
+    ],
+)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_name_reaches_the_quarantine_and_exclude_takes_it(
+    make_guard, tmp_path, columns, name, workers
+):
+    data = items(**columns)
+    data[5]["audio"][2] = NAN
+    train(loader(data, num_workers=workers), make_guard(run_dir=tmp_path))
+    assert quarantined(tmp_path) == {name}
+    second = make_guard("strict")
+    assert sum(len(b[0]) for b in second.loader(loader(data), exclude=quarantined(tmp_path))) == 11
+
+
+def test_scores_are_stored_under_those_names(make_guard, tmp_path):
+    train(loader(items(), COLLATES["shuffles"]), make_guard(run_dir=tmp_path))
+    keys = [key for chunk, _ in scores.read(tmp_path / "scores-rank0.bin") for key in chunk.keys]
+    assert sorted(keys) == sorted(scores.key_of(f"item {n}") for n in range(12))
+
+
+def test_each_dataset_has_its_own_item_5(make_guard, tmp_path):
+    good, bad, guard = items(), items(), make_guard(run_dir=tmp_path)
+    bad[5]["audio"][2] = NAN
+    for _ in range(2):
+        list(guard.loader(loader(list(bad)), training=False))
+        list(guard.loader(loader(good), training=True))
+    assert quarantined(tmp_path) == {"item 5 of the evaluation set"}
+    again, ids = make_guard("strict"), quarantined(tmp_path)
+    sizes = [
+        sum(len(batch[0]) for batch in again.loader(loader(data), training=trains, exclude=ids))
+        for data, trains in ((good, True), (bad, False))
+    ]
+    assert sizes == [12, 11]
+
+
+class Files(list):
+    missing = frozenset()
+
+    def __getitem__(self, index):
+        if index in self.missing:
+            raise FileNotFoundError(index)
+        return super().__getitem__(index)
+
+
+def test_an_item_that_fails_to_load_is_quarantined_until_it_loads(make_guard, tmp_path):
+    data, guard = Files(items()), make_guard(run_dir=tmp_path)
+    guarded, data.missing = guard.loader(loader(data)), {3}
+    list(guarded)
+    assert quarantined(tmp_path) == {"item 3"} and seen(guard) == [
+        ("load-error", "dropped", "item 3")
+    ]
+    data.missing = set()
+    list(guarded)
+    assert quarantined(tmp_path) == set()
+
+
+def test_an_outage_quarantines_no_item(make_guard, tmp_path):
+    data = Files(items())
+    data.missing = set(range(12))
+    assert list(make_guard(run_dir=tmp_path).loader(loader(data))) == []
+    assert quarantined(tmp_path) == set()
+
+
+def test_a_dataset_that_takes_a_list_of_indexes(guard):
+    class Whole(list):
+        def __getitem__(self, indexes):
+            return collate([list.__getitem__(self, index) for index in indexes[::-1]])
+
+    data = Whole(items(8))
+    list.__getitem__(data, 5)["audio"][2] = NAN
+    sampler = BatchSampler(SequentialSampler(data), 4, False)
+    list(guard.loader(DataLoader(data, None, sampler=sampler)))
+    assert quarantine(guard) == {"item 5"}
+
+
+def test_an_unknown_layout_names_its_items_too(guard):
+    data = items(id="u{}".format)
+    data[5]["audio"][2, 1], data[7]["tokens"] = NAN, [1, 2] * 9
+
+    def unknown(batch):
+        return dict(zip("wxyz", COLLATES["reverses"](batch)))
+
+    train(
+        loader(data, unknown, shuffle=False, drop_last=True),
+        guard,
+        loss=lambda m, batch: compute_loss(m, batch.values()),
+    )
+    assert seen(guard) == [("non-finite-input", "skipped", "u5")]
+    data[5]["audio"][2, 1] = 0
+    train(loader(data, unknown), guard, loss=lambda m, batch: compute_loss(m, batch.values()))
+    assert seen(guard)[1:] == [("unalignable", "dropped", "u7")]
+
+
+@pytest.mark.parametrize("column", ["id", "path", "audio"])
+def test_a_hugging_face_table_is_named_by_its_first_unique_column(guard, column):
+    datasets = pytest.importorskip("datasets")
+    names = [f"clip{n}.wav" for n in range(8)]
+    own = [{"path": name, "bytes": None} for name in names] if column == "audio" else names
+    table = datasets.Dataset.from_dict({"id": [0, 0, 1, 1] * 2, "n": range(8), column: own})
+    if column == "audio":
+        table = table.cast_column("audio", datasets.Audio(decode=False))
+    data = items(8)
+    data[5]["audio"][2] = NAN
+
+    def load(rows):
+        if 2 in rows["n"]:
+            raise FileNotFoundError
+        return {key: [data[n][key] for n in rows["n"]] for key in ("audio", "tokens")}
+
+    list(guard.loader(loader(Subset(table.shuffle(0).with_transform(load), range(7, -1, -1)))))
+    assert quarantine(guard) == {"clip2.wav", "clip5.wav"}

@@ -1,0 +1,109 @@
+"""The batches of HuBERT, text-to-speech, ESPnet and NeMo, and of any other lhotse dataset."""
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from lhotse import Fbank, FbankConfig
+from lhotse.dataset import OnTheFlyFeatures, PerturbVolume, SpeechSynthesisDataset
+from lhotse.dataset.collation import collate_audio
+
+from trainguard import Layout
+
+from ..helpers import NAN, batch_of, quarantine, same, seen, with_fault
+from ..speech import RATE, loader_of, make_cuts
+
+
+@pytest.fixture
+def cuts(tmp_path):
+    """The longest holds a NaN."""
+    cuts = make_cuts(tmp_path, 5)
+    samples = cuts[4].load_audio()[0]
+    samples[900] = NAN
+    soundfile.write(tmp_path / "cut4.wav", samples, RATE, "FLOAT")
+    for cut in cuts:
+        cut.tokens = list(cut.id)
+    return cuts
+
+
+class Hubert:
+    def __init__(self, pretrains):
+        self.pretrains = pretrains
+
+    def __getitem__(self, cuts):
+        cuts = cuts.sort_by_duration()
+        audio, lengths = collate_audio(cuts)
+        labels = {"supervisions": {"text": [cut.supervisions[0].text for cut in cuts]}}
+        if self.pretrains:
+            labels = {"kmeans": torch.arange(len(cuts))[:, None].repeat(1, 30)}
+        mask = torch.arange(audio.shape[1]) >= lengths[:, None]
+        return {"cuts": cuts, "audio": audio, "padding_mask": mask, **labels}
+
+
+@pytest.mark.parametrize("pretrains", [False, True])
+def test_hubert(guard, cuts, pretrains):
+    (batch,) = guard.loader(loader_of(cuts, 5, Hubert(pretrains)))
+    assert seen(guard) == [("non-finite-input", "dropped", "cut4")]
+    assert list(batch["cuts"].ids) == ["cut3", "cut2", "cut1", "cut0"]
+    assert batch["audio"].shape == batch["padding_mask"].shape == (4, 4800)
+    labels = batch["kmeans"][:, 0].tolist() if pretrains else batch["supervisions"]["text"]
+    assert labels == ([1, 2, 3, 4] if pretrains else [f"cut{n}/0" for n in (3, 2, 1, 0)])
+
+
+def synthesis(**options):
+    features = OnTheFlyFeatures(Fbank(FbankConfig(sampling_rate=RATE, num_mel_bins=6)))
+    return SpeechSynthesisDataset(
+        feature_input_strategy=features, return_text=False, return_tokens=True, **options
+    )
+
+
+@pytest.mark.parametrize("return_cuts", [False, True])
+def test_speech_synthesis_is_as_if_the_bad_cut_had_never_been_there(guard, cuts, return_cuts):
+    (batch,) = guard.loader(loader_of(cuts, 5, synthesis(return_cuts=return_cuts)))
+    (expected,) = loader_of(cuts[:4], 5, synthesis(return_cuts=return_cuts))
+    assert seen(guard) == [("non-finite-input", "dropped", "cut4")]
+    assert [cut.id for cut in batch.pop("cut", ())] == [cut.id for cut in expected.pop("cut", ())]
+    # lhotse computes the last frames from the padded audio, so they depend on the batch.
+    features, wanted = batch.pop("features"), expected.pop("features")
+    assert features.shape == wanted.shape and torch.allclose(features[:, :35], wanted[:, :35])
+    assert same(batch, expected)
+
+
+def test_speech_synthesis_checks_the_audio_beside_its_features(guard, cuts):
+    zeroed = synthesis(feature_transforms=[torch.nan_to_num], cut_transforms=[PerturbVolume(1.0)])
+    (batch,) = guard.loader(loader_of(cuts, 5, zeroed))
+    assert batch["audio"].isfinite().all() and seen(guard) == [
+        ("non-finite-input", "dropped", "cut4")
+    ]
+
+
+class Custom:
+    def __getitem__(self, cuts):
+        audio, lengths = collate_audio(cuts.sort_by_duration())
+        return {"x": audio, "n": lengths}
+
+
+@pytest.mark.parametrize("layout", [None, Layout(inputs="x", lengths="n")])
+def test_any_lhotse_dataset_gets_ids(make_guard, cuts, tmp_path, layout):
+    guard = make_guard(layout=layout)
+    twins = [cut.truncate(duration=0.4, preserve_id=True) for cut in cuts]
+    for each in (cuts, twins):
+        list(guard.loader(loader_of(each, 5, Custom())))
+    assert seen(guard) == [("non-finite-input", "dropped" if layout else "skipped", "cut4")] * 2
+    assert quarantine(guard) == {"cut4"} and guard.summary().seen == 10
+
+
+def test_espnet(guard):
+    keys = "speech", "speech_lengths", "text", "text_lengths"
+    bad = with_fault(batch_of(), "nan-input", 0)
+    ((ids, fixed),) = guard.loader([(list("abcd"), dict(zip(keys, bad)))])
+    assert ids == list("bcd") and seen(guard) == [("non-finite-input", "dropped", "a")]
+    assert same(list(fixed.values()), [bad[0][1:, :20], bad[1][1:], bad[2][1:, :3], bad[3][1:]])
+
+
+@pytest.mark.parametrize(("dtype", "names"), [(np.int32, {"item 8"}), (np.int64, set())])
+def test_nemo_with_sample_ids(guard, dtype, names):
+    indexes = torch.from_numpy(np.array([7, 8, 9, 3], dtype))
+    (fixed,) = guard.loader([(*with_fault(batch_of(), "nan-input"), indexes)])
+    assert fixed[4].tolist() == [7, 9, 3] and quarantine(guard) == names
+    assert seen(guard) == [("non-finite-input", "dropped", "batch 1 row 1")]
