@@ -265,6 +265,11 @@ class Internals:
             return guard_loader(loader, self._guard._loader_parts, options, passing)
         return accelerate.guard_any_loader(loader, self._guard._loader_parts, options)
 
+    def state_of_trained(self) -> dict[str, Any]:
+        """The `state_dict` for a trainer that reads ahead, and resumes after what it trained on."""
+        self._guard._deliver(wait=True)
+        return self.reporter.state_dict(without=self.reporter.tracker.read_ahead())
+
     def tell_summary(self) -> None:
         if self.reporter.policy.active:
             summary = self._guard.summary()

@@ -69,13 +69,14 @@ class BatchInfo:
     dropped: set[tuple[int, int]] = field(default_factory=set)
     # The code of the fault for which it was skipped.
     skipped_for: str | None = None
-    # The codes already reported, so that a second check of the batch does not repeat them.
-    reported: set[str] = field(default_factory=set)
+    # The code and action of each incident, so that a second check of the batch repeats none.
+    reported: list[tuple[str, str]] = field(default_factory=list)
     # The loss functions whose result for this batch went through a backward pass.
     trained_by: set[int] = field(default_factory=set)
     # It takes the place of a lost batch, and must add no gradient.
     dummy: bool = False
     position: Position | None = None
+    replaces: BatchInfo | None = None
 
     @property
     def where(self) -> Place:
@@ -217,6 +218,7 @@ class BatchTracker:
             skipped_for=lost.skipped_for if dummy else None,
             dummy=dummy,
             position=lost.position,
+            replaces=lost,
         )
 
     def count_again(self, handout: Handout[BatchInfo], training: bool) -> None:
@@ -245,6 +247,11 @@ class BatchTracker:
         if training is not None and info.stage < Stage.ACCUMULATED:
             self._set_training(info, training)
         info.stage = max(info.stage, Stage.COMPUTED)
+
+    def read_ahead(self) -> list[BatchInfo]:
+        """The training batches that have been loaded and counted, and that no loss has had yet."""
+        infos = (each.info for each in self.handouts.in_flight if not each.used_by)
+        return [info.replaces or info for info in infos if info.training]
 
     def recently_computed(self) -> list[CallBatch]:
         return list(self._computed)
@@ -307,7 +314,7 @@ class BatchTracker:
 
     def charge(self, finding: Finding, owner: BatchInfo, batches: Sequence[BatchInfo]) -> int:
         """Count what a finding's action loses, and return that. A skip loses all of `batches`."""
-        owner.reported.add(finding.code)
+        owner.reported.append((finding.code, finding.action))
         if finding.action == "dropped":
             keys = {each.key for each in finding.drops if each.key is not None} - owner.dropped
             owner.dropped |= keys
@@ -319,7 +326,6 @@ class BatchTracker:
         lost = sum(self._lose(info, finding, info.size) for info in losing)
         self._budget.count_as_one([info.step for info in losing if info.training])
         for info in batches:
-            info.reported.add(finding.code)
             info.skipped_for = info.skipped_for or finding.code
             if info.stage == Stage.LOADED:
                 info.stage = Stage.DONE

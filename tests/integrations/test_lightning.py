@@ -1,3 +1,4 @@
+import csv
 import pickle
 
 import pytest
@@ -6,7 +7,20 @@ from torch.utils.data import DataLoader
 
 from trainguard import GuardError
 
-from ..helpers import batch_of, batches, compute_loss, finite, net, same, seen, state, with_fault
+from ..batch.test_items import Files, items, loader
+from ..helpers import (
+    NAN,
+    batch_of,
+    batches,
+    compute_loss,
+    finite,
+    net,
+    quarantine,
+    same,
+    seen,
+    state,
+    with_fault,
+)
 
 lightning = pytest.importorskip("lightning")
 from trainguard.integrations.lightning import GuardCallback  # noqa: E402
@@ -122,3 +136,58 @@ def test_combined_loaders_name_the_right_batch(guard):
 
     assert finite(fit(None, GuardCallback(guard), kind=Combined)[0])
     assert seen(guard) == [("unalignable", "dropped", "batch 2 row 1")]
+
+
+class Logging(Task):
+    def training_step(self, batch, batch_idx):
+        loss = compute_loss(self.net, batch)
+        self.log("loss", loss, on_step=True, on_epoch=True, batch_size=4)
+        self.read_back = self.trainer.callback_metrics.get("loss")
+        self.losses = [*getattr(self, "losses", []), loss.item()]
+        loss *= 2
+        return loss
+
+
+def history(folder, key):
+    rows = csv.DictReader(next(folder.rglob("metrics.csv")).read_text().splitlines())
+    return {int(row["step"]): float(row[key]) for row in rows if row[key]}
+
+
+def logged_fit(folder, data, *callbacks):
+    logger = lightning.pytorch.loggers.CSVLogger(folder)
+    return fit(data, *callbacks, kind=Logging, logger=logger, log_every_n_steps=1)[0]
+
+
+def test_a_clean_fit_logs_what_it_logs_unguarded(guard, tmp_path, capsys, caplog):
+    logged_fit(tmp_path / "plain", batches(3))
+    task = logged_fit(tmp_path / "guarded", batches(3), GuardCallback(guard))
+    for key in ("loss_step", "loss_epoch", "valid"):
+        assert history(tmp_path / "guarded", key) == history(tmp_path / "plain", key)
+    assert history(tmp_path / "guarded", "trainguard/steps") == {0: 1, 1: 2, 2: 3}
+    assert (
+        "log" not in vars(task) and "trainguard: 3 steps" in capsys.readouterr().err + caplog.text
+    )
+
+
+@pytest.mark.parametrize("fault", ["all-nan", "nan-loss", "all-unalignable"])
+def test_a_skipped_batch_is_not_in_the_logged_loss(guard, tmp_path, fault):
+    data = [batch_of(0), with_fault(batch_of(), fault), batch_of(1)]
+    task = logged_fit(tmp_path, data, GuardCallback(guard))
+    good = {0: task.losses[0], 2: task.losses[-1]}
+    # For a step that logs nothing, Lightning writes its last value again.
+    assert history(tmp_path, "loss_step") == pytest.approx({**good, 1: good[0]})
+    assert history(tmp_path, "loss_epoch") == {2: pytest.approx(sum(good.values()) / 2)}
+    assert history(tmp_path, "trainguard/lost")[2] == 4
+    assert guard.incidents[0].details["position"] == {"epoch": 0, "step": 1}
+
+
+def test_items_are_named_and_excluded(guard):
+    data = Files(items())
+    data[5]["audio"][2], data.missing = NAN, {2, 3}
+
+    class Own(Task):
+        def train_dataloader(self):
+            return loader(data)
+
+    assert finite(fit(None, GuardCallback(guard, exclude={"item 3"}), kind=Own)[0])
+    assert quarantine(guard) == {"item 2", "item 5"}

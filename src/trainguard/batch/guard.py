@@ -170,7 +170,7 @@ class BatchGuard:
         if finding.action != "logged":
             return False
         if finding.code != "span-mismatch":
-            return finding.code in info.reported
+            return any(code == finding.code for code, _ in info.reported)
         told, self._told_of_spans = self._told_of_spans, True
         return told
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -169,9 +169,18 @@ class Reporter:
         counts = {code: dict(actions) for code, actions in self._counts.items()}
         return Summary(self.tracker.step, self.tracker.seen, self.tracker.lost, counts)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, without: Sequence[BatchInfo] = ()) -> dict[str, Any]:
+        """`without` are batches that a resumed run will load, and count, again."""
         budget = self.tracker.budget_state()
-        return {"version": STATE_VERSION, **vars(self.summary()), "budget": budget}
+        state = {"version": STATE_VERSION, **vars(self.summary()), "budget": budget}
+        for info in without:
+            for name, number in (("steps", 1), ("seen", info.size), ("lost", info.lost)):
+                state[name] -= number
+            for code, action in info.reported:
+                actions = Counter(state["counts"].pop(code, {})) - Counter([action])
+                state["counts"].update({code: dict(actions)} if actions else {})
+            budget["batches"] = [each for each in budget["batches"] if each[0] != info.step]
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         try:

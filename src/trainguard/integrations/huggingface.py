@@ -57,7 +57,8 @@ class TrainguardCounters(TrainerCallback, ExportableState):
         self.guard = guard
 
     def state(self) -> dict[str, Any]:
-        return {"args": {}, "attributes": {}, "guard": self.guard and self.guard.state_dict()}
+        saved = self.guard and Internals(self.guard).state_of_trained()
+        return {"args": {}, "attributes": {}, "guard": saved}
 
 
 class _Hooks(TrainerCallback):

@@ -132,7 +132,8 @@ class _Hooks:
 
     def fit_batch(self, plain: Callable[..., Any], batch: Any) -> Any:
         self._guard.set_position(step=self._brain.step)
-        skipped: Any = False
+        # A batch that raises has not trained either.
+        skipped: Any = True
         self._normalizations.begin_batch()
         try:
             loss = plain(batch)

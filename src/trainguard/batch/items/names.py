@@ -119,10 +119,10 @@ class Datasets:
     def suffix_for(self, dataset: Any, training: bool, user: object) -> str:
         """It is the same in the next run, and for a dataset that is made anew in each epoch."""
         size = _length(dataset)
-        for each in self._known:
+        peers = [each for each in self._known if each.training == training]
+        for each in peers:
             if each.user() is not None and each.dataset_id == id(dataset):
                 return each.suffix
-        peers = [each for each in self._known if each.training == training]
         gone = next((each for each in peers if each.user() is None and each.size == size), None)
         if gone is not None:
             self._known.remove(gone)

@@ -1,0 +1,75 @@
+"""Exclusion, Accelerate, `Trainer` and Lightning on two real ranks, on loopback."""
+
+import math
+import socket
+
+import pytest
+import torch
+
+from ..helpers import run_python, same
+from .test_ranks import free_port
+
+pytestmark = pytest.mark.xdist_group("trainers")
+
+
+@pytest.fixture(scope="module")
+def both(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trainers")
+    options = "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"
+    command = "-m", "torch.distributed.run", *options, "-m", "tests.distributed.trainers", folder
+    finished = run_python(*command, timeout=280, GLOO_SOCKET_IFNAME=socket.if_nameindex()[0][1])
+    assert finished.returncode == 0, finished.stderr[-6000:]
+    assert "trainguard could not" not in finished.stderr
+    ranks = [torch.load(folder / f"rank{rank}.pt", weights_only=False) for rank in range(2)]
+
+    def results(key):
+        if key not in ranks[0]:
+            pytest.skip(f"needs the library for {key[0]}")
+        first, second = (each[key] for each in ranks)
+        assert same(first["weights"], second["weights"])
+        assert all(each.isfinite().all() for each in first["weights"])
+        return first, second
+
+    return results
+
+
+def in_both_sets(*indexes):
+    return {f"item {n}{suffix}" for n in indexes for suffix in ("", " of the evaluation set")}
+
+
+def test_resuming_with_the_quarantine_trains_each_remaining_cut_once(both):
+    first, second = both("resuming")
+    assert first["counts"] == second["counts"] == [5, 4]
+    assert sorted(first["trained"] + second["trained"]) == sorted(
+        f"cut{n}/0" for n in range(12) if n != 7
+    )
+    assert first["incidents"] == second["incidents"] == []
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_accelerate_shards_a_guarded_loader(both, before):
+    first, second = both(("accelerate", before))
+    assert first["seen"] == second["seen"] == 8
+    assert first["quarantine"] == {f"item {n}" for n in (8, 9, 10, 11)}
+    assert second["quarantine"] == {"item 5", "item 7"}
+
+
+@pytest.mark.parametrize("trainer", ["wav2vec2", "whisper", "lightning"])
+def test_a_clean_run_is_bit_identical(both, trainer):
+    for plain, guarded in zip(both((trainer, "off")), both((trainer, "strict"))):
+        assert same(guarded, plain) and guarded["incidents"] == []
+
+
+@pytest.mark.parametrize("kind", ["wav2vec2", "whisper"])
+def test_the_trainer_survives_and_gathers_every_row(both, kind):
+    first, second = both((kind, "repair"))
+    assert first["rows"] == second["rows"] == both((kind, "off"))[0]["rows"]
+    assert all(0 < n < math.inf for n in first["losses"])
+    assert first["quarantine"] | second["quarantine"] == in_both_sets(2, 3, 5)
+
+
+def test_lightning_survives_with_collectives_in_both_steps(both):
+    first, second = both(("lightning", "repair"))
+    assert first["rows"] == second["rows"] == both(("lightning", "off"))[0]["rows"]
+    assert first["quarantine"] | second["quarantine"] == in_both_sets(5, 7, 8, 9, 10, 11)
+    assert 0 < first["loss"] == second["loss"] < math.inf

@@ -1,0 +1,172 @@
+"""Runs under torchrun: each trainer that is installed, on two ranks, which save their results."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from lhotse import CutSet
+from lhotse.dataset import DynamicCutSampler
+from torch import nn
+from torch.utils.data import DataLoader
+
+from trainguard import Guard, quarantined
+
+from ..batch.test_items import Files, items, loader
+from ..helpers import MARKS, NAN, compute_loss, net, quarantine
+from ..speech import dataset_of, make_cuts
+
+
+def outcome(guard, model, **more):
+    guard.close()
+    weights = [each.detach().clone() for each in model.parameters()]
+    return {
+        "weights": weights,
+        "quarantine": quarantine(guard),
+        "incidents": guard.incidents,
+        **more,
+    }
+
+
+def once(make):
+    """Rank 0 writes the files that both read."""
+    shared = [make() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(shared)
+    return shared[0]
+
+
+def resuming(folder):
+    """With one cut in each batch, an excluded cut takes its whole batch with it."""
+    cuts, trained, counts = once(lambda: CutSet.from_cuts(make_cuts(folder, 12))), [], []
+    once(lambda: (folder / "cut7.wav").unlink())
+    model, state = nn.parallel.DistributedDataParallel(nn.Linear(6, 1)), None
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def loss(batch):
+        output = model(batch["inputs"])
+        texts = batch["supervisions"]["text"]
+        return output.mean(), texts
+
+    for most in (5, None):
+        guard = Guard("repair" if most else "strict", run_dir=folder / "run")
+        sampler = DynamicCutSampler(cuts, max_cuts=1)
+        if state is not None:
+            sampler.load_state_dict(state)
+        bad = quarantined(folder / "run", missing_ok=True)
+        batches = guard.loader(
+            DataLoader(dataset_of(), sampler=sampler, batch_size=None), exclude=bad
+        )
+        guarded = guard.loss(loss)
+        guard.model(model), guard.optimizer(optimizer)
+        for count, batch in enumerate(batches, 1):
+            value, texts = guarded(batch)
+            value.backward()
+            optimizer.step(), optimizer.zero_grad()
+            if value != 0 and (count <= 2 or not most):
+                trained += texts
+            state = sampler.state_dict() if count == 2 else state
+            if count == most:
+                break
+        counts.append(count)
+        result = outcome(guard, model, trained=trained, counts=counts)
+        dist.barrier()
+    return result
+
+
+def faulty_items():
+    data = Files(items(16))
+    data[5]["audio"][2], data[7]["tokens"], data.missing = NAN, [1, 2] * 9, {8, 9, 10, 11}
+    return data
+
+
+def plain_accelerate(before):
+    from accelerate import Accelerator
+
+    guard, accelerator, model = Guard(), Accelerator(cpu=True), net()
+    optimizer, batches = (
+        torch.optim.Adam(model.parameters(), 0.01),
+        loader(faulty_items(), shuffle=False),
+    )
+    batches = guard.loader(batches) if before else batches
+    model, optimizer, batches = accelerator.prepare(guard.model(model), optimizer, batches)
+    for batch in batches if before else guard.loader(batches):
+        accelerator.backward(guard.loss(compute_loss)(model, batch))
+        optimizer.step(), optimizer.zero_grad()
+    return outcome(guard, model, seen=guard.summary().seen)
+
+
+def hugging_face(folder, kind, faulty, mode):
+    from trainguard.integrations.huggingface import guard_trainer
+
+    from ..integrations.trainers import Clips, break_clip, trainer_of, write_clips
+
+    clips = once(lambda: write_clips(folder / f"{kind}-{faulty}-{mode}"))
+    faults = {2: "missing", 3: "label", 5: "long"} if faulty else {}
+    labels = once(lambda: [break_clip(clips, fault, n) for n, fault in faults.items()])
+    data = Clips(kind, clips, [pair for each in labels for pair in each.items()])
+    options = {"eval_strategy": "steps", "eval_steps": 1, "train_sampling_strategy": "sequential"}
+    trainer = trainer_of(kind, data, folder, ddp_backend="gloo", **options)
+    guard = guard_trainer(trainer, mode=mode)
+    trainer.train()
+    losses = [each["loss"] for each in trainer.state.log_history if "loss" in each]
+    return outcome(guard, trainer.model, rows=len(trainer.predict(data).predictions), losses=losses)
+
+
+def with_lightning(faulty, mode):
+    import lightning
+
+    from trainguard.integrations.lightning import GuardCallback
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.rows = net(), 0
+
+        def training_step(self, batch, batch_idx):
+            loss = compute_loss(self.net, batch)
+            self.log("loss", loss, sync_dist=True, on_epoch=True, batch_size=4)
+            return loss
+
+        def validation_step(self, batch, batch_idx):
+            self.rows += self.all_gather(batch[1]).numel()
+            self.log("valid", compute_loss(self.net, batch), sync_dist=True, batch_size=4)
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.01)
+
+    data = faulty_items() if faulty else items(16)
+    if faulty:
+        data[0]["audio"][1, 0] = MARKS["nan-loss"]
+    callback, task = GuardCallback(mode=mode), Task()
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, callbacks=[callback], **quiet
+    )
+    trainer.fit(task, loader(data), loader(data, shuffle=False))
+    return outcome(
+        callback.guard, task, rows=task.rows, loss=trainer.callback_metrics["loss_epoch"]
+    )
+
+
+def main(folder):
+    dist.init_process_group("gloo")
+    results = {"resuming": resuming(folder)}
+    runs = (False, "off"), (False, "strict"), (True, "repair")
+    if importlib.util.find_spec("transformers"):
+        results.update(
+            {("accelerate", before): plain_accelerate(before) for before in (False, True)}
+        )
+        for kind in ("wav2vec2", "whisper"):
+            results.update(
+                {(kind, mode): hugging_face(folder, kind, bad, mode) for bad, mode in runs}
+            )
+    if importlib.util.find_spec("lightning"):
+        results.update({("lightning", mode): with_lightning(bad, mode) for bad, mode in runs})
+    torch.save(results, folder / f"rank{dist.get_rank()}.pt")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

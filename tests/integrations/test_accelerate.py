@@ -1,0 +1,54 @@
+"""A plain Accelerate loop, with the loader wrapped before or after `prepare`."""
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from ..batch.test_items import Files, items, loader
+from ..helpers import NAN, compute_loss, finite, net, quarantine, same, state
+
+accelerate = pytest.importorskip("accelerate")
+
+
+def run(data, guard=None, before=False, scaler=False, accumulate=2, skip=0, **options):
+    """Returns the model, and how many rows each batch had."""
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=accumulate)
+    accelerator.scaler = torch.amp.GradScaler("cpu", 64.0) if scaler else None
+    model, batches, loss, sizes = net(), loader(data), compute_loss, []
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+
+    def wrap():
+        return guard.model(model), guard.optimizer(optimizer), guard.loader(batches, **options)
+
+    if guard is not None and before:
+        model, optimizer, batches = wrap()
+    model, optimizer, batches = accelerator.prepare(model, optimizer, batches)
+    if guard is not None and not before:
+        model, optimizer, batches = wrap()
+    assert isinstance(batches, DataLoader)
+    loss = guard.loss(loss) if guard else loss
+    for epoch in range(2):
+        for batch in accelerate.skip_first_batches(batches, skip) if skip > epoch else batches:
+            with accelerator.accumulate(model):
+                accelerator.backward(loss(model, batch))
+                optimizer.step(), optimizer.zero_grad()
+            sizes.append(len(batch[0]))
+    return accelerator.unwrap_model(model), sizes
+
+
+@pytest.mark.parametrize("before", [False, True])
+@pytest.mark.parametrize("options", [{}, {"scaler": True}, {"skip": 1}])
+def test_a_clean_run_is_bit_identical(make_guard, before, options):
+    guard = make_guard("strict")
+    actual, expected = run(items(), guard, before, **options), run(items(), **options)
+    assert same(state(actual[0]), state(expected[0])) and guard.incidents == []
+    assert guard.summary().seen == sum(expected[1])
+
+
+@pytest.mark.parametrize("before", [False, True])
+@pytest.mark.parametrize("options", [{}, {"scaler": True}, {"skip": 1}])
+def test_faults_and_exclusions(guard, before, options):
+    data = Files(items(24))
+    data[5]["audio"][2], data[7]["tokens"], data.missing = NAN, [1, 2] * 9, {2, 3}
+    model, _ = run(data, guard, before, exclude={"item 3"}, **options)
+    assert finite(model) and quarantine(guard) == {"item 2", "item 5", "item 7"}
