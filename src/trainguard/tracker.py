@@ -16,7 +16,7 @@ import torch
 
 from .handouts import Handout, Handouts
 from .incidents.budget import Budget
-from .incidents.findings import Finding, Utterance, ids_of
+from .incidents.findings import EVALUATION_SET, Finding, Utterance, ids_of
 from .incidents.position import Place, Position
 from .policy import Policy
 from .tree import Path
@@ -194,7 +194,14 @@ class BatchTracker:
         return tuple(
             each._replace(key=(serial, index))
             if each.id and each.listed_as is None
-            else each._replace(key=(serial, index), listed_as=f"{name} row {each.row}")
+            else each._replace(
+                key=(serial, index),
+                # A batch that shows its own indexes does not show of which dataset they are.
+                id=each.id
+                + EVALUATION_SET
+                * (not info.training and each.id == each.listed_as and info.source is None),
+                listed_as=f"{name} row {each.row}",
+            )
             if each.id
             else each._replace(key=(serial, index), id=f"{name} row {each.row}", positional=True)
             for index, each in enumerate(utterances, first)

@@ -20,6 +20,11 @@ def is_lhotse(value: object) -> bool:
     return type(value).__module__.startswith("lhotse.")
 
 
+def is_lazy(node: object) -> bool:
+    """Such a mapping, as a Hydra configuration, may run code for each entry that is read."""
+    return isinstance(node, Mapping) and not isinstance(node, (dict, UserDict))
+
+
 def children(node: Any, root: bool = False) -> Iterable[tuple[Any, Any]] | None:
     """Keys and values of a container. A plain object counts as one only at the root."""
     if isinstance(node, _ATOMS):
@@ -63,8 +68,7 @@ def find_tensors(
         return [(path, node)]
     if not depth or (isinstance(node, (dict, list, tuple)) and len(node) > _LONGEST):
         return []
-    if not root and isinstance(node, Mapping) and not isinstance(node, (dict, UserDict)):
-        # Other mappings, such as a Hydra configuration, run code for each entry.
+    if not root and is_lazy(node):
         return []
     found = []
     for key, child in children(node, root) or ():

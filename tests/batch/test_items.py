@@ -1,5 +1,6 @@
 """Rows get the names of their dataset's items, whatever the collate function does."""
 
+import collections
 import functools
 import random
 
@@ -203,3 +204,58 @@ def test_a_hugging_face_table_is_named_by_its_first_unique_column(guard, column)
 
     list(guard.loader(loader(Subset(table.shuffle(0).with_transform(load), range(7, -1, -1)))))
     assert quarantine(guard) == {"clip2.wav", "clip5.wav"}
+
+
+@pytest.mark.parametrize("form", [torch.tensor, iter, tuple])
+def test_a_batch_sampler_may_give_its_indexes_in_any_form(guard, form):
+    data = items(8)
+    data[5]["audio"][2] = NAN
+    batches = DataLoader(data, batch_sampler=[form([0, 1, 2]), form([4, 5, 6])], collate_fn=collate)
+    assert [len(batch[0]) for batch in guard.loader(batches, exclude={"item 1"})] == [2, 2]
+    assert quarantine(guard) == {"item 5"}
+
+
+def test_looking_at_an_item_runs_none_of_its_code(guard):
+    reads = []
+
+    class Lazy(collections.UserDict):
+        def __getitem__(self, key):
+            reads.append(key)
+            return super().__getitem__(key)
+
+    odd = {
+        "words": lambda n: [[0.1, 0.2] * 99, [0.3]],
+        "graph": lambda n: torch.eye(30).to_sparse(),
+    }
+    list(guard.loader(loader([Lazy(each) for each in items(4, **odd)])))
+    assert sorted(reads) == ["audio"] * 4 + ["tokens"] * 4
+
+
+def test_an_iterable_dataset_is_named_by_its_own_ids_only(guard):
+    class Stream(torch.utils.data.IterableDataset):
+        def __init__(self, **columns):
+            self.data = items(4, **columns)
+            self.data[1]["audio"][2] = NAN
+
+        def __iter__(self):
+            return iter(self.data)
+
+    for columns in ({}, {"id": lambda n: "same"}, {"id": "u{}".format}):
+        batches = guard.loader(loader(Stream(**columns), shuffle=False), exclude={"item 0", "u2"})
+        assert len(next(iter(batches))[0]) == 3 - ("u0" in batches.dataset.data[0].get("id", ""))
+    assert quarantine(guard) == {"u1"} and len(guard.incidents) == 3
+
+
+@pytest.mark.parametrize(("order", "share"), [("plain", 1), ("sorts", 0), ("shuffles", 0)])
+def test_computed_rows_that_tie_are_named_only_if_the_order_is_seen_to_stay(
+    make_guard, order, share
+):
+    data = items(64, (40, 40, 30, 30, 20, 20, 10, 10))
+    computes = functools.partial(COLLATES[order], change=torch.tanh, shift=1)
+    guard, names = make_guard(), []
+    seed(0)
+    for batch in guard.loader(DataLoader(data, 16, shuffle=True, collate_fn=computes)):
+        rows = guard._reporter.tracker.handouts.in_flight[-1].info.utterances
+        names += [(each.id, batch[0][each.row, 0]) for each in rows if not each.positional]
+    assert share * 64 <= len(names) <= max(share * 64, 4)
+    assert all(same(first, data[int(name[5:])]["audio"][0].tanh()) for name, first in names)

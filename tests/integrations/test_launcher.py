@@ -128,12 +128,14 @@ def test_options_and_a_loss_in_a_class(tmp_path):
     def compute_loss(model, batch):
         return Task().objective(model, batch)
     """
-    name = script(tmp_path, PARTS, own, LOOP, "main('unalignable')")
+    extras = "print(sorted({'click', 'rich', 'lhotse', 'jinja2'} & set(sys.modules)))"
+    name = script(tmp_path, PARTS, own, LOOP, "main('unalignable')", extras)
     options = (
         "--loss Task.objective --run-dir there --override unalignable=skip --limit max_frames=23"
     )
     finished = run_python(*RUN, *options.split(), name, cwd=tmp_path)
     assert "guarding Task.objective, model" in finished.stderr and not (tmp_path / "exp").exists()
+    assert finished.stdout.split() == ["True", "[]"]
     found = {(each.code, each.action) for each in incidents(tmp_path / "there")}
     assert {("too-long", "dropped"), ("unalignable", "skipped")} <= found
 

@@ -262,3 +262,10 @@ def test_an_iterable_dataset(guard, tmp_path, clips):
     guard_trainer(trainer, guard)
     trainer.train()
     assert seen(guard) == [("too-long", "dropped", "u5")]
+
+
+def test_one_guard_goes_by_the_model_that_trains(guard, tmp_path, clips):
+    labels = {n: [3, 4] * 7 for n in range(8)}
+    whisper, ctc = (trainer_of(kind, Clips(kind, clips, labels), tmp_path) for kind in KINDS[::-1])
+    guard_trainer(whisper, guard), guard_trainer(ctc, guard)
+    assert "epoch" in ctc.train().metrics and guard.incidents == []

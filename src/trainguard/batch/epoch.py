@@ -126,7 +126,9 @@ class Epoch(Iterator[Any]):
             return Loaded(info, Checked(NOTHING, ()), notes.excluded)
         held = view.utterances if view else _without_layout(notes)
         failed = sum(failure.lost for failure in notes.failures)
-        size = failed + (0 if notes.nothing_left else view.size() if view else len(held) or 1)
+        size = failed + (
+            0 if notes.nothing_left else view.size() if view else len(notes.items) or 1
+        )
         info = tracker.load(size, self._source, self._parts.model_in_training())
         options = self._queue.options(info.training)
         rows = notes.count if view is None else failed + len(held)
@@ -155,7 +157,9 @@ class Epoch(Iterator[Any]):
         if first is None or (first.id and not first.listed_as):
             return view
         if notes.items and view.one_to_one:
-            return with_utterances(view, named_rows(view, notes.items, list(notes.by_values)))
+            return with_utterances(
+                view, named_rows(view, notes.items, list(notes.by_values), self._feed.row_order)
+            )
         suffix = self._feed.names.suffix if first.listed_as else ""
         if not suffix:
             return view

@@ -21,7 +21,7 @@ from .expected import ExpectedShape
 from .fetch import FetchOptions
 from .guard import BatchGuard
 from .items.contents import Item
-from .items.matching import by_loading_alone
+from .items.matching import RowOrder, by_loading_alone
 from .items.names import Datasets, ItemNames, rank_suffix
 from .layouts import read_view
 from .load_errors import LoadErrors
@@ -69,7 +69,7 @@ class Feed:
         self.exclusion = Exclusion(options.exclude, self.manifests)
         self.rewiring = Rewiring(loader, self.exclusion)
         self.source = self.new_source()
-        self.expected = ExpectedShape()
+        self.expected, self.row_order = ExpectedShape(), RowOrder()
         self.last_good = LastGoodBatch(parts.reporter.log)
 
     def new_source(self) -> Source:
@@ -104,8 +104,9 @@ class Feed:
         dataset = self.options.named_dataset
         if dataset is None:
             dataset = getattr(self.loader, "dataset", self.loader)
-        suffix = self.parts.datasets.suffix_for(dataset, self.expects_training(), self)
-        with self.parts.reporter.log.survives("read the dataset's column of ids"):
+        suffix = ""
+        with self.parts.reporter.log.survives("find the names of a dataset's items"):
+            suffix = self.parts.datasets.suffix_for(dataset, self.expects_training(), self)
             suffix += rank_suffix(self.loader)
             return ItemNames(dataset, suffix)
         return ItemNames(None, suffix)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -88,6 +88,7 @@ class Fetcher(Dataset[Fetched]):
 
     def __getitem__(self, request: Any) -> Fetched:
         index, excluded = request if isinstance(request, Request) else (request, 0)
+        index = list(index) if isinstance(index, Iterator) else index
         divisible = self._batched or is_cut_set(index) or isinstance(index, list)
         if self._options.exclude and self.dataset is not None and not is_cut_set(index):
             asked = list(index) if divisible else [index]
@@ -160,7 +161,7 @@ class Fetcher(Dataset[Fetched]):
 
     def _load(self, index: Any) -> Fetched:
         if self.dataset is None:
-            return self._collate_items([None] * len(index), index)
+            return self._collate_items([object() for _ in index], index)
         if self._batched:
             return self._collate_items(list(index), self._items_at(index))
         if is_cut_set(index):
@@ -195,6 +196,7 @@ class Fetcher(Dataset[Fetched]):
         if self.dataset is None:
             if any(item.name.listed_as for item in items):
                 return Fetched(batch, notes)
+            items = [item._replace(index=None) for item in items]
             known: Iterable[Utterance] = ()
         else:
             known = (*(item.name for item in items), *(names.by_index(i.index) for i in items))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,9 @@ from .. import compat
 from .dataset import DirectLoading, loads_cuts
 from .epoch import Epoch
 from .feed import Feed, LoaderOptions, LoaderParts
+from .items.names import rank_suffix
+
+_ACCELERATE = "accelerate"
 
 
 class GuardedLoader:
@@ -17,7 +21,9 @@ class GuardedLoader:
     _feed: Feed
 
     def __init__(self, feed: Feed) -> None:
-        vars(self).update(_feed=feed, _has_rewired=False)
+        vars(self).update(
+            _feed=feed, _has_rewired=False, _knew_accelerate=_ACCELERATE in sys.modules
+        )
 
     def __iter__(self) -> Iterator[Any]:
         return self._start()
@@ -42,6 +48,12 @@ class GuardedLoader:
             # A loader that was changed in place may have kept its workers.
             plain: Iterator[Any] = iter(feed.loader)
             return Epoch(feed, plain, feed.source) if self._has_rewired else plain
+        if not self._knew_accelerate and _ACCELERATE in sys.modules and rank_suffix(feed.loader):
+            reporter.log.once(
+                _ACCELERATE,
+                "Each rank gets this loader's whole dataset. If accelerator.prepare was to shard "
+                "it, import accelerate before you call guard.loader.",
+            )
         batches = self._rewired(iter)
         if isinstance(continues, Epoch) and continues.batches is batches:
             return continues

@@ -13,6 +13,8 @@ from .text import printable, some
 
 Action = Literal["repaired", "dropped", "skipped", "logged", "raised"]
 
+EVALUATION_SET = " of the evaluation set"
+
 
 class CutTraces(NamedTuple):
     """What is left of a manifest's cut after lhotse has renamed it."""
@@ -62,7 +64,7 @@ class Utterance(NamedTuple):
 
 def item_named(index: object, suffix: str = "") -> Utterance:
     """`suffix` says of which dataset, if that is not the first one that trains."""
-    plain = f"item {index!s:.200}"
+    plain = f"item {index.tolist() if hasattr(index, 'tolist') else index!s:.200}"
     return Utterance(plain + suffix, listed_as=plain)
 
 

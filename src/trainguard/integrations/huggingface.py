@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -28,11 +27,8 @@ def guard_trainer(
     function because a `TrainerCallback` can reach neither the loaders nor the loss.
     """
     ids, guard = checked_ids(exclude), guard_from(guard, arguments)
-    internals, reference = Internals(guard), weakref.ref(trainer)
     # The trainer pairs each prediction with an item of the dataset.
-    internals.batches.keep_evaluation_rows()
-    limits = ModelLimits(internals.reporter, lambda: _config_of(reference()))
-    internals.batches.listeners.append(limits.note_batch)
+    Internals(guard).batches.keep_evaluation_rows()
     hooks = _Hooks(trainer, guard, ids)
     vars(trainer)["compute_loss"] = guard.loss(trainer.compute_loss, batch="inputs")
     for name in (
@@ -94,12 +90,14 @@ class _Hooks(TrainerCallback):
     def log(
         self, plain: Callable[..., Any], logs: dict[str, float], *args: Any, **kwargs: Any
     ) -> Any:
-        if self._internals.reporter.policy.active and ("loss" in logs or "train_loss" in logs):
-            # The final numbers are also what `train` returns, so they are not changed in place.
-            logs = {**logs, **self._guard.metrics()}
-            if "loss" in logs and compat.world_size() == 1 and self._mean_loss.is_empty:
-                del logs["loss"]
-            self._mean_loss.restart()
+        if not self._internals.reporter.policy.active or logs.keys().isdisjoint(
+            ("loss", "train_loss")
+        ):
+            return plain(logs, *args, **kwargs)
+        if "loss" in logs and compat.world_size() == 1 and self._mean_loss.is_empty:
+            del logs["loss"]
+        self._mean_loss.restart()
+        logs.update(self._guard.metrics())
         return plain(logs, *args, **kwargs)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -121,6 +119,7 @@ class _Hooks(TrainerCallback):
     def _guarded(
         self, loader: Any, dataset: Any, training: bool, before: Callable[[int], None]
     ) -> Any:
+        ModelLimits.of(self._internals).follow(self._trainer.model)
         if is_guarded(loader) and not training:
             # With persistent workers the trainer keeps its loaders.
             return loader
@@ -141,8 +140,3 @@ class _Hooks(TrainerCallback):
 
     def _before_evaluation_batch(self, number: int) -> None:
         self._guard.set_position(step=self._trainer.state.global_step)
-
-
-def _config_of(trainer: Trainer | None) -> Any:
-    model = getattr(trainer, "model", None)
-    return None if model is None else getattr(compat.unwrap(model), "config", None)

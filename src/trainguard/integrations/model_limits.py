@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from .. import compat
 from ..batch.layouts.huggingface import HUGGING_FACE
 from ..batch.rules import Rules
 from ..batch.view import BatchView
+from ..guard import Internals
 from ..incidents.findings import Fault, Finding, Utterance, group_faults
 from ..incidents.reporter import Reporter
 from ..loss.rows import bad_token
@@ -21,12 +24,24 @@ _FIXES = {
 
 
 class ModelLimits:
-    def __init__(self, reporter: Reporter, config: Callable[[], Any]) -> None:
-        """`config` is asked each time, since users resize the vocabulary or replace the model."""
-        self._reporter, self._config = reporter, config
+    """There is one for each guard. It goes by the model of the trainer that ran last."""
 
-    def note_batch(self, view: BatchView, info: BatchInfo, peak: float | None) -> list[Finding]:
-        config = self._config()
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._model: Callable[[], Any] = lambda: None
+
+    @classmethod
+    def of(cls, internals: Internals) -> ModelLimits:
+        listeners = internals.batches.listeners
+        if not any(isinstance(each, cls) for each in listeners):
+            listeners.append(cls(internals.reporter))
+        return next(each for each in listeners if isinstance(each, cls))
+
+    def follow(self, model: Any) -> None:
+        self._model = weakref.ref(compat.unwrap(model))
+
+    def __call__(self, view: BatchView, info: BatchInfo, peak: float | None) -> list[Finding]:
+        config = getattr(self._model(), "config", None)
         if view.kind is not HUGGING_FACE or config is None:
             return []
         faults = [
@@ -52,7 +67,8 @@ class ModelLimits:
         vocabulary, most = (
             getattr(decoder, name, None) for name in ("vocab_size", "max_target_positions")
         )
-        if tokens and vocabulary:
+        # Other heads, such as one that classifies frames, have labels of their own.
+        if tokens and vocabulary and (is_seq2seq or hasattr(self._model(), "lm_head")):
             # A CTC model takes any negative label for padding.
             stray = max(tokens) if max(tokens) >= vocabulary or not is_seq2seq else min(tokens)
             if stray >= vocabulary or (stray < 0 and is_seq2seq):

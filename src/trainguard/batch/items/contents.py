@@ -5,7 +5,9 @@ A collate function may sort, so an item's place in the sampler's list proves not
 
 from __future__ import annotations
 
+from collections import UserDict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from math import prod
 from typing import Any, NamedTuple
 
@@ -56,10 +58,18 @@ def of_item(index: Any, name: Utterance, item: Any) -> tuple[Item, Any]:
     return Item(index, name, shape, texts), largest
 
 
+def fields_of(item: Any) -> list[tuple[Any, Any]]:
+    named = item._asdict() if isinstance(item, tuple) and hasattr(item, "_asdict") else item
+    # Reading an entry of a subclass may load it, as in the rows of a Hugging Face table.
+    if isinstance(named, (dict, UserDict)):
+        return list(dict.items(named if isinstance(named, dict) else named.data))
+    return [] if tree.is_lazy(named) else list(tree.children(named, root=True) or ())
+
+
 def _fields(item: Any) -> list[tuple[Any, Any]]:
     if _describe(item)[0] and not isinstance(item, tuple):
         return [(None, item)]
-    fields = list(tree.children(item, root=True) or ())
+    fields = fields_of(item)
     nested = (
         ((key, k), v) for key, each in fields if isinstance(each, dict) for k, v in each.items()
     )
@@ -68,7 +78,7 @@ def _fields(item: Any) -> list[tuple[Any, Any]]:
 
 def _describe(value: Any) -> tuple[tuple[int, ...], bool | None]:
     """The shape, and whether it holds floats or whole numbers. That is `None` for anything else."""
-    if isinstance(value, Tensor) and value.is_cpu and value.dim() and not value.is_complex():
+    if isinstance(value, Tensor) and _is_plain(value) and value.dim() and not value.is_complex():
         return tuple(value.shape), value.is_floating_point()
     if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "fiu":
         return value.shape, value.dtype.kind == "f"
@@ -80,12 +90,20 @@ def _describe(value: Any) -> tuple[tuple[int, ...], bool | None]:
     return (tuple(shape), type(value) is float) if is_numeric else ((), None)
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+
+
 def rows_by_values(items: Sequence[Item], arrays: Sequence[Any], batch: Any) -> list[set[int]]:
     """For each row of the batch, the items whose values it shows. It is empty if few rows do."""
-    floats = [t for _, t in tree.find_tensors(batch) if t.is_floating_point() and t.dim() > 1]
+    floats = [
+        t
+        for _, t in tree.find_tensors(batch)
+        if _is_plain(t) and t.is_floating_point() and t.dim() > 1
+    ]
     inputs = max(floats, key=Tensor.numel, default=None)
     filled = [at for at, item in enumerate(items) if min(item.shape, default=0) > 0]
-    if inputs is None or not filled or not inputs.is_cpu or inputs.dtype == torch.bfloat16:
+    if inputs is None or not filled or inputs.dtype == torch.bfloat16:
         return []
     if len({len(items[at].shape) for at in filled}) > 1:
         return []
@@ -113,7 +131,10 @@ def rows_by_values(items: Sequence[Item], arrays: Sequence[Any], batch: Any) -> 
 
 def _values_at(array: Any, places: list[NDArray[Any]]) -> Any:
     if isinstance(array, list):
-        return [tree.get(array, tuple(path)) for path in np.transpose(places).tolist()]
+        # Lists of uneven lengths, such as the times of each word, are no audio.
+        with suppress(IndexError, TypeError):
+            return [float(tree.get(array, tuple(at))) for at in np.transpose(places).tolist()]
+        return []
     if isinstance(array, Tensor):
         array = array.detach()
         array = (array.float() if array.dtype == torch.bfloat16 else array).numpy()

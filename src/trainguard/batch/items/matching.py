@@ -18,6 +18,8 @@ from .contents import Item
 _LENGTH_SLACK = 3
 # A collate function may add so many special tokens.
 _MOST_ADDED = 2
+# A batch shows that its rows are in place if a shuffle would look so less often than this.
+_BY_CHANCE = 1e-3
 Candidates = list[set[int]]
 
 
@@ -29,12 +31,34 @@ class Unmatched(NamedTuple):
     samples: Any
 
 
-def named_rows(view: BatchView, items: Sequence[Item], by_values: Candidates) -> list[Utterance]:
+class RowOrder:
+    """Learns whether the collate function of one loader keeps the order of the items."""
+
+    def __init__(self) -> None:
+        self._has_kept = self._has_moved = False
+
+    def settle(self, candidates: Candidates, rows: Sequence[Utterance]) -> Candidates:
+        """Rows that nothing else tells apart are in place if rows that could move never have."""
+        self._has_moved |= any(row not in each for row, each in enumerate(candidates))
+        if not self._has_kept and not self._has_moved:
+            by_chance = prod(len(each) / len(rows) for each in candidates)
+            keys = [each.length for each in rows], [each.token_count or 0 for each in rows]
+            is_sorted = any(k in (sorted(k), sorted(k)[::-1]) and len(set(k)) > 1 for k in keys)
+            self._has_kept = by_chance < _BY_CHANCE and not is_sorted
+        keeps = self._has_kept and not self._has_moved
+        return [{row} for row in range(len(rows))] if keeps else candidates
+
+
+def named_rows(
+    view: BatchView, items: Sequence[Item], by_values: Candidates, order: RowOrder
+) -> list[Utterance]:
     rows, everything = view.utterances, set(range(len(items)))
     candidates = by_values if len(by_values) == len(rows) else [everything] * len(rows)
-    if len(rows) == len(items) and any(len(each) != 1 for each in candidates):
-        for more in (*_by_transcripts(rows, items), _by_lengths(rows, items)):
-            candidates = [a & b for a, b in zip(candidates, more)] if more else candidates
+    if len(rows) == len(items):
+        if any(len(each) != 1 for each in candidates):
+            for more in (*_by_transcripts(rows, items), _by_lengths(rows, items)):
+                candidates = [a & b for a, b in zip(candidates, more)] if more else candidates
+        candidates = order.settle(candidates, rows)
     names = [{items[at].name.id for at in each} for each in candidates]
     # An item that more rows claim than the sampler asked for proves none of them.
     claims = Counter(next(iter(each)) for each in names if len(each) == 1)
@@ -86,7 +110,10 @@ def _pairs(shown: Sequence[Any], own: Sequence[Any]) -> Candidates:
     """It is empty unless the rows, in some order, show exactly what the items held."""
     if Counter(shown) != Counter(own):
         return []
-    return [{at for at, each in enumerate(own) if each == value} for value in shown]
+    places: dict[Any, set[int]] = {}
+    for at, each in enumerate(own):
+        places.setdefault(each, set()).add(at)
+    return [places[each] for each in shown]
 
 
 def _by_lengths(rows: Sequence[Utterance], items: Sequence[Item]) -> Candidates:
@@ -95,7 +122,14 @@ def _by_lengths(rows: Sequence[Utterance], items: Sequence[Item]) -> Candidates:
     expected = sizes * lengths.max() / max(sizes.max(), 1)
     if np.abs(np.sort(expected) - np.sort(lengths)).max() > _LENGTH_SLACK:
         return []
-    near = np.abs(lengths[:, None] - expected) <= _LENGTH_SLACK
+    # If one rate gives every length exactly, the order of the sizes tells each item's length.
+    by_rank = np.sort(lengths)[np.argsort(np.argsort(sizes))]
+    line = np.interp(sizes, [sizes.min(), sizes.max()], [lengths.min(), lengths.max()])
+    is_exact = np.abs(line - by_rank).max() < 1 and len(set(zip(sizes, by_rank))) == len(set(sizes))
+    if is_exact and len(set(lengths)) > 2:
+        near = lengths[:, None] == by_rank
+    else:
+        near = np.abs(lengths[:, None] - expected) <= _LENGTH_SLACK
     return [set(np.flatnonzero(each).tolist()) for each in near]
 
 

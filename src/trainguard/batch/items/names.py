@@ -6,14 +6,15 @@ import os
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, Subset
 
-from ... import compat, tree
-from ...incidents.findings import Utterance, item_named
+from ... import compat
+from ...incidents.findings import EVALUATION_SET, Utterance, item_named
+from .contents import fields_of
 
 _IDS = ("id", "ID", "utt_id", "utterance_id", "uid", "audio_id", "segment_id")
 _PATHS = (
@@ -68,15 +69,12 @@ class ItemNames:
 
 
 def _own_id(item: Any) -> str | None:
-    if isinstance(item, (list, tuple)) and not hasattr(item, "_asdict"):
-        return None
-    named = item._asdict() if hasattr(item, "_asdict") else item
-    fields = dict(tree.children(named, root=True) or ())
+    fields = dict(fields_of(item))
     values = [fields.get(key) for key in _IDS]
     if not any(key in fields for key in _PARTS):
         audio = fields.get("audio")
         values += [value for key in _PATHS if not isinstance(value := fields.get(key), int)]
-        values += [audio.get("path")] if isinstance(audio, Mapping) else []
+        values += [audio.get("path")] if isinstance(audio, dict) else []
     return next(
         (str(v) for v in values if type(v) is int or isinstance(v, (str, os.PathLike))), None
     )
@@ -130,7 +128,7 @@ class Datasets:
         elif peers:
             suffix = f" of {'training' if training else 'evaluation'} set {len(peers) + 1}"
         else:
-            suffix = "" if training else " of the evaluation set"
+            suffix = "" if training else EVALUATION_SET
         self._known.append(_Known(suffix, training, size, id(dataset), weakref.ref(user)))
         return suffix
 
