@@ -26,6 +26,7 @@ SIZES = {"standard": Size(width=144, rows=8, frames=200), "tiny": Size(width=16,
 SIZES |= {f"{name} x10": replace(size, rows=10 * size.rows) for name, size in SIZES.items()}
 # The guard's work on the standard model, in a step short enough for it to show above the noise.
 SIZES["short"] = Size(width=144, rows=2, frames=32)
+SIZES["tiny, scaled"] = replace(SIZES["tiny"], scaled=True)
 
 
 def timed(work, device):

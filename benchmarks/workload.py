@@ -22,6 +22,8 @@ class Size:
     rows: int
     frames: int
     layers: int = 12
+    # The loop clips its gradients and uses a GradScaler.
+    scaled: bool = False
 
 
 class Recogniser(nn.Module):
@@ -61,6 +63,12 @@ def compute_loss(model, batch, device, reduction):
     )
 
 
+def grad_scaler(device):
+    if hasattr(torch.amp, "GradScaler"):
+        return torch.amp.GradScaler(device.type, 1024.0)
+    return torch.cuda.amp.GradScaler(1024.0)
+
+
 def _check_output(module, args, output):
     for tensor in output if isinstance(output, tuple) else (output,):
         if isinstance(tensor, torch.Tensor):
@@ -88,7 +96,7 @@ class Workload:
 
     def __init__(self, size, device, fused=False, reduction="mean"):
         """Count reads with "sum": for a mean, torch has a wait of its own that the guard saves."""
-        self.reduction = reduction
+        self.reduction, self.scaled = reduction, size.scaled
         torch.manual_seed(0)
         self.device = torch.device(device)
         self.model = Recogniser(size).to(device)
@@ -110,6 +118,7 @@ class Variant:
         self.name, self.workload = name, workload
         self._optimizer = workload.optimizer()
         self._loss, self.guard = compute_loss, None
+        self._scaler = grad_scaler(workload.device) if workload.scaled else None
         batches = itertools.repeat(workload.batch)
         if name in GUARDS:
             self.guard = guard = trainguard.Guard(**GUARDS[name])
@@ -138,10 +147,17 @@ class Variant:
         loss = self._loss(model, next(self._batches), self.workload.device, self.workload.reduction)
         if self.name == "isfinite(loss)":
             bool(torch.isfinite(loss))
-        loss.backward()
+        scaler = self._scaler
+        (scaler.scale(loss) if scaler else loss).backward()
         if self.name == "scan of each gradient":
             for parameter in model.parameters():
                 bool(parameter.grad.isnan().any())
                 bool(parameter.grad.isinf().any())
-        self._optimizer.step()
+        if scaler:
+            scaler.unscale_(self._optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 5.0)
+            scaler.step(self._optimizer)
+            scaler.update()
+        else:
+            self._optimizer.step()
         self._optimizer.zero_grad()

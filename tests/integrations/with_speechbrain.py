@@ -1,0 +1,191 @@
+"""`guard_brain` with a real `Brain`, `PaddedBatch` and `InputNormalization`."""
+
+import functools
+
+import pytest
+import torch
+
+from trainguard import GuardError, quarantined
+
+from ..helpers import NAN, finite, same, seed, seen, state
+
+sb = pytest.importorskip("speechbrain")
+from speechbrain.dataio.batch import PaddedBatch  # noqa: E402
+from speechbrain.processing.features import InputNormalization  # noqa: E402
+from speechbrain.utils.train_logger import FileTrainLogger  # noqa: E402
+
+from trainguard.integrations.speechbrain import guard_brain  # noqa: E402
+
+# A first sample of this size makes the features NaN, which no check of the batch can see.
+MARK = 7.0
+
+
+class Asr(sb.Brain):
+    def compute_forward(self, batch, stage):
+        audio, lengths = batch.to(self.device).sig
+        assert lengths.max() == 1 and len(batch) == len(batch.id) == len(audio)
+        features = audio.unfold(1, 8, 8).masked_fill((audio[:, :1] == MARK)[..., None], NAN)
+        return self.modules.model(self.modules.normalize(features, lengths)).log_softmax(
+            -1
+        ), lengths
+
+    def compute_objectives(self, predictions, batch, stage):
+        (scores, lengths), (tokens, counts) = predictions, batch.tokens
+        loss = sb.nnet.losses.ctc_loss(scores, tokens, lengths, counts, 0)
+        self.losses += [loss.item()] if stage == sb.Stage.TRAIN else []
+        return loss
+
+    def on_stage_end(self, stage, stage_loss, epoch=None):
+        self.means.append(stage_loss)
+        if stage == sb.Stage.TRAIN:
+            self.hparams.train_logger.log_stats({"epoch": epoch}, train_stats={"loss": stage_loss})
+
+
+class OwnStep(Asr):
+    def fit_batch(self, batch):
+        loss = self.compute_objectives(
+            self.compute_forward(batch, sb.Stage.TRAIN), batch, sb.Stage.TRAIN
+        )
+        self.check_loss_isfinite(loss)
+        loss.backward()
+        self.optimizers_step()
+        return loss.detach()
+
+
+def dataset(**faults):
+    def load(number):
+        fault = faults.get(f"u{number}")
+        if fault == "missing":
+            raise FileNotFoundError(f"u{number}.wav")
+        audio = torch.randn(400 - 16 * number, generator=torch.Generator().manual_seed(number))
+        audio[0] = {"nan": NAN, "features": MARK}.get(fault, audio[0])
+        return audio, torch.tensor([1, 2] * 40 if fault == "long" else [1, 2, 3][: 2 + number % 2])
+
+    rows = {f"u{number}": {"number": number} for number in range(8)}
+    item = {"func": load, "takes": ["number"], "provides": ["sig", "tokens"]}
+    return sb.dataio.dataset.DynamicItemDataset(rows, [item], ["id", "sig", "tokens"])
+
+
+def brain_of(folder, kind=Asr, checkpoints=False, **options):
+    seed(0)
+    layers = torch.nn.Linear(8, 8), torch.nn.Dropout(0.1), torch.nn.Linear(8, 4)
+    modules = {"normalize": InputNormalization(), "model": torch.nn.Sequential(*layers)}
+    settings = {"train_logger": FileTrainLogger(folder / "log.txt")}
+    saver = (
+        sb.utils.checkpoints.Checkpointer(folder / "save", dict(modules)) if checkpoints else None
+    )
+    optimizer = functools.partial(torch.optim.Adam, lr=0.01)
+    brain = kind(
+        modules, optimizer, settings, {"device": "cpu", "noprogressbar": True, **options}, saver
+    )
+    brain.losses, brain.means = [], []
+    return brain
+
+
+def fit(brain, data, valid=None, size=2, epochs=2, **options):
+    options = {"batch_size": size, **options}
+    brain.fit(
+        range(1, epochs + 1),
+        data,
+        valid,
+        train_loader_kwargs=options,
+        valid_loader_kwargs={"batch_size": 3},
+    )
+    return brain
+
+
+def everything(brain):
+    normalize = brain.modules.normalize
+    return [*state(brain.modules), normalize.count, normalize.glob_mean, normalize.glob_std]
+
+
+@pytest.mark.parametrize("kind", [Asr, OwnStep])
+@pytest.mark.parametrize("options", [{}, {"shuffle": True, "num_workers": 1}])
+def test_a_clean_run_is_bit_identical_and_silent(guard, tmp_path, kind, options, caplog):
+    plain = fit(
+        brain_of(tmp_path, kind, grad_accumulation_factor=2), dataset(), dataset(), **options
+    )
+    guarded = brain_of(tmp_path, kind, grad_accumulation_factor=2)
+    guard_brain(guarded, guard, mode="strict", run_dir=tmp_path / "run")
+    fit(guarded, dataset(), dataset(), **options)
+    assert same(everything(guarded), everything(plain)) and guarded.means == plain.means
+    assert guarded.evaluate(dataset()) == plain.evaluate(dataset())
+    assert guard.incidents == [] and (guard.summary().steps, guard.summary().seen) == (8, 40)
+    assert [r for r in caplog.records if r.name == "trainguard" and r.levelname != "INFO"] == []
+
+
+@pytest.mark.parametrize("kind", [Asr, OwnStep])
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize(
+    ("fault", "code"),
+    [("missing", "load-error"), ("nan", "non-finite-input"), ("long", "unalignable")],
+)
+def test_a_fault_loses_its_utterance_alone(guard, tmp_path, kind, size, fault, code):
+    brain = brain_of(tmp_path, kind)
+    guard_brain(brain, guard, run_dir=tmp_path / "run")
+    fit(brain, dataset(u2=fault), dataset(u2=fault), size, epochs=1)
+    assert finite(brain.modules) and brain.modules.normalize.glob_std.isfinite().all()
+    assert [(row[0], row[2]) for row in seen(guard)] == [(code, "u2")] * 2
+    assert guard.incidents[0].details["position"] == {"epoch": 1, "step": 2 // size + 1}
+    assert quarantined(tmp_path / "run") == {"u2"}
+    assert "train trainguard/lost: 1" in (tmp_path / "log.txt").read_text()
+
+
+@pytest.mark.parametrize("kind", [Asr, OwnStep])
+def test_nan_features_leave_no_trace_in_the_statistics_or_the_mean_loss(guard, tmp_path, kind):
+    faults = dict.fromkeys(("u0", "u2", "u3", "u7"), "features")
+    plain, guarded = brain_of(tmp_path, kind), brain_of(tmp_path, kind)
+    with pytest.raises(ValueError, match="patience"):
+        fit(plain, dataset(**faults), size=1)
+    assert plain.modules.normalize.glob_mean.isnan().all()
+    guard_brain(guarded, guard)
+    fit(guarded, dataset(**faults), size=1, epochs=1)
+    assert [row[:2] for row in seen(guard)] == [("non-finite-loss", "skipped")] * 4
+    expected = fit(
+        brain_of(tmp_path, kind),
+        dataset().filtered_sorted(key_test={"id": lambda i: i not in faults}),
+        size=1,
+        epochs=1,
+    )
+    assert same(everything(guarded)[1:], everything(expected)[1:]) and finite(guarded.modules)
+    good = [each for each in guarded.losses if each == each]
+    assert guarded.means == [pytest.approx(sum(good) / 4)]
+
+
+def test_a_repair_is_the_batch_without_that_row(guard):
+    good, bad = dataset(), dataset(u0="nan")
+    (fixed,) = guard.loader([PaddedBatch([bad[n] for n in range(3)])])
+    assert same(vars(fixed), vars(PaddedBatch([good[1], good[2]])))
+
+
+def test_strict_mode_raises_before_the_step(guard, tmp_path):
+    brain = brain_of(tmp_path)
+    guard_brain(brain, guard, mode="strict")
+    before = state(brain.modules)
+    with pytest.raises(GuardError, match="epoch 1, step 1: the loss is nan"):
+        fit(brain, dataset(u0="features"))
+    assert same(state(brain.modules), before)
+
+
+@pytest.mark.parametrize("loops", [{}, {"looped_nominal_epoch": 4}])
+def test_exclude_with_a_loader_that_the_user_made(guard, tmp_path, loops):
+    brain = brain_of(tmp_path)
+    guard_brain(brain, guard, mode="strict", exclude={"u1"})
+    fit(brain, sb.dataio.dataloader.make_dataloader(dataset(u1="missing"), batch_size=2, **loops))
+    assert guard.summary().seen == 14
+
+
+def test_a_checkpoint_in_mid_epoch_resumes_at_its_batch(make_guard, tmp_path):
+    class Stopped(Asr):
+        def on_fit_batch_start(self, batch, should_step):
+            if "u6" in batch.id:
+                raise KeyboardInterrupt
+
+    options = {"checkpoints": True, "ckpt_interval_steps": 1}
+    first, second = brain_of(tmp_path, Stopped, **options), brain_of(tmp_path, **options)
+    guard_brain(first, make_guard())
+    with pytest.raises(KeyboardInterrupt):
+        fit(first, dataset(u3="missing"), size=1)
+    guard = guard_brain(second, make_guard())
+    fit(second, dataset(u7="missing"), size=1, epochs=1)
+    assert guard.summary().seen == 2 and guard.incidents[0].details["position"]["step"] == 8
