@@ -20,13 +20,14 @@ import torch
 import trainguard
 
 from .counting import MemoryMeter, OpCounter, ReadCounter
-from .workload import VARIANTS, Size, Variant, Workload
+from .workload import GUARDS, VARIANTS, Size, Variant, Workload
 
 SIZES = {"standard": Size(width=144, rows=8, frames=200), "tiny": Size(width=16, rows=2, frames=64)}
 SIZES |= {f"{name} x10": replace(size, rows=10 * size.rows) for name, size in SIZES.items()}
 # The guard's work on the standard model, in a step short enough for it to show above the noise.
 SIZES["short"] = Size(width=144, rows=2, frames=32)
 SIZES["tiny, scaled"] = replace(SIZES["tiny"], scaled=True)
+FIRST_STEPS, SHORT_SECONDS = 200, 0.25
 
 
 def timed(work, device):
@@ -38,7 +39,7 @@ def timed(work, device):
     return time.perf_counter() - start
 
 
-def step_times(variants, device, seconds, fewest_rounds):
+def step_times(variants, device, seconds, fewest_rounds, settles=False):
     """Each round runs every variant once, in a new order."""
     # A GPU runs ahead of the host, and only a few steps in a row show what a wait costs.
     steps = range(5 if device.type == "cuda" else 1)
@@ -48,6 +49,8 @@ def step_times(variants, device, seconds, fewest_rounds):
         shuffler.shuffle(order)
         for variant in order:
             with variant.switched_on():
+                if settles:
+                    variant.step()
                 took = timed(lambda v=variant: [v.step() for _ in steps], device)
             times[variant.name].append(took / len(steps))
     return times
@@ -80,11 +83,18 @@ def peak_bytes(variant, device):
     return torch.cuda.max_memory_allocated()
 
 
-def measure(size, device, seconds, fewest_rounds):
+def measure(size, device, seconds, fewest_rounds, names):
     workload = Workload(size, device)
-    variants = [Variant(name, workload) for name in VARIANTS]
+    variants = [Variant(name, workload) for name in names]
     step_times(variants, device, 0, 1)
-    times = step_times(variants, device, seconds, fewest_rounds)
+    # A guard does more in its first steps, and after another variant has run its model. Where
+    # steps are short, that would show, so those steps are taken before any is timed.
+    is_short = step_times(variants, device, 0, 1)["unguarded"][0] < SHORT_SECONDS
+    for variant in (each for each in variants if each.guard is not None and is_short):
+        with variant.switched_on():
+            for _ in range(FIRST_STEPS):
+                variant.step()
+    times = step_times(variants, device, seconds, fewest_rounds, settles=is_short)
     rows = {}
     for variant in variants:
         ratios = [own / plain for own, plain in zip(times[variant.name], times["unguarded"])]
@@ -150,6 +160,7 @@ def main():
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--seconds", type=float, default=300, help="for each size")
     parser.add_argument("--rounds", type=int, default=4, help="the fewest for each size")
+    parser.add_argument("--guards-only", action="store_true", help="more rounds, of fewer checks")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--json", type=Path, help="also write the figures here")
     options = parser.parse_args()
@@ -158,12 +169,12 @@ def main():
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else processor()
     print(f"{hardware}, {options.threads} thread(s), torch {torch.__version__}")
     batch_check()
-    results = {}
+    results, names = {}, VARIANTS[: 2 + len(GUARDS)] if options.guards_only else VARIANTS
     for name in options.sizes:
-        results[name] = measure(SIZES[name], device, options.seconds, options.rounds)
+        results[name] = measure(SIZES[name], device, options.seconds, options.rounds, names)
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             for variant, reads in pool.apply(blocking_reads, (SIZES[name], device)).items():
-                results[name][variant]["reads"] = reads
+                results[name].get(variant, {})["reads"] = reads
         show(name, SIZES[name], results[name])
     if options.json:
         options.json.parent.mkdir(parents=True, exist_ok=True)

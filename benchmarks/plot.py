@@ -18,7 +18,7 @@ def main(overhead_path, catch_path, picture):
     overhead, catch = (json.loads(Path(path).read_text()) for path in (overhead_path, catch_path))
     figure = Figure(figsize=(12, 3.4), layout="constrained")
     *timing, caught = figure.subplots(1, 3)
-    for axes, (size, target) in zip(timing, [("standard", 2), ("tiny", 5)]):
+    for axes, size in zip(timing, ("standard", "tiny")):
         rows = dict(list(overhead["sizes"][size].items())[1:])
         added = [100 * (row["ratio"] - 1) for row in rows.values()]
         errors = [
@@ -30,13 +30,11 @@ def main(overhead_path, catch_path, picture):
         for place, (value, above) in enumerate(zip(added, errors[1])):
             end = max(value + above, 0), place
             axes.annotate(f"{value:.1f}", end, (4, -3), textcoords="offset points", fontsize=9)
-        axes.axvline(target, color="#d62728", linestyle=":", label=f"target, {target}%")
         axes.set(title=f"{size} size, {overhead['hardware']}", xlabel="added step time, %")
         axes.set_xscale("symlog", linthresh=10)
         axes.set_xticks([0, 5, 10, 100], ["0", "5", "10", "100"])
         lowest = min(value - below for value, below in zip(added, errors[0]))
         axes.set_xlim(min(lowest, 0) - 1, 4 * max(added))
-        axes.legend(loc="upper right", frameon=False)
     timing[1].set_yticklabels([])
     sound = [
         sum(case["survived"] and case["finite"] for case in cases.values())

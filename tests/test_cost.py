@@ -1,19 +1,23 @@
 """Counts only: timing is in benchmarks/."""
 
 import gc
+import random
 import weakref
 
+import numpy as np
 import pytest
 import torch
 
 from benchmarks.counting import MemoryMeter, OpCounter, ReadCounter
 from benchmarks.workload import Size, Variant, Workload
+from trainguard import GuardError, replay
 
 from .helpers import (
     DEVICE,
     accelerated,
     batch_of,
     batches,
+    compute_loss,
     finite,
     needs_torch_2,
     net,
@@ -162,3 +166,45 @@ def test_without_sync_other_optimizers_step_with_zero_gradients(make_guard):
     assert same(state(*actual), state(model, optimizer))
     assert seen(guard) == [("non-finite-grad", "skipped")]
     assert "Stepped with zero gradients" in guard.incidents[0].message
+
+
+class Layers(torch.nn.Module):
+    """Each layer attends to itself, and then to a memory of the same shape."""
+
+    def __init__(self):
+        super().__init__()
+        layers = ([torch.nn.MultiheadAttention(4, 1) for _ in range(2)] for _ in range(3))
+        self.layers = torch.nn.ModuleList(
+            torch.nn.ModuleDict({"own": own, "cross": cross}) for own, cross in layers
+        )
+
+    def forward(self, x, memory, mask):
+        for layer in self.layers:
+            x = layer["cross"](layer["own"](x, x, x)[0], memory, memory, mask)[0]
+        return x.sum(), [len(m._forward_pre_hooks) for m in self.modules() if hasattr(m, "kdim")]
+
+
+@on_cpu
+def test_only_the_first_of_equal_layers_keeps_its_check(guard):
+    model, x = guard.model(Layers(), shapes={"layers.2.own": "T B 4"}), torch.randn(5, 2, 4)
+    loss = guard.loss(lambda memory, mask: model(x, memory, mask))
+    hooks = [loss(x.clone(), torch.zeros(2, 5, dtype=torch.bool))[1] for _ in range(17)]
+    assert all(hooks[15]) and list(map(bool, hooks[16])) == [True, True, False, False, True, False]
+    with pytest.raises(GuardError, match=r"layers\.0\.cross.*key_padding_mask is \(3, 5\)"):
+        loss(x.clone(), torch.zeros(3, 5, dtype=torch.bool))
+
+
+@on_cpu
+@pytest.mark.parametrize("first", [1, 40])
+def test_a_random_stream_is_replayed_once_the_function_has_drawn_from_it(
+    make_guard, tmp_path, first
+):
+    guard, drawn = make_guard(run_dir=tmp_path, locate=False), []
+
+    def loss(model, batch):
+        drawn.append((np.random.rand(), random.random()) if len(drawn) + 1 >= first else None)
+        return compute_loss(model, batch)
+
+    train([*batches(55), with_fault(batch_of(), "nan-loss")], guard, loss=loss)
+    dump = tmp_path / guard.incidents[-1].details["dump"]
+    assert replay(dump, lambda batch: (np.random.rand(), random.random())) == drawn[-1]

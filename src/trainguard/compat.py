@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import operator
 import os
 import sys
 import traceback
@@ -227,6 +228,17 @@ def write_count(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+_version_of = operator.attrgetter("_version")
+
+
+def write_counts(tensors: Sequence[Tensor]) -> list[int]:
+    """As `write_count` for each, with no Python call for each."""
+    try:
+        return list(map(_version_of, tensors))
+    except RuntimeError:
+        return list(map(write_count, tensors))
+
+
 def autocast_state() -> list[tuple[str, torch.dtype]]:
     if VERSION >= (2, 4):
         kinds = [kind for kind in ("cpu", _accelerator_type()) if torch.is_autocast_enabled(kind)]
@@ -284,6 +296,12 @@ class Hooks:
         table: Any = module._load_state_dict_post_hooks
         self._entries.append((table, next(self._keys), function))
         table.__reduce_ex__ = functools.partial(_reduce_without_guard, table)
+
+    def discard(self, modules: Sequence[nn.Module]) -> None:
+        """Forget the hooks that run before these modules. They must be detached."""
+        names = "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"
+        tables = {id(vars(module).get(name)) for module in modules for name in names}
+        self._entries = [entry for entry in self._entries if id(entry[0]) not in tables]
 
     def attach(self) -> None:
         for table, key, value in self._entries:

@@ -73,7 +73,9 @@ def fails_or(holds: Any, flag: Any) -> Flag:
     """`not holds or flag`, in one op if both are on the device."""
     if isinstance(holds, Tensor) and isinstance(flag, Tensor):
         return holds <= to_device_of(flag, holds)
-    return any_of([negate(holds), flag])
+    if isinstance(holds, Tensor) or isinstance(flag, Tensor):
+        return any_of([negate(holds), flag])
+    return not holds or bool(flag)
 
 
 def _combine(flags: Iterable[Any], operation: Callable[..., Tensor], neutral: bool) -> Flag:
@@ -93,13 +95,17 @@ class PendingCopy:
     """Groups of tensors on their way to the host, packed into one copy for each device."""
 
     def __init__(self, groups: Sequence[Sequence[Tensor]], wait: bool) -> None:
-        self._shapes = [[(tensor.device, tensor.shape) for tensor in group] for group in groups]
         self._copies: dict[torch.device, Tensor] = {}
         self._events: list[Any] = []
+        self._groups = len(groups)
+        # For each tensor: the number of its group, its device and its shape.
+        self._places: list[tuple[int, torch.device, torch.Size]] = []
         parts: dict[torch.device, list[Tensor]] = {}
-        for group in groups:
+        for number, group in enumerate(groups):
             for tensor in group:
-                parts.setdefault(tensor.device, []).append(tensor)
+                device = tensor.device
+                parts.setdefault(device, []).append(tensor)
+                self._places.append((number, device, tensor.shape))
         with torch.no_grad():
             for device, tensors in parts.items():
                 self._send(_pack(tensors, device), device, wait)
@@ -119,13 +125,11 @@ class PendingCopy:
             if not event.query():
                 event.synchronize()
         rest = {device: copy.numpy() for device, copy in self._copies.items()}
-        groups: list[Values] = []
-        for shapes in self._shapes:
-            groups.append([])
-            for device, shape in shapes:
-                size = shape.numel()
-                groups[-1].append(rest[device][:size].reshape(shape))
-                rest[device] = rest[device][size:]
+        groups: list[Values] = [[] for _ in range(self._groups)]
+        for number, device, shape in self._places:
+            size, values = shape.numel(), rest[device]
+            groups[number].append(values[:size].reshape(shape))
+            rest[device] = values[size:]
         return groups
 
 

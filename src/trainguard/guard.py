@@ -99,9 +99,12 @@ class Guard:
         StallMonitor(reporter)
         self._losses = LossGuard(reporter, queue, batches, models, steps, optimizers)
         self._losses.watchers.of_rows = TranscriptMonitor(reporter)
-        self._losses.watchers.of_losses.append(DivergenceMonitor().note_loss)
-        steps.listeners.append(ParameterMonitor(models, optimizers).note_step)
-        batches.listeners += [InputMonitor().note_batch, DuplicateMonitor(reporter).note_batch]
+        self._losses.watchers.of_losses.append(DivergenceMonitor(reporter).note_loss)
+        steps.listeners.append(ParameterMonitor(reporter, models, optimizers).note_step)
+        batches.listeners += [
+            InputMonitor(reporter).note_batch,
+            DuplicateMonitor(reporter).note_batch,
+        ]
         self._loader_parts = LoaderParts(
             reporter, batches, LoadErrors(reporter), models.training, Datasets(), []
         )

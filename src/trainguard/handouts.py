@@ -43,11 +43,11 @@ class Handout(Generic[Info]):
     def was_altered(self) -> bool:
         """Whether it was changed in place. All its tensors must be alive."""
         tensors: list[Any] = [each() for each in self.tensors]
-        return sum(map(compat.write_count, tensors)) != self.writes
+        return sum(compat.write_counts(tensors)) != self.writes
 
     def is_within(self, given: dict[int, tree.Path]) -> bool:
         """Whether all its tensors are among those whose `id` is a key of `given`."""
-        return bool(self.tensors) and all(id(each()) in given for each in self.tensors)
+        return bool(self.tensors) and given.keys() >= {id(each()) for each in self.tensors}
 
 
 class Handouts(Generic[Info]):
@@ -64,16 +64,16 @@ class Handouts(Generic[Info]):
     def add(self, info: Info, source: object, batch: Any) -> None:
         self._moved_on(source)
         found = tree.find_tensors(batch)
-        index = self._by_tensor
+        index, tensors, own = self._by_tensor, [tensor for _, tensor in found], weakref.ref(self)
         handout = Handout(
             info,
             source,
-            [weakref.ref(t, partial(_forget, weakref.ref(self), id(t))) for _, t in found],
+            [weakref.ref(t, partial(_forget, own, id(t))) for t in tensors],
             found[0][0] if found else (),
-            [tensor.shape for _, tensor in found],
-            sum(compat.write_count(tensor) for _, tensor in found),
+            [tensor.shape for tensor in tensors],
+            sum(compat.write_counts(tensors)),
         )
-        for key in {id(tensor) for _, tensor in found}:
+        for key in set(map(id, tensors)):
             index[key] = handout, key not in index
         with self._lock:
             self.in_flight = (*self.in_flight, handout)[-_MOST_IN_FLIGHT:]
@@ -114,7 +114,7 @@ class Handouts(Generic[Info]):
     def whole(self, given: dict[int, tree.Path], function: int) -> list[Handout[Info]]:
         """The batches all of whose tensors were passed. `given` is keyed by their `id`."""
         found = []
-        for latest in dict.fromkeys(entry[0] for entry in map(self._by_tensor.get, given) if entry):
+        for latest in {entry[0]: 0 for entry in map(self._by_tensor.get, given) if entry}:
             if latest.is_within(given):
                 # A loader may yield the same tensors again, and a loop takes them in order.
                 first = latest.tensors[0]()

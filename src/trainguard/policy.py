@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
+from .incidents.codes import CODES
 from .incidents.findings import Action, Finding
 from .settings import Settings
 
@@ -25,16 +26,16 @@ class Policy:
         self.may_raise = "strict" in modes
         # Strict mode must raise before a weight changes, so it cannot read the device later.
         self.sync = settings.sync or self.may_raise
+        modes_of = {code: self._mode(code) for code in CODES}
+        # Every step asks these three several times, so each is a plain look-up in a set.
+        self.ignores = _codes_in(modes_of, "ignore", "off")
+        # Whether a fault of this kind is kept from reaching the weights.
+        self.intervenes = _codes_in(modes_of, "repair", "skip", "strict")
+        # Whether a fault of this kind costs its whole batch.
+        self.skips = _codes_in(modes_of, "skip")
         self.retries_exceptions = self.drops_on_request("exception")
         self.retries_out_of_memory = self.drops_on_request("out-of-memory")
         self.retries = self.retries_exceptions or self.retries_out_of_memory
-
-    def ignores(self, code: str) -> bool:
-        return self._mode(code) in ("ignore", "off")
-
-    def intervenes(self, code: str) -> bool:
-        """Whether a fault of this kind is kept from reaching the weights."""
-        return self._mode(code) in ("repair", "skip", "strict")
 
     def is_requested(self, code: str) -> bool:
         """Whether the user has asked, by its code, for a remedy that is not the default."""
@@ -42,10 +43,6 @@ class Policy:
 
     def drops_on_request(self, code: str) -> bool:
         return self.settings.overrides.get(code) in ("repair", "skip")
-
-    def skips(self, code: str) -> bool:
-        """Whether a fault of this kind costs its whole batch."""
-        return self._mode(code) == "skip"
 
     def decide(self, findings: Iterable[Finding], can_skip: bool = True) -> list[Finding]:
         """The findings with their actions set, without those that the user ignores.
@@ -88,6 +85,10 @@ class Policy:
         if mode == "strict":
             return remedy if finding.handled and not overridden else "raised"
         return "skipped" if mode == "skip" and can_skip and remedy != "raised" else remedy
+
+
+def _codes_in(modes_of: Mapping[str, str], *modes: str) -> Callable[[str], bool]:
+    return frozenset(code for code, mode in modes_of.items() if mode in modes).__contains__
 
 
 def as_skipped(findings: Iterable[Finding]) -> list[Finding]:

@@ -134,9 +134,13 @@ def map_tensors(node: Any, change: Callable[[Tensor], Tensor], root: bool = True
     )
 
 
-def copy(node: Any) -> Any:
+def copy(node: Any, root: bool = True) -> Any:
     """New containers around the same tensors."""
-    return map_tensors(node, lambda tensor: tensor)
+    items = children(node, root)
+    if items is None:
+        return node
+    changes = {key: copy(value, False) for key, value in items if not isinstance(value, _ATOMS)}
+    return node if type(node) is tuple and not changes else with_children(node, changes)
 
 
 def clone(node: Any) -> Any:

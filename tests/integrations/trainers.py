@@ -1,5 +1,7 @@
 """Tiny Wav2Vec2 and Whisper models, with the collators of the Transformers examples."""
 
+import functools
+
 import numpy as np
 import soundfile
 import torch
@@ -42,11 +44,11 @@ class Clips(torch.utils.data.Dataset):
         return {**item, "id": f"u{n}"} if self.ids else item
 
 
-def extractor(kind, cache={}):  # noqa: B006
-    if not cache:
-        cache["whisper"] = transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=1)
-        cache["wav2vec2"] = transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True)
-    return cache[kind]
+@functools.cache
+def extractor(kind):
+    if kind == "whisper":
+        return transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=1)
+    return transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True)
 
 
 class Collator:

@@ -51,9 +51,11 @@ class ExpectedShape:
         # A square batch cannot show which axis is which.
         if features == width or not (certain or longest == width):
             return
-        shapes = {path: tensor.shape for path, tensor in tree.find_tensors(batch)}
-        this = FirstBatch(tuple(view.inputs.shape), view.feature_axis, width, shapes)
-        if self._first.setdefault(view.kind, this).width != width or certain:
+        if view.kind not in self._first:
+            shapes = {path: tensor.shape for path, tensor in tree.find_tensors(batch)}
+            shape = tuple(view.inputs.shape)
+            self._first[view.kind] = FirstBatch(shape, view.feature_axis, width, shapes)
+        if self._first[view.kind].width != width or certain:
             self._certain.add(view.kind)
 
     def check(self, view: BatchView) -> Finding | None:

@@ -56,7 +56,6 @@ class BatchGuard:
         self._reporter, self._policy = reporter, reporter.policy
         self._loss_needs_tokens = False
         self._keeps_evaluation_rows = False
-        self._told_of_spans = False
         # Each gets every batch of a known layout, with its highest value if all are in range.
         self.listeners: list[Callable[[BatchView, BatchInfo, float | None], list[Finding]]] = []
 
@@ -171,8 +170,7 @@ class BatchGuard:
             return False
         if finding.code != "span-mismatch":
             return any(code == finding.code for code, _ in info.reported)
-        told, self._told_of_spans = self._told_of_spans, True
-        return told
+        return not self._reporter.news([finding])
 
     def _apply(
         self,
@@ -212,7 +210,7 @@ def with_utterances(view: BatchView, utterances: Sequence[Utterance]) -> BatchVi
 
 
 def dump_of(batch: Any, view: BatchView | None, random_state: RandomState | None = None) -> Dump:
-    random_state = random_state or RandomState.capture()
+    random_state = random_state.completed() if random_state else RandomState.capture()
     if view is None or view.malformed:
         return Dump(batch, random_state)
     inputs = {

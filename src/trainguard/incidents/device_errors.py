@@ -11,7 +11,8 @@ from .record import GuardError
 from .reporter import Dumper, Reporter
 from .text import describe_error, printable
 
-_MOST_LISTED = 50
+# An error cannot be pinned on a row, so its message lists more of the batch than others do.
+MOST_LISTED = 50
 _FIX = (
     "A device reports an error only at a later wait. Run this batch with CUDA_LAUNCH_BLOCKING=1, "
     "or on the CPU, to see which operation failed."
@@ -34,7 +35,7 @@ def note_device_error(
     recent = reporter.tracker.recently_computed()
     batches = batches or recent[-1:]
     held = certain_utterances(batches)
-    holds = batch_holds(held, _MOST_LISTED)
+    holds = batch_holds(held, MOST_LISTED)
     finding = Finding(
         "exception",
         f"{describe_error(error)}, raised {where}.{holds}",

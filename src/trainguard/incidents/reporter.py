@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -70,7 +70,8 @@ class Reporter:
     ) -> Activity | None:
         """As `Progress.enter`. Without `names`, the batch of the last loss is in hand."""
         outer = self.progress.enter(phase, names or self.tracker.last_computed_ids)
-        if self._announced is None or self._announced is not self._folder:
+        is_unopened = self._announced is None and self.policy.settings.run_dir is not None
+        if is_unopened or self._announced is not self._folder:
             self._announce(self.folder())
         return outer
 
@@ -96,7 +97,8 @@ class Reporter:
         self, batches: Sequence[BatchInfo], findings: Sequence[Finding], dump: Dumper | None = None
     ) -> None:
         """Record the findings, and raise if that is the action of one."""
-        self.raise_any(self.record(batches, findings, dump))
+        if findings:
+            self.raise_any(self.record(batches, findings, dump))
 
     def raise_any(self, incidents: Sequence[Incident]) -> None:
         for incident in incidents:
@@ -130,11 +132,13 @@ class Reporter:
             self._publish(incident)
         return recorded
 
-    def is_news(self, finding: Finding, topic: str | None = None) -> bool:
-        """Advice is given once. This is true only the first time for a topic, or else a code."""
-        is_new = not self.has_advised(topic or finding.code)
-        self._advised.add(topic or finding.code)
-        return is_new
+    def news(self, findings: Iterable[Finding], topic: str | None = None) -> list[Finding]:
+        """Advice is given once. These are the findings whose `topic`, or else code, is new."""
+        new = []
+        for finding in findings:
+            new += [] if self.has_advised(topic or finding.code) else [finding]
+            self._advised.add(topic or finding.code)
+        return new
 
     def has_advised(self, topic: str) -> bool:
         return topic in self._advised

@@ -56,7 +56,7 @@ class ModelLimits:
         slips = (
             _whisper_slips(view, config) if getattr(config, "model_type", "") == "whisper" else ()
         )
-        return [*found, *(each for each in slips if self._reporter.is_news(each, each.found))]
+        return [*found, *(new for each in slips for new in self._reporter.news([each], each.found))]
 
     def _faults(self, utterance: Utterance, view: BatchView, config: Any) -> Iterator[Fault]:
         tokens, length = utterance.transcript or (), utterance.length

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .. import tree
 from ..incidents.record import UsageError
+
+_HOLD_NO_BATCH = (nn.Module, str, int, float, type(None), torch.device)
 
 
 class Arguments(NamedTuple):
@@ -19,9 +22,9 @@ class Arguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def each(self) -> Iterator[tuple[tree.Path, Any]]:
-        yield from (((0, position), value) for position, value in enumerate(self.args))
-        yield from (((1, name), value) for name, value in self.kwargs.items())
+    def each(self) -> list[tuple[tree.Path, Any]]:
+        groups = enumerate(self.args), self.kwargs.items()
+        return [((side, key), value) for side, group in enumerate(groups) for key, value in group]
 
     def get(self, path: tree.Path) -> Any:
         return tree.get(self, path)
@@ -43,9 +46,9 @@ class Arguments(NamedTuple):
         """A plain object is searched only if it is the batch, or of a type that a loader yields."""
         found = []
         for path, value in self.each():
-            found += tree.find_tensors(
-                value, path, path == batch_path or type(value) in batch_types
-            )
+            is_root = path == batch_path or type(value) in batch_types
+            if not isinstance(value, _HOLD_NO_BATCH):
+                found += tree.find_tensors(value, path, is_root)
         return found
 
 

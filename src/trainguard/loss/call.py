@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from .. import compat
 from ..batch.guard import BatchGuard
@@ -87,20 +88,11 @@ class RowLosses(NamedTuple):
         return RowLosses(self.explain, self.purpose, self.zero_infinity)
 
 
-class _GradientMask:
+def _mask_gradient(rows: Tensor, axis: int, gradient: Tensor | None) -> None:
     """Masking a row's loss is not enough, since its gradient would be zero times NaN."""
-
-    def __init__(self, rows: Tensor, axis: int) -> None:
-        self._rows: Tensor | None = rows
-        self._axis = axis
-
-    def cancel(self) -> None:
-        self._rows = None
-
-    def __call__(self, gradient: Tensor | None) -> None:
-        if gradient is not None and self._rows is not None:
-            # The loss's backward pass has just made this tensor, so it can be changed in place.
-            gradient.masked_fill_(self._rows.view(-1, *[1] * (gradient.dim() - 1 - self._axis)), 0)
+    if gradient is not None:
+        # The loss's backward pass has just made this tensor, so it can be changed in place.
+        gradient.masked_fill_(rows.view(-1, *[1] * (gradient.dim() - 1 - axis)), 0)
 
 
 class CallContext(NamedTuple):
@@ -140,7 +132,7 @@ class LossCall:
         self.probes: list[tuple[list[Tensor], Callable[[Values], list[Finding]]]] = []
         # For back ends that work in two stages.
         self.scratch: dict[str, Any] = {}
-        self._masks: list[_GradientMask] = []
+        self._masks: list[RemovableHandle] = []
 
     def leave_out(self, screened: Screened, inputs: Sequence[tuple[Tensor, int]] = ()) -> Tensor:
         """The losses with the bad rows left out. `inputs` are the loss's, with their batch axes."""
@@ -154,8 +146,8 @@ class LossCall:
             losses = losses.masked_fill(masked, 0)
             for tensor, axis in inputs:
                 if tensor.grad_fn is not None:
-                    self._masks.append(_GradientMask(masked, axis))
-                    tensor.register_hook(self._masks[-1])
+                    mask = functools.partial(_mask_gradient, masked, axis)
+                    self._masks.append(tensor.register_hook(mask))
         if self.context.unwanted and purpose is Purpose.TRAINING:
             losses = self._without_unwanted(losses, screened)
         if left_out is not None and purpose is not Purpose.TRAINING:
@@ -186,7 +178,7 @@ class LossCall:
     def is_clean(self) -> None:
         """The host has seen that no row was left out, which saves masking the gradients."""
         for mask in self._masks:
-            mask.cancel()
+            mask.remove()
 
     def forget(self) -> None:
         self.row_losses, self.probes, self.scratch, self._masks = [], [], {}, []

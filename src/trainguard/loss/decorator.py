@@ -5,23 +5,17 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-from torch import Tensor
+from typing import Any
 
 from .. import compat, tree
 from ..batch.guard import Checked
-from ..device import any_of, negate
-from ..failures import add_note, drop_traceback, is_device_error, is_fatal
 from ..incidents.device_errors import note_device_error
 from ..incidents.findings import Utterance
-from ..incidents.record import GuardError, UsageError
-from ..model.batchnorm import largest_values, statistics_are_finite
+from ..incidents.record import UsageError
 from ..model.state import ModelState
 from ..parallel.ddp import DdpPasses
-from ..progress import LOSS, Activity
-from ..randomness import RandomState
+from ..progress import LOSS
+from ..randomness import HOST_STREAMS, RandomState, StreamsInUse
 from ..step.accumulation import MicroBatch, next_order
 from ..step.backward import Attachments
 from ..tracker import CallBatch, candidate_ids, certain_utterances
@@ -29,16 +23,15 @@ from . import call as calls
 from .arguments import Arguments, Signature
 from .backward_retry import LastCall
 from .call import CallContext, LossCall
-from .errors import Explained
+from .failure import Failures
 from .guard import LossGuard, Returned
 from .inputs import CallInputs, Prepared
 from .naming import RowNames
-from .recovery import CannotRetry, Retry, Start
+from .recovery import Start
 from .results import find_losses
+from .run import Run, enter, leave
 from .samples import InputSamples
 from .saved import SavedCall, closes_over_graph, with_batches_copied, without_graph
-
-_WHERE = "in the loss function"
 
 
 def decorate(function: Callable[..., Any], batch: str | None, guard: LossGuard) -> Any:
@@ -47,8 +40,11 @@ def decorate(function: Callable[..., Any], batch: str | None, guard: LossGuard) 
     guarded = _GuardedLoss(function, Signature(function, batch), guard)
     # If the user compiles the wrapper, only their own function is compiled.
     prepare, finish = compat.eager(guarded.prepare), compat.eager(guarded.finish)
-    enter, leave = compat.eager(guarded.enter), compat.eager(guarded.leave)
-    explain, recover = compat.eager(guarded.explain), compat.eager(guarded.recover)
+    begin, end = compat.eager(enter), compat.eager(leave)
+    explain, recover = (
+        compat.eager(guarded.failures.explain),
+        compat.eager(guarded.failures.recover),
+    )
 
     @functools.wraps(function, updated=("__dict__",) if inspect.isfunction(function) else ())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -57,10 +53,10 @@ def decorate(function: Callable[..., Any], batch: str | None, guard: LossGuard) 
             return function(*args, **kwargs)
         try:
             try:
-                enter(run)
+                begin(guard, run)
                 result = function(*run.inputs.arguments.args, **run.inputs.arguments.kwargs)
             finally:
-                leave(run)
+                end(guard, run)
         except Exception as error:
             failure = explain(run, error)
             if failure is None:
@@ -76,35 +72,6 @@ def decorate(function: Callable[..., Any], batch: str | None, guard: LossGuard) 
     return wrapper
 
 
-@dataclass
-class _Run:
-    """One call, from its arguments to its result. Only `_GuardedLoss` assigns to it."""
-
-    inputs: Prepared
-    saved: SavedCall
-    call: LossCall
-    micro_batch: MicroBatch
-    dummy: bool
-    # The tensors of its batches, and how often they had been written to before the call.
-    tensors: Sequence[Tensor]
-    writes: list[int]
-    attached: Attachments
-    start: Start | None
-    stepped: bool = False
-    model_inputs: Sequence[Tensor] = ()
-    outer_activity: Activity | None = None
-
-
-class _Failure(NamedTuple):
-    """An error that is to be retried."""
-
-    # It is taken out of this list to be raised, or its traceback would lead back to it.
-    errors: list[Exception]
-    explained: Explained
-    retry: Retry
-    dropped_traceback: str
-
-
 class _GuardedLoss:
     def __init__(
         self, function: Callable[..., Any], signature: Signature, guard: LossGuard
@@ -113,13 +80,12 @@ class _GuardedLoss:
         self._reporter, self._policy = guard.reporter, guard.reporter.policy
         self._models, self._steps = guard.models, guard.steps
         self._inputs = CallInputs(function, signature, guard)
-        self._names = RowNames()
+        self._names, self._streams = RowNames(), StreamsInUse()
         # Whether the function changes its batch in place. It is `None` until the first call shows.
         self._mutates: bool | None = None
-        # Whether it has returned in training (True) and in evaluation (False).
-        self._has_worked: set[bool] = set()
+        self.failures = Failures(function, guard, self._inputs.key)
 
-    def prepare(self, args: Any, kwargs: Any) -> _Run | None:
+    def prepare(self, args: Any, kwargs: Any) -> Run | None:
         """`None` if this call needs no guarding: the guard is off, or it is inside another."""
         try:
             return self._prepare(args, kwargs)
@@ -127,7 +93,7 @@ class _GuardedLoss:
             note_device_error(self._reporter, error, "before the next loss call")
             raise
 
-    def _prepare(self, args: Any, kwargs: Any) -> _Run | None:
+    def _prepare(self, args: Any, kwargs: Any) -> Run | None:
         guard, reporter = self._guard, self._reporter
         nested = any(call.context.reporter is reporter for call in calls.running())
         # In a backward pass, checkpointing is running it again, and the first decision stands.
@@ -163,14 +129,14 @@ class _GuardedLoss:
         guard.backward.keep(None)
         if inputs.training:
             guard.errors.sizes.note_call(batches)
-        return _Run(
+        return Run(
             inputs,
             saved,
             LossCall(context, None if inputs.dummy else saved.dump),
             MicroBatch(batches, next_order(), before, function=self._inputs.key),
             inputs.dummy,
             tensors,
-            list(map(compat.write_count, tensors)),
+            compat.write_counts(tensors),
             Attachments(),
             start,
         )
@@ -190,7 +156,8 @@ class _GuardedLoss:
         )
         random_state = None
         if retries or (policy.sync and looks_back):
-            random_state = RandomState.capture(self._models.devices())
+            streams = HOST_STREAMS if retries else self._streams.before_call()
+            random_state = RandomState.capture(self._models.devices(), streams)
         # A function that is given the model's outputs cannot run the model again.
         given_graph = any(tensor.grad_fn is not None for _, tensor in inputs.tensors)
         clones = retries or (random_state is not None and self._mutates is not False)
@@ -201,104 +168,7 @@ class _GuardedLoss:
         function = None if given_graph or closes_over_graph(self._function) else self._function
         return SavedCall(context, function, kept, self._guard.rerunner, random_state)
 
-    def enter(self, run: _Run) -> None:
-        names = functools.partial(candidate_ids, run.saved.batches)
-        run.outer_activity = self._reporter.enter_phase(LOSS, names)
-        if run.start is not None:
-            run.start.passes.start_attempt()
-        self._models.enter_loss(run.saved.batches, run.saved.dump)
-        self._steps.enter_call(functools.partial(_so_far, run))
-        if run.dummy:
-            # The function may run its own backward pass, as under manual optimization.
-            modules = (*self._models, *run.saved.modules())
-            run.attached.zero_gradients({p for module in modules for p in module.parameters()})
-        calls.start(run.call)
-
-    def leave(self, run: _Run) -> None:
-        calls.stop(run.call)
-        run.attached.end()
-        run.stepped = self._steps.leave_call()
-        run.model_inputs = self._models.leave_loss()
-        if run.start is not None:
-            run.start.passes.end_attempt()
-        self._reporter.progress.leave(run.outer_activity)
-
-    def explain(self, run: _Run, error: Exception) -> _Failure | None:
-        """`None` if the error is to be raised. It is on record by then."""
-        saved, policy = run.saved, self._policy
-        run.call.forget()
-        run.model_inputs = ()
-        if is_device_error(error):
-            note_device_error(self._reporter, error, _WHERE, saved.batches, saved.dump)
-            return None
-        for batch in saved.batches:
-            self._reporter.tracker.computed(batch, self._inputs.key, None)
-        with self._reporter.log.survives("explain an exception"):
-            # The user may catch the error and train on.
-            if not is_fatal(error) and policy.intervenes("non-finite-buffer"):
-                statistics = self._models.statistics
-                finite = statistics_are_finite(largest_values(statistics.after_forward()))
-                statistics.restore(run.micro_batch.statistics, negate(finite))
-            if isinstance(error, GuardError):
-                return None
-            explained, why_not = self._guard.errors.explain(error, saved.batches, _WHERE), None
-            wanted = policy.retries_exceptions and not (explained.cause or run.dummy)
-            if run.start and (policy.retries_out_of_memory if explained.out_of_memory else wanted):
-                try:
-                    retry = self._retry(run, run.start)
-                    text = drop_traceback(error) if explained.out_of_memory else ""
-                    return _Failure([error], explained, retry, text)
-                except CannotRetry as refusal:
-                    why_not = str(refusal)
-            could_drop = saved.has_one_batch and run.inputs.training in self._has_worked
-            self._guard.errors.report(
-                error, explained, saved.batches, saved.dump, could_drop, why_not
-            )
-        return None
-
-    def recover(self, run: _Run, failure: _Failure) -> tuple[Any, ...]:
-        """The result in a tuple, which is empty if the first error is to be raised after all."""
-        saved, (errors, explained, retry, text) = run.saved, failure
-        try:
-            if explained.out_of_memory:
-                return (
-                    retry.with_less_memory(explained.finding, self._guard.errors.sizes.advice()),
-                )
-            last_good = self._guard.last_good.of(self._function, saved.batches[0].path or ())
-            return (retry.without_culprits(explained.finding, last_good),)
-        except CannotRetry as refusal:
-            if text:
-                add_note(errors[0], f"It was first raised here:\n{text}")
-            why_not = str(refusal)
-            self._guard.errors.report(
-                errors[0], explained, saved.batches, saved.dump, why_not=why_not
-            )
-            return ()
-
-    def _retry(self, run: _Run, start: Start) -> Retry:
-        was_dummy = run.dummy
-
-        def execute(saved: SavedCall, dummy: bool) -> Any:
-            run.saved, run.dummy, run.attached = saved, dummy or was_dummy, Attachments()
-            run.call = LossCall(saved.context, None if run.dummy else saved.dump)
-            given = saved.copy_of_arguments()
-            try:
-                self.enter(run)
-                return self._function(*given.args, **given.kwargs)
-            except BaseException:
-                run.call.forget()
-                raise
-            finally:
-                self.leave(run)
-                run.model_inputs = ()
-
-        retry = Retry(run.saved, start, execute, lambda: run.stepped or run.call.ran_backward)
-        retry.require_safe()
-        if _altered_beside_batches(run):
-            raise CannotRetry("the function has changed an argument that is no batch")
-        return retry
-
-    def finish(self, run: _Run, result: Any) -> Any:
+    def finish(self, run: Run, result: Any) -> Any:
         # On a GPU the host waits for the forward pass here, when it reads the loss.
         names = functools.partial(candidate_ids, run.saved.batches)
         outer = self._reporter.enter_phase(LOSS, names)
@@ -311,7 +181,9 @@ class _GuardedLoss:
         finally:
             self._reporter.progress.leave(outer)
 
-    def _finish(self, run: _Run, result: Any) -> Any:
+    def _finish(self, run: Run, result: Any) -> Any:
+        if run.saved.random_state is not None:
+            self._streams.after_call(run.saved.random_state)
         losses = find_losses(result)
         if not losses and result is not None:
             self._reporter.log.once(
@@ -323,9 +195,7 @@ class _GuardedLoss:
         trains = any(loss.requires_grad for _, loss in losses)
         training = ran_backward or (trains and run.inputs.may_train)
         if run.tensors:
-            self._mutates = (
-                self._mutates or list(map(compat.write_count, run.tensors)) != run.writes
-            )
+            self._mutates = self._mutates or compat.write_counts(run.tensors) != run.writes
         requested = run.inputs.requested
         if requested is not None and not training and losses:
             # It looked like training and was not, and evaluation must score its own batch.
@@ -345,7 +215,7 @@ class _GuardedLoss:
             InputSamples(run.tensors, run.model_inputs),
         )
         result, good = self._guard.finish(returned, self._inputs.on_backward(training))
-        self._has_worked.add(run.inputs.training)
+        self.failures.note_success(run)
         if run.start is not None and self._policy.retries_out_of_memory and trains:
             tensors = [loss for _, loss in losses]
             self._guard.backward.keep(LastCall(run.saved, run.start, tensors, skipped=not good))
@@ -358,23 +228,6 @@ class _GuardedLoss:
         if batch.path is not None and saved.function is not None:
             checked = Checked(saved.arguments.get(batch.path), batch.utterances)
             self._guard.last_good.keep(self._function, batch.path, checked)
-
-
-def _so_far(run: _Run) -> MicroBatch:
-    """For an optimizer that steps before the function has returned."""
-    masks = (each.left_out for each in run.call.row_losses)
-    masked = any_of([run.dummy, *(mask.any() for mask in masks if mask is not None)])
-    return run.micro_batch._replace(grad_masked=masked)
-
-
-def _altered_beside_batches(run: _Run) -> bool:
-    """Only batches are copied before a call, so any other tensor must be as it was."""
-    paths = [batch.path for batch in run.saved.batches if batch.path is not None]
-    return any(
-        compat.write_count(tensor) != writes
-        for (place, tensor), writes in zip(run.inputs.tensors, run.writes)
-        if not any(place[: len(path)] == path for path in paths)
-    )
 
 
 def _from_loader(saved: SavedCall) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..diagnosis import exceptions
 from ..diagnosis.exceptions import Cause, Where
 from ..failures import add_note, is_out_of_memory
+from ..incidents.device_errors import MOST_LISTED
 from ..incidents.findings import Finding, batch_holds
 from ..incidents.reporter import Dumper, Reporter
 from ..incidents.text import describe_error, printable
@@ -16,7 +17,6 @@ from ..model.guard import ModelGuard
 from ..tracker import CallBatch, certain_utterances
 from .memory import BatchSizes
 
-_MOST_LISTED = 50
 _REPLAY = "Reproduce it with trainguard.replay."
 _DROP = 'To drop the utterances that cause it, pass overrides={"exception": "repair"}.'
 _SMALLER = "Lower the batch's duration."
@@ -55,7 +55,7 @@ class Errors:
             details["shapes"] = where.shapes
         sizes = self.sizes.note_failure(held) if out_of_memory else ""
         context = f" {cause.found}" if cause and cause.found else ""
-        context += batch_holds(held, _MOST_LISTED)
+        context += batch_holds(held, MOST_LISTED)
         finding = Finding(
             "exception",
             f"{describe_error(error)}, raised {where.phrase}.{context}{sizes}",

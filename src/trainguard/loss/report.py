@@ -65,7 +65,7 @@ class CallReport:
         if not skipped and not statistics_are_finite(numbers.statistics):
             found.append(bad_statistics(self.statistics))
         for advise, values in zip(self.advisers, row_values[len(losses) :]):
-            found += filter(context.reporter.is_news, advise(values))
+            found += context.reporter.news(advise(values))
         if training and bad is None:
             trained = [rows for loss, rows in losses if loss.purpose is Purpose.TRAINING]
             found += self._from_watchers(context, trained, numbers)

@@ -161,7 +161,9 @@ def with_batches_copied(
 ) -> Arguments:
     for batch in batches:
         if batch.path is not None:
-            arguments = arguments.with_value(batch.path, copy(arguments.get(batch.path)))
+            given = arguments.get(batch.path)
+            copied = copy(given)
+            arguments = arguments if copied is given else arguments.with_value(batch.path, copied)
     return arguments
 
 

@@ -98,7 +98,7 @@ class BatchNormStatistics:
 
     def write_count(self) -> int:
         """It changes when BatchNorm runs in training, or a checkpoint is loaded."""
-        return sum(map(compat.write_count, self._buffers))
+        return sum(compat.write_counts(self._buffers))
 
     def _unchanged(self) -> bool:
         return self._shows_writes and self._seen_writes == self.write_count()
@@ -113,8 +113,8 @@ class BatchNormStatistics:
     def _regroup(self) -> None:
         buffers = [buffers[key] for _, buffers, key in self._slots]
         # `model.to` and the like put the buffers somewhere else.
-        addresses: list[object] = [b.data_ptr() if type(b) is Tensor else None for b in buffers]
         self._buffers = [buffer for buffer in buffers if type(buffer) is Tensor]
+        addresses: list[object] = list(map(Tensor.data_ptr, self._buffers))
         if addresses == self._addresses:
             return
         members: dict[object, list[tuple[str, str, Tensor]]] = {}
@@ -129,13 +129,16 @@ class BatchNormStatistics:
 
 def largest_values(snapshot: Snapshot) -> list[Tensor]:
     """For each group, one number that is finite only if all its statistics are."""
-    floats = (flat for group, flat in snapshot.items() if group.is_float)
-    return [torch.linalg.vector_norm(flat, math.inf, keepdim=True) for flat in floats]
+    return [
+        torch.linalg.vector_norm(flat, math.inf, keepdim=True)
+        for group, flat in snapshot.items()
+        if group.is_float
+    ]
 
 
 def statistics_are_finite(largest: Sequence[Any]) -> Flag:
     """It takes `largest_values` as tensors, or as the host's copy of them."""
-    return all_of(value < math.inf for value in largest)
+    return all_of([value < math.inf for value in largest]) if largest else True
 
 
 def bad_statistics(snapshot: Snapshot) -> Finding:

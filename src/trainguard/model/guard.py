@@ -123,6 +123,8 @@ class ModelGuard:
         inputs, self._inputs = self._inputs, []
         self._in_loss, self._batches, self._dump = False, (), None
         self.detach()
+        for hooks in self._shape_hooks:
+            hooks.after_call()
         return inputs
 
     def detach(self) -> None:
@@ -152,7 +154,7 @@ class ModelGuard:
         self._surveyed = self._module_ids()
         models, log = dict(self._declared), self._reporter.log
         self._shape_hooks = [
-            ShapeHooks(model, declared, log, self._batch_size, self._report)
+            ShapeHooks(model, declared, log, self._batch_size, self._report, self._listener is None)
             for model, declared in models.items()
         ]
         self.find_statistics()

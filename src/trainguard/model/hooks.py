@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..incidents.findings import Finding
 from ..incidents.log import Log
 from ..incidents.text import describe_module
 from . import attention
+from .repeats import Repeats
 from .shapes import Declaration
 
 Check = Callable[..., "str | None"]
@@ -26,12 +28,18 @@ class ShapeHooks:
         log: Log,
         batch_size: Callable[[], int],
         report: Callable[[Finding], None],
+        learns: bool,
     ) -> None:
+        """With `learns`, `after_call` must follow each loss call, when the hooks are detached."""
+        self._learns = learns
         self._log, self._batch_size, self._report = log, batch_size, report
         self._plain = compat.Hooks()
         # Any hook inside torch's encoder layer turns its fast path off, and that changes the
         # numbers in evaluation. So those hooks are there only while the layer is in training.
         self._in_layers: dict[str, tuple[dict[str, Any], compat.Hooks]] = {}
+        self._repeats = Repeats()
+        # The modules whose checks the user has not asked for by name.
+        self._optional: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
         signatures: dict[object, list[str]] = {}
         layer = None
         for name, module in model.named_modules():
@@ -49,6 +57,8 @@ class ShapeHooks:
             hooks = self._plain if layer is None else self._in_layers[layer][1]
             for check, after in self._checks(module, signatures[kind], declared.get(name, [])):
                 hooks.add(module, self._hook(name, check), after)
+                if name not in declared:
+                    self._optional[name] = module
 
     def attach(self) -> None:
         self._plain.attach()
@@ -63,6 +73,16 @@ class ShapeHooks:
         self._plain.detach()
         for _, hooks in self._in_layers.values():
             hooks.detach()
+
+    def after_call(self) -> None:
+        """A hook makes torch take a slower way into its module, so those that repeat come off."""
+        names = self._repeats.end_call()
+        if names:
+            modules = [module for name, module in self._optional.items() if name in names]
+            for hooks in (self._plain, *(hooks for _, hooks in self._in_layers.values())):
+                hooks.discard(
+                    [each for each in modules if not isinstance(each, nn.TransformerEncoderLayer)]
+                )
 
     def _leave(self, layer: str) -> Callable[..., None]:
         def leave_in_evaluation(module: nn.Module, args: Any, kwargs: Any = None) -> None:
@@ -110,6 +130,8 @@ class ShapeHooks:
                 return
             try:
                 problem = check(module, args, kwargs, *output)
+                if self._learns and self._repeats.is_learning and module.training:
+                    self._repeats.note(name, module, args, kwargs)
             except Exception as error:
                 self._log.trouble(f"check the shapes of {describe_module(name)}", error)
                 return

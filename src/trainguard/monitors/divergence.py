@@ -6,7 +6,9 @@ import statistics
 from dataclasses import dataclass, field
 
 from ..incidents.findings import Finding
+from ..incidents.reporter import Reporter
 from ..tracker import BatchInfo
+from .functions import ByFunction
 
 # A level is the median of so many calls, which no spike moves.
 _WINDOW = 20
@@ -24,16 +26,13 @@ class _Levels:
 
 
 class DivergenceMonitor:
-    def __init__(self) -> None:
-        self._functions: dict[int, _Levels] = {}
-        self._told = False
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._functions = ByFunction(_Levels)
 
     def note_loss(self, function: int, info: BatchInfo, loss: float) -> list[Finding]:
-        if self._told:
+        if self._reporter.has_advised("divergence"):
             return []
-        if function not in self._functions:
-            # A loop may decorate a new closure at each step, and none of those ever has a level.
-            self._functions = dict(list(self._functions.items())[-7:]) | {function: _Levels()}
         levels = self._functions[function]
         levels.recent.append((info.step, loss))
         levels.calls += 1
@@ -50,7 +49,6 @@ class DivergenceMonitor:
         )
         if levels.windows_above < 2:
             return []
-        self._told = True
         steps, values = zip(*levels.recent)
         start = next(
             at
@@ -60,4 +58,4 @@ class DivergenceMonitor:
         found = f"the loss had fallen to {levels.best:.3g}, and has been near {level:.4g} "
         found += f"since step {steps[start]}."
         details = {"best": levels.best, "level": level, "since": steps[start]}
-        return [Finding("divergence", found, "logged", details=details)]
+        return self._reporter.news([Finding("divergence", found, "logged", details=details)])

@@ -11,6 +11,7 @@ import numpy as np
 from ..batch.checks import frames_of
 from ..batch.view import BatchView, Kind
 from ..incidents.findings import Finding, Utterance
+from ..incidents.reporter import Reporter
 from ..tracker import BatchInfo
 
 _REMEMBERED, _FEWEST = 15, 3
@@ -19,19 +20,18 @@ _PEAK_ABOVE, _BULK_ABOVE = 10.0, 3.0
 
 
 class InputMonitor:
-    def __init__(self) -> None:
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
         self._peaks: dict[Kind, deque[float]] = {}
         self._first_rate: int | None = None
-        self._told: set[str] = set()
 
     def note_batch(self, view: BatchView, info: BatchInfo, peak: float | None) -> list[Finding]:
         found = []
-        if peak is not None and "input-scale" not in self._told:
+        if peak is not None and not self._reporter.has_advised("input-scale"):
             found += self._check_scale(view, peak)
-        if view.rates and "mixed-sampling-rate" not in self._told:
+        if view.rates and not self._reporter.has_advised("mixed-sampling-rate"):
             found += self._check_rates(view)
-        self._told.update(finding.code for finding in found)
-        return found
+        return found and self._reporter.news(found)
 
     def _check_scale(self, view: BatchView, peak: float) -> list[Finding]:
         peaks = self._peaks.setdefault(view.kind, deque(maxlen=_REMEMBERED))

@@ -9,6 +9,7 @@ from torch import nn
 
 from .. import compat
 from ..incidents.findings import Finding
+from ..incidents.reporter import Reporter
 from ..incidents.text import some
 from ..model.guard import ModelGuard
 from ..parallel import fsdp
@@ -21,18 +22,17 @@ _STEPS_FOR_OPTIMIZERS, _STEPS_FOR_GRADIENTS = 10, 100
 
 
 class ParameterMonitor:
-    def __init__(self, models: ModelGuard, optimizers: Optimizers) -> None:
-        self._models, self._optimizers = models, optimizers
+    def __init__(self, reporter: Reporter, models: ModelGuard, optimizers: Optimizers) -> None:
+        self._reporter, self._models, self._optimizers = reporter, models, optimizers
         self._steps = 0
         self._last_step = -1
         # By name: how often each parameter had been written to at the first step.
         self._writes: dict[str, int] = {}
         self._without_gradient: dict[str, weakref.ref[Any]] = {}
         self._have_trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._told_of_mode = False
 
     def note_step(self, info: BatchInfo) -> list[Finding]:
-        found = [] if self._told_of_mode else self._check_mode()
+        found = [] if self._reporter.has_advised("eval-mode") else self._check_mode()
         if self._steps > _STEPS_FOR_GRADIENTS:
             return found
         is_new, self._last_step = info.step != self._last_step, info.step
@@ -86,9 +86,8 @@ class ParameterMonitor:
             elif model in self._have_trained and any(
                 p.grad is not None for p in model.parameters()
             ):
-                self._told_of_mode = True
                 found = "the model trains in eval() mode from this step on, and did not before."
-                return [Finding("eval-mode", found, "logged")]
+                return self._reporter.news([Finding("eval-mode", found, "logged")])
         return []
 
 

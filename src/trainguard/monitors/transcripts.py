@@ -20,6 +20,7 @@ from ..incidents.scores import ScoreFile
 from ..incidents.text import count, some
 from ..loss.watchers import RowLoss
 from ..tracker import BatchInfo
+from .functions import ByFunction
 from .watchlist import Watchlist
 
 CODE = "suspect-transcript"
@@ -61,9 +62,8 @@ class TranscriptMonitor:
         self._folder: RunFolder | None = None
         self._file: ScoreFile | None = None
         self._watchlist = Watchlist(None)
-        self._peers: dict[int, Peers] = {}
+        self._peers = ByFunction(Peers)
         self._calls_to_update, self._calls = 0, 0
-        self._told = False
         # Recent training rows, and how many of them were left out. Older ones fade.
         self._rows = self._left_out = 0.0
         reporter.folder_listeners.append(self._follow)
@@ -92,7 +92,7 @@ class TranscriptMonitor:
             return []
         frames = np.array([row.frames for row in rows], float)
         losses = np.array([row.loss for row in rows]).clip(min=0)
-        usual = self._peers.setdefault(function, Peers()).usual_losses(frames, losses)
+        usual = self._peers[function].usual_losses(frames, losses)
         scores = (
             np.zeros(len(rows)) if usual is None else np.log((losses + _SLACK) / (usual + _SLACK))
         )
@@ -108,7 +108,7 @@ class TranscriptMonitor:
         )
         self._calls += 1
         self._calls_to_update -= 1
-        return [] if self._told or not names else self._tell()
+        return [] if self._reporter.has_advised(CODE) or not names else self._tell()
 
     def _follow(self, folder: RunFolder | None) -> None:
         if self._file is not None:
@@ -146,12 +146,12 @@ class TranscriptMonitor:
         number = self._current().count()
         if not number or self._policy.drops_on_request(CODE):
             return []
-        self._told = True
         found = f"the loss of {count(number, 'utterance')} so far stays far above that of others."
         run_dir = self._policy.settings.run_dir
         fix = "Their transcripts may be wrong. To listen: "
         fix += f"trainguard report {run_dir} --cuts MANIFEST --html FILE"
-        return [Finding(CODE, found, "logged", fix=fix, details={"suspects": number})]
+        finding = Finding(CODE, found, "logged", fix=fix, details={"suspects": number})
+        return self._reporter.news([finding])
 
     def left_out_finding(self, utterances: Sequence[Utterance]) -> Finding:
         return Finding(

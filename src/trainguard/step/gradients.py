@@ -77,7 +77,11 @@ class Gradients:
 
     def collect(self, optimizer: Any) -> bool:
         """Returns whether there are any."""
-        parameters = list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
+        groups = optimizer.param_groups
+        parameters = (
+            groups[0]["params"] if len(groups) == 1 else [p for g in groups for p in g["params"]]
+        )
+        parameters = parameters if type(parameters) is list else list(parameters)
         if not self._looked_for_fsdp1:
             self._looked_for_fsdp1, self._shard_groups = True, fsdp.flattened_groups(parameters)
             self._is_fsdp1 = bool(self._shard_groups)

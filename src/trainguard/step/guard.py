@@ -215,14 +215,15 @@ class StepGuard:
         inputs = self._inputs_of(optimizer)
         explainers = tuple(e for e in self._explainers if e.batches[0].info in inputs.batches)
         self._explainers.clear()
+        found: list[Finding] = []
         if not self._policy.ignores(BAD_STATE):
             loss_was_bad = inputs.batches[-1].skipped_for == "non-finite-loss"
-            found: list[Finding] = []
             with self._reporter.log.survives("check the weights and the optimizer's state"):
                 found = self._state.findings(optimizer, loss_was_bad)
-            self._reporter.report(inputs.batches, self._policy.decide(found))
         for listen in self.listeners:
-            self._reporter.report(inputs.batches, self._policy.decide(listen(inputs.batches[-1])))
+            found += listen(inputs.batches[-1])
+        if found:
+            self._reporter.report(inputs.batches, self._policy.decide(found))
         return inputs._replace(explainers=explainers)
 
     def _inputs_of(self, optimizer: Any) -> StepInputs:

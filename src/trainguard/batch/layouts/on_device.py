@@ -19,6 +19,9 @@ def read_fields(
     fields: Any, inputs: Tensor, batch_axis: int = 0, time_axis: int = 1
 ) -> tuple[Any, InputSummary | None]:
     """`fields` with its tensors on the host, and a summary of the inputs if they are not there."""
+    values = fields.values() if isinstance(fields, dict) else fields
+    if inputs.is_cpu and all(getattr(each, "is_cpu", True) for each in values):
+        return fields, None
     # Floats here would be targets such as a spectrogram, of which only the shape is looked at.
     tensors = (each for _, each in tree.find_tensors(fields))
     distant = [each for each in tensors if not (each.is_cpu or each.is_floating_point())]
@@ -35,10 +38,10 @@ def read_fields(
         parts = slice(_FIRST), slice(_FIRST, None, -(-width // _SPREAD))
         frames = [frame for part in parts for frame in range(width)[part]]
         extra = [inputs.amin(), inputs.amax(), torch.cat([by_row[:, part] for part in parts], 1)]
-    values = read([*distant, *extra])
-    copies = {id(old): torch.from_numpy(new).to(old.dtype) for old, new in zip(distant, values)}
+    numbers = read([*distant, *extra])
+    copies = {id(old): torch.from_numpy(new).to(old.dtype) for old, new in zip(distant, numbers)}
     fields = tree.map_tensors(fields, lambda tensor: copies.get(id(tensor), tensor))
     if not summarised:
         return fields, None
-    low, high, samples = values[len(distant) :]
+    low, high, samples = numbers[len(distant) :]
     return fields, InputSummary(float(low), float(high), frames, samples)
