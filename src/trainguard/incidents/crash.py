@@ -11,7 +11,6 @@ import json
 import mmap
 import os
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.util import Finalize
@@ -39,8 +38,7 @@ class FlightRecord:
         path = run_dir / f"inflight-rank{rank}-{os.urandom(6).hex()}.json"
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         self._size = 0
-        self._first_memory = self._memory = _resident_bytes()
-        self._measured_at = time.monotonic()
+        self._first_memory = _resident_bytes()
         # Unlike atexit, this also runs when a multiprocessing child ends.
         self.close = Finalize(self, _remove, (path, self._descriptor), exitpriority=0)
         _lock(self._descriptor)
@@ -50,11 +48,7 @@ class FlightRecord:
         faulthandler.enable(_open[path.name])
 
     def write(self, place: Place, ids: Sequence[str]) -> None:
-        # Reading the size takes longer than the rest, so it is done at most once a second.
-        now = time.monotonic()
-        if now - self._measured_at >= 1:
-            self._memory, self._measured_at = _resident_bytes(), now
-        memory = [self._first_memory, self._memory]
+        memory = [self._first_memory, _resident_bytes()]
         entry = {"version": VERSION, "rank": self._rank, "step": place.step, "ids": ids}
         entry.update(memory=memory, position=place.position)
         # One write that covers the old text. The page cache outlives the process, so no fsync.
