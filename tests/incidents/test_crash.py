@@ -1,5 +1,6 @@
 """Real signals, in child processes."""
 
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -18,6 +19,8 @@ pytestmark = pytest.mark.timeout(90)
 
 def train_until(folder, ending):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # This is how an earlier fit of Lightning's leaves the process.
+    faulthandler.enable(sys.__stderr__), signal.signal(signal.SIGSEGV, signal.SIG_DFL)
     guard = Guard(run_dir=folder, layout=Layout(inputs=0, ids=1))
     data = [
         (batch_of()[0][:2], [f"a-long-name-{n}" if n < 3 else "x", f"y{n}"]) for n in range(1, 6)

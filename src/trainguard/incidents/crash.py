@@ -45,6 +45,8 @@ class FlightRecord:
         if not _open:
             _faulthandler_was_on = faulthandler.is_enabled()
         _open[path.name] = _traceback_path(path).open("w")
+        # Lightning resets all signal handlers after a fit, and faulthandler does not notice that.
+        faulthandler.disable()
         faulthandler.enable(_open[path.name])
 
     def write(self, place: Place, ids: Sequence[str]) -> None:
