@@ -186,7 +186,10 @@ class Layers(torch.nn.Module):
 
 @on_cpu
 def test_only_the_first_of_equal_layers_keeps_its_check(guard):
-    model, x = guard.model(Layers(), shapes={"layers.2.own": "T B 4 -> T B 4"}), torch.randn(5, 2, 4)
+    model, x = (
+        guard.model(Layers(), shapes={"layers.2.own": "T B 4 -> T B 4"}),
+        torch.randn(5, 2, 4),
+    )
     loss = guard.loss(lambda memory, mask: model(x, memory, mask))
     hooks = [loss(x.clone(), torch.zeros(2, 5, dtype=torch.bool))[1] for _ in range(17)]
     assert all(hooks[15]) and list(map(bool, hooks[16])) == [True, True, False, False, True, False]

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from trainguard import GuardError, quarantined
+from trainguard.incidents import scores
 
 from ..helpers import finite, quarantine, same, seen, state
 
@@ -269,3 +270,20 @@ def test_one_guard_goes_by_the_model_that_trains(guard, tmp_path, clips):
     whisper, ctc = (trainer_of(kind, Clips(kind, clips, labels), tmp_path) for kind in KINDS[::-1])
     guard_trainer(whisper, guard), guard_trainer(ctc, guard)
     assert "epoch" in ctc.train().metrics and guard.incidents == []
+
+
+@pytest.mark.parametrize("n", [0, 7])
+def test_grouping_by_length_survives_a_missing_file(guard, tmp_path, clips, n):
+    data = Clips("wav2vec2", clips, break_clip(clips, "missing", n))
+    trainer = trainer_of("wav2vec2", data, tmp_path, **GROUPED)
+    guard_trainer(trainer, guard)
+    trainer.train(), trainer.evaluate()
+    assert quarantine(guard) == {f"item {n}", f"item {n} of the evaluation set"}
+
+
+def test_scores_have_the_items_names(guard, tmp_path, clips):
+    trainer = trainer_of("wav2vec2", Clips("wav2vec2", clips, ids=True), tmp_path)
+    guard_trainer(trainer, guard, run_dir=tmp_path)
+    trainer.train()
+    keys = [key for chunk, _ in scores.read(tmp_path / "scores-rank0.bin") for key in chunk.keys]
+    assert sorted(keys) == sorted(scores.key_of(f"u{n}") for n in range(8))

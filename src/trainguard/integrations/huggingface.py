@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
@@ -13,9 +14,13 @@ from .. import compat
 from ..batch.accelerate import is_guarded
 from ..batch.exclusion import checked_ids
 from ..batch.feed import LoaderOptions
+from ..failures import is_fatal
 from ..guard import Guard, Internals
 from .common import MeanLoss, guard_from
 from .model_limits import ModelLimits
+
+# If so many items in a row fail to load, the storage is down, and the error is raised.
+_MOST_GAPS = 100
 
 
 def guard_trainer(
@@ -40,6 +45,9 @@ def guard_trainer(
     ):
         plain = getattr(trainer, name)
         vars(trainer)[name] = functools.wraps(plain)(functools.partial(getattr(hooks, name), plain))
+    for name in ("_get_train_sampler", "_get_eval_sampler"):
+        if hasattr(trainer, name):
+            vars(trainer)[name] = functools.partial(hooks.get_sampler, getattr(trainer, name))
     trainer.add_callback(hooks)
     trainer.add_callback(TrainguardCounters(guard))
     return guard
@@ -81,6 +89,19 @@ class _Hooks(TrainerCallback):
         return self._guarded(
             plain(test_dataset), test_dataset, False, self._before_evaluation_batch
         )
+
+    def get_sampler(self, plain: Callable[..., Any], *dataset: Any) -> Any:
+        """To group by length, the trainer loads every item before any loader can survive one."""
+        try:
+            return plain(*dataset)
+        except Exception as error:
+            if (
+                not dataset
+                or is_fatal(error)
+                or not self._internals.reporter.policy.intervenes("load-error")
+            ):
+                raise
+        return plain(_WithoutGaps(dataset[0]))
 
     def training_step(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._guard.set_position(step=self._trainer.state.global_step + 1)
@@ -140,3 +161,20 @@ class _Hooks(TrainerCallback):
 
     def _before_evaluation_batch(self, number: int) -> None:
         self._guard.set_position(step=self._trainer.state.global_step)
+
+
+class _WithoutGaps:
+    """An item that fails to load has the length of the next. The loader reports it later."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        *tried, last = ((range(len(self))[index] + step) % len(self) for step in range(_MOST_GAPS))
+        for each in tried:
+            with suppress(Exception):
+                return self._dataset[each]
+        return self._dataset[last]
