@@ -269,7 +269,7 @@ class Hooks:
     def __init__(self) -> None:
         self._entries: list[tuple[dict[int, Any], int, Any]] = []
 
-    def add(self, module: nn.Module, function: Callable[..., None], after: bool = False) -> None:
+    def add(self, module: nn.Module, function: Callable[..., Any], after: bool = False) -> None:
         """`function` takes `(module, args, kwargs)`, and the output too if `after`.
 
         On torch 1.13 `kwargs` is always empty.

@@ -259,3 +259,10 @@ def test_computed_rows_that_tie_are_named_only_if_the_order_is_seen_to_stay(
         names += [(each.id, batch[0][each.row, 0]) for each in rows if not each.positional]
     assert share * 64 <= len(names) <= max(share * 64, 4)
     assert all(same(first, data[int(name[5:])]["audio"][0].tanh()) for name, first in names)
+
+
+def test_ids_that_are_row_numbers_say_of_which_dataset(guard):
+    data = items(id=int)
+    data[5]["audio"][2] = NAN
+    list(guard.loader(loader(data), training=False))
+    assert quarantine(guard) == {"5 of the evaluation set"}

@@ -189,3 +189,10 @@ def test_a_checkpoint_in_mid_epoch_resumes_at_its_batch(make_guard, tmp_path):
     guard = guard_brain(second, make_guard())
     fit(second, dataset(u7="missing"), size=1, epochs=1)
     assert guard.summary().seen == 2 and guard.incidents[0].details["position"]["step"] == 8
+
+
+def test_nan_features_are_named_in_their_own_row(guard, tmp_path):
+    brain = brain_of(tmp_path)
+    guard_brain(brain, guard)
+    fit(brain, dataset(u5="features"), size=4, epochs=1)
+    assert seen(guard) == [("non-finite-loss", "skipped", "u5")]

@@ -56,13 +56,23 @@ class Normalizations:
     def _save(self, module: nn.Module, *call: Any) -> None:
         self._before_forward = _statistics(module)
 
-    def _check(self, module: Any, *call: Any) -> None:
-        # The module has just waited for the device itself, to count its frames.
+    def _check(self, module: Any, args: Any, kwargs: Any, output: Any) -> Any:
+        """Returns the output to use, if not the module's own."""
         if module.glob_mean is self._before_forward["glob_mean"]:
-            return
-        if not (module.glob_mean + module.glob_std).isfinite().all():
-            vars(module).update(self._before_forward)
-            self._spoilt.update({name: None for name, each in self._modules if each is module})
+            return None
+        # The module has just waited for the device itself, to count its frames.
+        if (module.glob_mean + module.glob_std).isfinite().all():
+            return None
+        vars(module).update(self._before_forward)
+        self._spoilt.update({name: None for name, each in self._modules if each is module})
+        if not module.count:
+            return None
+        # The statistics have spread the NaN to every row of every rank. The earlier ones do not.
+        try:
+            module.training = False
+            return module.forward(*args, **kwargs)
+        finally:
+            module.training = True
 
 
 def _statistics(module: nn.Module) -> dict[str, Any]:

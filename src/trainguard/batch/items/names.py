@@ -48,13 +48,17 @@ class ItemNames:
     def by_index(self, index: Any) -> Utterance:
         return item_named(index, self.suffix)
 
+    def _by_id(self, name: str) -> Utterance:
+        """Each split of a corpus may number its rows from zero, so a number is like an index."""
+        return Utterance(name + self.suffix if name.isdecimal() else name)
+
     def before_loading(self, index: Any) -> Utterance:
         if self._column is not None:
             with suppress(LookupError, TypeError):
                 place = index
                 for indices in self._subsets:
                     place = indices[place]
-                return Utterance(str(self._column[int(place)]))
+                return self._by_id(str(self._column[int(place)]))
         return self.by_index(index)
 
     def after_loading(self, indexes: Sequence[Any], items: Sequence[Any]) -> list[Utterance]:
@@ -63,7 +67,7 @@ class ItemNames:
         own = list(map(_own_id, items))
         users = Counter(name for name, _ in set(zip(own, map(str, indexes))))
         return [
-            Utterance(name) if name and users[name] == 1 else self.by_index(index)
+            self._by_id(name) if name and users[name] == 1 else self.by_index(index)
             for name, index in zip(own, indexes)
         ]
 
