@@ -1,23 +1,20 @@
 """Counts only: timing is in benchmarks/."""
 
 import gc
-import random
 import weakref
 
-import numpy as np
 import pytest
 import torch
 
 from benchmarks.counting import MemoryMeter, OpCounter, ReadCounter
 from benchmarks.workload import Size, Variant, Workload
-from trainguard import GuardError, replay
+from trainguard import GuardError
 
 from .helpers import (
     DEVICE,
     accelerated,
     batch_of,
     batches,
-    compute_loss,
     finite,
     needs_torch_2,
     net,
@@ -195,19 +192,3 @@ def test_only_the_first_of_equal_layers_keeps_its_check(guard):
     assert all(hooks[15]) and list(map(bool, hooks[16])) == [True, True, False, False, True, False]
     with pytest.raises(GuardError, match=r"layers\.0\.cross.*key_padding_mask is \(3, 5\)"):
         loss(x.clone(), torch.zeros(3, 5, dtype=torch.bool))
-
-
-@on_cpu
-@pytest.mark.parametrize("first", [1, 40])
-def test_a_random_stream_is_replayed_once_the_function_has_drawn_from_it(
-    make_guard, tmp_path, first
-):
-    guard, drawn = make_guard(run_dir=tmp_path, locate=False), []
-
-    def loss(model, batch):
-        drawn.append((np.random.rand(), random.random()) if len(drawn) + 1 >= first else None)
-        return compute_loss(model, batch)
-
-    train([*batches(55), with_fault(batch_of(), "nan-loss")], guard, loss=loss)
-    dump = tmp_path / guard.incidents[-1].details["dump"]
-    assert replay(dump, lambda batch: (np.random.rand(), random.random())) == drawn[-1]

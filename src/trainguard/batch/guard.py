@@ -210,7 +210,7 @@ def with_utterances(view: BatchView, utterances: Sequence[Utterance]) -> BatchVi
 
 
 def dump_of(batch: Any, view: BatchView | None, random_state: RandomState | None = None) -> Dump:
-    random_state = random_state.completed() if random_state else RandomState.capture()
+    random_state = random_state or RandomState.capture()
     if view is None or view.malformed:
         return Dump(batch, random_state)
     inputs = {

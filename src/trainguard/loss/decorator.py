@@ -15,7 +15,7 @@ from ..incidents.record import UsageError
 from ..model.state import ModelState
 from ..parallel.ddp import DdpPasses
 from ..progress import LOSS
-from ..randomness import HOST_STREAMS, RandomState, StreamsInUse
+from ..randomness import RandomState
 from ..step.accumulation import MicroBatch, next_order
 from ..step.backward import Attachments
 from ..tracker import CallBatch, candidate_ids, certain_utterances
@@ -80,7 +80,7 @@ class _GuardedLoss:
         self._reporter, self._policy = guard.reporter, guard.reporter.policy
         self._models, self._steps = guard.models, guard.steps
         self._inputs = CallInputs(function, signature, guard)
-        self._names, self._streams = RowNames(), StreamsInUse()
+        self._names = RowNames()
         # Whether the function changes its batch in place. It is `None` until the first call shows.
         self._mutates: bool | None = None
         self.failures = Failures(function, guard, self._inputs.key)
@@ -156,8 +156,7 @@ class _GuardedLoss:
         )
         random_state = None
         if retries or (policy.sync and looks_back):
-            streams = HOST_STREAMS if retries else self._streams.before_call()
-            random_state = RandomState.capture(self._models.devices(), streams)
+            random_state = RandomState.capture(self._models.devices())
         # A function that is given the model's outputs cannot run the model again.
         given_graph = any(tensor.grad_fn is not None for _, tensor in inputs.tensors)
         clones = retries or (random_state is not None and self._mutates is not False)
@@ -182,8 +181,6 @@ class _GuardedLoss:
             self._reporter.progress.leave(outer)
 
     def _finish(self, run: Run, result: Any) -> Any:
-        if run.saved.random_state is not None:
-            self._streams.after_call(run.saved.random_state)
         losses = find_losses(result)
         if not losses and result is not None:
             self._reporter.log.once(
