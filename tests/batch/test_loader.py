@@ -1,6 +1,7 @@
 import os
 import random
 import signal
+import time
 
 import pytest
 import torch
@@ -36,6 +37,8 @@ class Noisy:
     def __getitem__(self, index):
         how = self.broken.get(index)
         if how == "die":
+            # A death while earlier batches are in transfer makes torch raise twice, at any line.
+            time.sleep(1)
             os.kill(os.getpid(), signal.SIGKILL)
         if isinstance(how, Exception):
             raise how
