@@ -21,7 +21,7 @@ class Rewiring:
     """There is one for each guarded loader."""
 
     def __init__(self, loader: Any, exclusion: Exclusion) -> None:
-        self._loader, self._exclusion = loader, exclusion
+        self._loader = loader
         # Such a loader keeps its position on itself, where checkpoints look for it.
         self.is_in_place = compat.is_resumable_loader(loader)
         self.is_possible = self.is_in_place or compat.is_plain_loader(loader)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,13 @@ def guard_from(guard: Guard | None, arguments: Mapping[str, Any]) -> Guard:
         return Guard(**arguments)
     guard.configure(**arguments)
     return guard
+
+
+def wrap_methods(trainer: object, hooks: object, *names: str) -> None:
+    """A call of each method goes to the hook of the same name, which is given the method first."""
+    for name in names:
+        plain = getattr(trainer, name)
+        vars(trainer)[name] = functools.wraps(plain)(functools.partial(getattr(hooks, name), plain))
 
 
 class MeanLoss:

@@ -16,7 +16,7 @@ from ..batch.exclusion import checked_ids
 from ..batch.feed import LoaderOptions
 from ..failures import is_fatal
 from ..guard import Guard, Internals
-from .common import MeanLoss, guard_from
+from .common import MeanLoss, guard_from, wrap_methods
 from .model_limits import ModelLimits
 
 # If so many items in a row fail to load, the storage is down, and the error is raised.
@@ -36,15 +36,15 @@ def guard_trainer(
     Internals(guard).batches.keep_evaluation_rows()
     hooks = _Hooks(trainer, guard, ids)
     vars(trainer)["compute_loss"] = guard.loss(trainer.compute_loss, batch="inputs")
-    for name in (
+    wrap_methods(
+        trainer,
+        hooks,
         "get_train_dataloader",
         "get_eval_dataloader",
         "get_test_dataloader",
         "training_step",
         "log",
-    ):
-        plain = getattr(trainer, name)
-        vars(trainer)[name] = functools.wraps(plain)(functools.partial(getattr(hooks, name), plain))
+    )
     for name in ("_get_train_sampler", "_get_eval_sampler"):
         if hasattr(trainer, name):
             vars(trainer)[name] = functools.partial(hooks.get_sampler, getattr(trainer, name))

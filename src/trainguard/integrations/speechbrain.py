@@ -18,7 +18,7 @@ from ..batch.exclusion import checked_ids
 from ..batch.feed import LoaderOptions
 from ..batch.loader import feed_of
 from ..guard import Guard, Internals
-from .common import MeanLoss, guard_from
+from .common import MeanLoss, guard_from, wrap_methods
 from .normalization import Normalizations
 
 
@@ -33,16 +33,16 @@ def guard_brain(
     if not Internals(guard).reporter.policy.active:
         return guard
     hooks = _Hooks(brain, guard, ids)
-    for name in (
+    wrap_methods(
+        brain,
+        hooks,
         "fit",
         "evaluate",
         "make_dataloader",
         "on_fit_start",
         "on_stage_start",
         "fit_batch",
-    ):
-        plain = getattr(brain, name)
-        vars(brain)[name] = functools.wraps(plain)(functools.partial(getattr(hooks, name), plain))
+    )
     _Objectives(brain, guard)
     for logger in _settings_of(brain).values():
         if isinstance(logger, TrainLogger):
