@@ -109,7 +109,13 @@ def _means(paths: Sequence[Path], is_wanted: Any) -> _Means:
     columns: list[list[NDArray[Any]]] = [[], [], [], []]
     for chunk in chunks_of(paths):
         wanted = is_wanted(chunk.keys) & np.isfinite(chunk.scores)
-        for column, values in zip(columns, chunk[:4]):
+        visited: list[NDArray[Any]] = [
+            chunk.keys,
+            chunk.scores,
+            chunk.microseconds,
+            chunk.memorised,
+        ]
+        for column, values in zip(columns, visited):
             column.append(values[wanted])
     if not any(map(len, columns[0])):
         return _Means(np.empty(0, np.uint64), np.empty(0), np.empty(0, np.int64))
