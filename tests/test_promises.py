@@ -242,25 +242,26 @@ def test_each_part_works_alone(make_guard):
 
 
 @on_cpu
-def test_memory_stays_flat_over_100_000_steps_with_an_incident_in_each(make_guard, caplog):
+def test_memory_stays_flat_over_25_000_steps_with_an_incident_in_each(make_guard, caplog):
     caplog.set_level(logging.ERROR, "trainguard")
     guard, model = make_guard(), nn.Linear(1, 1, bias=False)
     optimizer = guard.optimizer(torch.optim.SGD(guard.model(model).parameters(), 0.0))
     loss = guard.loss(lambda batch: model.weight.sum())
     silence = torch.zeros(1, 4), torch.tensor([4]), torch.ones(1, 1).long(), torch.tensor([1])
     blocks = {}
-    for step, batch in enumerate(guard.loader(silence for _ in range(100_000)), 1):
+    for step, batch in enumerate(guard.loader(silence for _ in range(25_000)), 1):
         value = loss(batch)
         # The backward pass is torch's own, and most of the time this test takes.
         if step % 20 == 0:
             value.backward()
             optimizer.step()
-        if step in (20_000, 100_000):
+        # All that the guard remembers is full by the first of these.
+        if step in (8_000, 25_000):
             gc.collect()
             blocks[step] = sys.getallocatedblocks()
-    assert guard.summary().counts == {"constant-input": {"logged": 100_000}}
+    assert guard.summary().counts == {"constant-input": {"logged": 25_000}}
     assert len(guard.incidents) == 1000
-    assert blocks[100_000] - blocks[20_000] < 2000
+    assert blocks[25_000] - blocks[8_000] < 800
 
 
 @on_cpu

@@ -179,7 +179,9 @@ def test_the_script_sees_what_it_sees_under_python(tmp_path):
     [
         "def train_one_epoch(model):\n    compute_loss(model)\n"
         "def compute_loss(model):\n    raise KeyError('word')\ntrain_one_epoch(1)",
-        "import os, time\nos.kill(os.getpid(), 2)\ntime.sleep(9)\ndef compute_loss(): ...",
+        # A shell's background job inherits an ignored SIGINT, so the script sets the handler.
+        "import os, signal, time\nsignal.signal(2, signal.default_int_handler)\n"
+        "os.kill(os.getpid(), 2)\ntime.sleep(9)\ndef compute_loss(): ...",
         "import os, time\nos.kill(os.getpid(), 15)\ntime.sleep(9)\ndef compute_loss(): ...",
         "def compute_loss(:",
     ],
