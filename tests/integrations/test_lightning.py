@@ -181,6 +181,13 @@ def test_a_skipped_batch_is_not_in_the_logged_loss(guard, tmp_path, fault):
     assert guard.incidents[0].details["position"] == {"epoch": 0, "step": 1}
 
 
+def test_without_a_read_a_skipped_batch_logs_the_last_good_value(guard, tmp_path):
+    guard.configure(sync=False)
+    data = [batch_of(0), with_fault(batch_of(), "nan-loss")]
+    task = logged_fit(tmp_path, data, GuardCallback(guard))
+    assert history(tmp_path, "loss_step") == pytest.approx(dict.fromkeys([0, 1], task.losses[0]))
+
+
 def test_items_are_named_and_excluded(guard):
     data = Files(items())
     data[5]["audio"][2], data.missing = NAN, {2, 3}

@@ -63,21 +63,21 @@ class HeldLogs:
             self._pass_on(_Entry(name, value, args, kwargs))
 
     def _collect(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        entry = _Entry(name, value, args, kwargs)
         if not isinstance(value, (Tensor, float, int)) or kwargs.get("enable_graph"):
             self._log(name, value, *args, **kwargs)
-        elif name not in self._last_good and not kwargs.get("sync_dist") and _is_finite(value):
+            return
+        # The step may go on to change the tensor in place.
+        copy = value.detach().clone() if isinstance(value, Tensor) else value
+        entry = _Entry(name, copy, args, kwargs)
+        if name not in self._last_good and not kwargs.get("sync_dist") and _is_finite(value):
             # The step may read a new name back from `callback_metrics` at once.
             self._pass_on(entry)
         else:
-            # The step may go on to change the tensor in place.
-            copy = value.detach().clone() if isinstance(value, Tensor) else value
-            self._collected.append(entry._replace(value=copy))
+            self._collected.append(entry)
 
     def _pass_on(self, entry: _Entry) -> None:
-        value = entry.value
-        self._last_good[entry.name] = value.detach() if isinstance(value, Tensor) else value
-        self._log(entry.name, value, *entry.args, **entry.kwargs)
+        self._last_good[entry.name] = entry.value
+        self._log(entry.name, entry.value, *entry.args, **entry.kwargs)
 
 
 def _is_finite(value: Any) -> bool:
