@@ -40,6 +40,7 @@ lint: .venv/dev.stamp
 
 bench: .venv/demo.stamp
 	$(BIN)/python -m benchmarks.overhead --json build/overhead.json
+	$(BIN)/python -m benchmarks.phases
 	$(BIN)/python -m benchmarks.long_run
 	$(BIN)/python -m benchmarks.catch_rate --json build/catch.json
 	$(BIN)/python -m benchmarks.plot build/overhead.json build/catch.json build/performance.png
