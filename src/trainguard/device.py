@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Union
@@ -26,6 +27,12 @@ def to_device_of(tensor: Tensor, other: Tensor) -> Tensor:
     """`tensor` on the device of `other`. Only a copy to the host has to wait."""
     device = other.device
     return tensor if tensor.device == device else tensor.to(device, non_blocking=not other.is_cpu)
+
+
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    """It shares the memory of a tensor on the host, unless that is bfloat16, which NumPy lacks."""
+    tensor = (tensor.detach() if tensor.requires_grad else tensor).cpu()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
 def module_of(device: torch.device) -> Any:
@@ -78,6 +85,29 @@ def fails_or(holds: Any, flag: Any) -> Flag:
     return not holds or bool(flag)
 
 
+# A training step pushes NumPy's code out of the processor's caches, and its first call then costs
+# more than Python's own loop over a batch's rows. So these four leave the host's arrays at once.
+
+
+def number(value: Any) -> Any:
+    """A tensor as it is, or the one value of an array."""
+    return value if isinstance(value, Tensor) else value.item()
+
+
+def sum_of(values: Any) -> Any:
+    return values.sum() if isinstance(values, Tensor) else sum(values.tolist())
+
+
+def any_row(flags: Any) -> Flag:
+    return flags.any() if isinstance(flags, Tensor) else any(flags.tolist())
+
+
+def any_nan(values: Any) -> Flag:
+    if isinstance(values, Tensor):
+        return (values != values).any()
+    return any(map(math.isnan, values.tolist()))
+
+
 def _combine(flags: Iterable[Any], operation: Callable[..., Tensor], neutral: bool) -> Flag:
     result: Flag = neutral
     for flag in flags:
@@ -98,17 +128,16 @@ class PendingCopy:
         self._copies: dict[torch.device, Tensor] = {}
         self._events: list[Any] = []
         self._groups = len(groups)
-        # For each tensor: the number of its group, its device and its shape.
+        # For each tensor: the index of its group, its device and its shape.
         self._places: list[tuple[int, torch.device, torch.Size]] = []
         parts: dict[torch.device, list[Tensor]] = {}
-        for number, group in enumerate(groups):
+        for index, group in enumerate(groups):
             for tensor in group:
                 device = tensor.device
                 parts.setdefault(device, []).append(tensor)
-                self._places.append((number, device, tensor.shape))
-        with torch.no_grad():
-            for device, tensors in parts.items():
-                self._send(_pack(tensors, device), device, wait)
+                self._places.append((index, device, tensor.shape))
+        for device, tensors in parts.items():
+            self._send(_pack(tensors, device), device, wait)
 
     def _send(self, packed: Tensor, device: torch.device, wait: bool) -> None:
         # A non-blocking copy lands in pinned memory, and an event tells when.
@@ -126,20 +155,22 @@ class PendingCopy:
                 event.synchronize()
         rest = {device: copy.numpy() for device, copy in self._copies.items()}
         groups: list[Values] = [[] for _ in range(self._groups)]
-        for number, device, shape in self._places:
+        for index, device, shape in self._places:
             size, values = shape.numel(), rest[device]
-            groups[number].append(values[:size].reshape(shape))
+            groups[index].append(values[:size] if len(shape) == 1 else values[:size].reshape(shape))
             rest[device] = values[size:]
         return groups
 
 
 def _pack(tensors: list[Tensor], device: torch.device) -> Tensor:
-    flat = [tensor if tensor.dim() == 1 else tensor.flatten() for tensor in tensors]
-    if len(flat) == 1 and flat[0].dtype == torch.float32 and not flat[0].requires_grad:
-        return flat[0]
+    first, *others = tensors
+    if not (others or first.requires_grad) and first.dim() == 1 and first.dtype == torch.float32:
+        return first
     # float64 holds token ids exactly, but Apple's devices lack it.
     dtype = torch.float32 if device.type == "mps" else torch.float64
-    return torch.cat(flat, out=torch.empty(0, dtype=dtype, device=device))
+    with torch.no_grad():
+        flat = [tensor if tensor.dim() == 1 else tensor.flatten() for tensor in tensors]
+        return torch.cat(flat, out=torch.empty(0, dtype=dtype, device=device))
 
 
 def read(tensors: Sequence[Tensor]) -> Values:

@@ -34,6 +34,8 @@ class Progress:
         return outer
 
     def leave(self, outer: Activity | None) -> None:
+        if not self.activities:
+            return
         if outer is None:
             self.activities.pop(threading.get_ident(), None)
         else:

@@ -106,6 +106,19 @@ def candidate_ids(batches: Iterable[CallBatch]) -> list[str]:
     return list(ids_of(itertools.chain.from_iterable(groups)))
 
 
+def _identified(utterance: Utterance, info: BatchInfo, index: int) -> Utterance:
+    key, name = (info.serial, index), utterance.id
+    if name and utterance.listed_as is None:
+        return utterance._replace(key=key)
+    by_row = f"{info.name} row {utterance.row}"
+    if not name:
+        return utterance._replace(key=key, id=by_row, positional=True)
+    # A batch may show its own indexes, and with no loader nothing else says of which dataset.
+    if name == utterance.listed_as and info.source is None and not info.training:
+        name += EVALUATION_SET
+    return utterance._replace(key=key, id=name, listed_as=by_row)
+
+
 class BatchTracker:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -188,24 +201,9 @@ class BatchTracker:
 
     def identify(self, info: BatchInfo, utterances: Sequence[Utterance]) -> tuple[Utterance, ...]:
         """Give each utterance its key, and a name by its row if it has no id."""
-        serial, name = info.serial, info.name
         # Rows that the user rebuilt after the loader must not share keys with the loader's.
         first = info.size if info.utterances else 0
-        return tuple(
-            each._replace(key=(serial, index))
-            if each.id and each.listed_as is None
-            else each._replace(
-                key=(serial, index),
-                # A batch that shows its own indexes does not show of which dataset they are.
-                id=each.id
-                + EVALUATION_SET
-                * (not info.training and each.id == each.listed_as and info.source is None),
-                listed_as=f"{name} row {each.row}",
-            )
-            if each.id
-            else each._replace(key=(serial, index), id=f"{name} row {each.row}", positional=True)
-            for index, each in enumerate(utterances, first)
-        )
+        return tuple(_identified(each, info, at) for at, each in enumerate(utterances, first))
 
     def hand_out(self, info: BatchInfo, batch: Any, utterances: tuple[Utterance, ...]) -> None:
         info.utterances = utterances

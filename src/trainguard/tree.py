@@ -20,6 +20,14 @@ def is_lhotse(value: object) -> bool:
     return type(value).__module__.startswith("lhotse.")
 
 
+def is_cut(value: object) -> bool:
+    return is_lhotse(value) and hasattr(value, "supervisions")
+
+
+def is_cut_set(value: object) -> bool:
+    return is_lhotse(value) and hasattr(value, "from_cuts")
+
+
 def is_lazy(node: object) -> bool:
     """Such a mapping, as a Hydra configuration, may run code for each entry that is read."""
     return isinstance(node, Mapping) and not isinstance(node, (dict, UserDict))

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..device import read
+from ..device import as_array, read
 from ..incidents.findings import Action, Fault, Finding, Utterance, group_faults, ids_of
 from ..incidents.text import some
 from .cuts.names import name_of_track
@@ -73,18 +73,17 @@ def has_nan(tensors: list[Tensor]) -> bool:
 def _value_faults(
     view: BatchView, rules: Rules, sound: list[int], extremes: tuple[float, float]
 ) -> Iterator[Fault]:
-    inputs = view.inputs.detach() if view.inputs.requires_grad else view.inputs
     utterances = {index: view.utterances[index] for index in sound}
-    by_row, summary = view.by_row_and_time(inputs), view.summary
+    by_row, summary = view.by_row_and_time(view.inputs), view.summary
     if not rules.in_range(*extremes):
-        yield from _out_of_range(_on_host(by_row), rules, utterances)
+        yield from _out_of_range(as_array(by_row), rules, utterances)
         return
     if summary is None:
-        suspects = _may_be_constant(_on_host(by_row), utterances)
+        suspects = _may_be_constant(as_array(by_row), utterances)
     else:
         suspects = [index for index, each in utterances.items() if _looks_constant(summary, each)]
     for index in suspects:
-        fault = rules.values(_on_host(_frames(by_row, utterances[index])))
+        fault = rules.values(as_array(_frames(by_row, utterances[index])))
         if fault is not None:
             yield fault._replace(at=index)
 
@@ -95,7 +94,7 @@ def _other_faults(tensor: Tensor, rules: Rules) -> Iterator[Fault]:
         return
     tensor = tensor.detach()
     if not rules.in_range(float(tensor.amin()), float(tensor.amax())):
-        for row, values in enumerate(_on_host(tensor)):
+        for row, values in enumerate(as_array(tensor)):
             fault = rules.values(values)
             if fault is not None and fault.remedy == "dropped":
                 yield fault._replace(at=row)
@@ -103,7 +102,7 @@ def _other_faults(tensor: Tensor, rules: Rules) -> Iterator[Fault]:
 
 def frames_of(view: BatchView) -> dict[int, NDArray[Any]]:
     """The values of each utterance, by its index. This copies a batch from its device."""
-    data = _on_host(view.by_row_and_time(view.inputs.detach()))
+    data = as_array(view.by_row_and_time(view.inputs))
     inside = (
         (i, u)
         for i, u in enumerate(view.utterances)
@@ -150,11 +149,6 @@ def _looks_constant(summary: InputSummary, utterance: Utterance) -> bool:
 
 def _frames(data: Any, utterance: Utterance) -> Any:
     return data[utterance.row, utterance.start : utterance.start + utterance.length]
-
-
-def _on_host(inputs: Tensor) -> NDArray[Any]:
-    inputs = inputs.cpu()
-    return (inputs.float() if inputs.dtype == torch.bfloat16 else inputs).numpy()
 
 
 def _may_be_constant(data: NDArray[Any], utterances: dict[int, Utterance]) -> list[int]:

@@ -15,7 +15,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from ..patching import Patch, SharedPatches
-from .cuts.names import is_cut_set
+from ..tree import is_cut_set
 from .epoch import Epoch
 from .feed import Feed, LoaderParts
 from .fetch import Fetcher

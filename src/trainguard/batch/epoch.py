@@ -15,7 +15,7 @@ from ..incidents.record import GuardError
 from ..incidents.text import describe_error
 from ..progress import LOADING
 from ..tracker import BatchInfo, Source
-from .cuts.names import is_cut
+from ..tree import is_cut
 from .feed import Feed
 from .fetch import Fetched, Notes
 from .guard import FILLED, NOTHING, Checked, Options, with_utterances
@@ -110,30 +110,30 @@ class Epoch(Iterator[Any]):
             self._reporter.progress.leave(outer)
         return item if isinstance(item, Fetched) else Fetched(item, _NO_NOTES)
 
+    def _read(self, batch: Any, notes: Notes) -> tuple[Any, BatchView | None, Notes]:
+        """The batch without what the user has excluded, and with its rows named."""
+        view = self._parts.batches.read(batch, self._feed.expected, notes.provenance)
+        if view is not None and not view.malformed:
+            with self._reporter.log.survives("name the utterances of a batch"):
+                view = self._with_names(view, notes)
+                if self._feed.exclusion.ids:
+                    return self._without_excluded(batch, view, notes)
+        return batch, view, notes
+
     def _admit(self, batch: Any, notes: Notes) -> Loaded:
         feed, batches, tracker = self._feed, self._parts.batches, self._tracker
         if notes.trouble is not None:
             self._reporter.log.trouble("name the utterances of a batch", notes.trouble)
         readable = not notes.nothing_left and batches.may_read(batch)
-        view = batches.read(batch, feed.expected, notes.provenance) if readable else None
-        if view is not None and not view.malformed:
-            with self._reporter.log.survives("name the utterances of a batch"):
-                view = self._with_names(view, notes)
-                if feed.exclusion.ids:
-                    batch, view, notes = self._without_excluded(batch, view, notes)
+        batch, view, notes = self._read(batch, notes) if readable else (batch, None, notes)
         if notes.nothing_left and not notes.failures:
             info = tracker.load(None, self._source, self._parts.model_in_training())
             return Loaded(info, Checked(NOTHING, ()), notes.excluded)
         held = view.utterances if view else _without_layout(notes)
         failed = sum(failure.lost for failure in notes.failures)
-        size = failed + (
-            0 if notes.nothing_left else view.size() if view else len(notes.items) or 1
-        )
+        size, rows = failed + _size(view, notes), failed + _rows(view) if view else notes.count
         info = tracker.load(size, self._source, self._parts.model_in_training())
         options = self._queue.options(info.training)
-        rows = notes.count if view is None else failed + len(held)
-        if view is not None and view.malformed:
-            rows = failed + (view.row_count if view.inputs.dim() > 1 else len(held))
 
         checked, held = Checked(batch, ()), tracker.identify(info, held)
         if not self._survives_loading(notes, info, options):
@@ -228,3 +228,15 @@ def _without_layout(notes: Notes) -> tuple[Utterance, ...]:
     if not notes.items or notes.nothing_left:
         return ()
     return tuple(without_layout(notes.items, list(notes.by_values), is_cut(notes.items[0].index)))
+
+
+def _size(view: BatchView | None, notes: Notes) -> int:
+    """How many utterances have loaded."""
+    if notes.nothing_left:
+        return 0
+    return view.size() if view else len(notes.items) or 1
+
+
+def _rows(view: BatchView) -> int:
+    """The fields of a malformed batch disagree, and then its inputs decide."""
+    return view.row_count if view.malformed and view.inputs.dim() > 1 else len(view.utterances)

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from ..incidents.findings import Utterance
 from ..incidents.record import UsageError
+from ..tree import is_cut_set
 from .cuts.manifests import Manifests
-from .cuts.names import REPEAT, earlier_ids, is_cut_set, is_random, name_of, speech_tracks
+from .cuts.names import REPEAT, earlier_ids, is_random, name_of, speech_tracks
 
 
 class Request(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from .fetch import FetchOptions
 from .guard import BatchGuard
 from .items.contents import Item
 from .items.matching import RowOrder, by_loading_alone
-from .items.names import Datasets, ItemNames, rank_suffix
+from .items.names import Datasets, ItemNames, length_of, rank_suffix
 from .layouts import read_view
 from .load_errors import LoadErrors
 from .replacement import LastGoodBatch
@@ -86,9 +86,7 @@ class Feed:
 
     def keeps_count(self) -> bool:
         # lhotse's loaders have no length, and so nobody can plan by it.
-        with suppress(TypeError, NotImplementedError):
-            return self.options.keeps_count and len(self.loader) > 0
-        return False
+        return self.options.keeps_count and bool(length_of(self.loader))
 
     def expects_training(self) -> bool:
         tracker = self.parts.reporter.tracker

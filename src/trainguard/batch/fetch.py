@@ -15,15 +15,8 @@ from torch.utils.data import Dataset
 from .. import compat
 from ..incidents.findings import Utterance
 from ..incidents.text import describe_error
-from .cuts.names import (
-    Provenance,
-    is_cut,
-    is_cut_set,
-    match_texts,
-    name_of,
-    name_of_track,
-    trace_supervisions,
-)
+from ..tree import is_cut, is_cut_set
+from .cuts.names import Provenance, match_texts, name_of, name_of_track, trace_supervisions
 from .cuts.noise import mixers_of, noise_replaced, noise_without
 from .exclusion import Request
 from .items import contents

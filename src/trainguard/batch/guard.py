@@ -206,7 +206,7 @@ def off_host(batch: Any) -> list[Tensor]:
 
 
 def with_utterances(view: BatchView, utterances: Sequence[Utterance]) -> BatchView:
-    return replace(view, utterances=tuple(utterances))
+    return view._replace(utterances=tuple(utterances))
 
 
 def dump_of(batch: Any, view: BatchView | None, random_state: RandomState | None = None) -> Dump:

@@ -11,8 +11,9 @@ from torch.utils.data import IterableDataset
 
 from .. import compat, tree
 from ..incidents.findings import item_named
+from ..tree import is_cut, is_cut_set
 from .cuts.manifests import Manifests
-from .cuts.names import is_cut, is_cut_set, name_of
+from .cuts.names import name_of
 from .exclusion import Exclusion, Request
 from .fetch import Fetched, Fetcher, FetchOptions
 

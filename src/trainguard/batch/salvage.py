@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from ..failures import is_fatal
 from ..incidents.findings import Utterance
 from ..incidents.text import describe_error, some
-from .cuts.names import files_of, is_cut, name_of, name_of_track
+from ..tree import is_cut
+from .cuts.names import files_of, name_of, name_of_track
 from .cuts.noise import noise_behind, noise_limited
 
 # If more noise cuts than this fail in one batch, the storage of the noise is taken to be down.

@@ -19,7 +19,7 @@ def select(node: Any, picks: list[int], size: int, skip: Any = None, root: bool 
         return tree.pinned_like(take(node, picks), node) if fits else node
     if isinstance(node, np.ndarray):
         return node[picks] if node.ndim > 0 and len(node) == size else node
-    if tree.is_lhotse(node) and hasattr(node, "from_cuts"):
+    if tree.is_cut_set(node):
         cuts = list(node)
         return node.from_cuts([cuts[pick] for pick in picks]) if len(cuts) == size else node
     if not root and type(node) in (list, tuple) and len(node) == size:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..incidents.findings import Utterance
 from ..tree import Path
+
+_EMPTY: Mapping[int, Any] = MappingProxyType({})
 
 
 class Kind(NamedTuple):
@@ -55,8 +57,7 @@ class InputSummary(NamedTuple):
     samples: Any
 
 
-@dataclass(frozen=True)
-class BatchView:
+class BatchView(NamedTuple):
     kind: Kind
     fields: Fields
     inputs: Tensor
@@ -67,9 +68,9 @@ class BatchView:
     # The cuts of the rows that hold no utterance, where they are known.
     unsupervised: tuple[Utterance, ...] = ()
     # By the index of the utterance. Workers send them only for a batch that is not finite.
-    mixes: Mapping[int, Mix] = field(default_factory=dict)
+    mixes: Mapping[int, Mix] = _EMPTY
     # Each sampling rate of the batch's cuts, with the index of an utterance that has it.
-    rates: Mapping[int, int] = field(default_factory=dict)
+    rates: Mapping[int, int] = _EMPTY
     batch_axis: int = 0
     time_axis: int = 1
     feature_axis: int | None = None

@@ -38,9 +38,10 @@ class FlightRecord:
         path = run_dir / f"inflight-rank{rank}-{os.urandom(6).hex()}.json"
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         self._size = 0
-        self._first_memory = _resident_bytes()
+        self._statm = _open_statm()
+        self._first_memory = _resident_bytes(self._statm)
         # Unlike atexit, this also runs when a multiprocessing child ends.
-        self.close = Finalize(self, _remove, (path, self._descriptor), exitpriority=0)
+        self.close = Finalize(self, _remove, (path, self._descriptor, self._statm), exitpriority=0)
         _lock(self._descriptor)
         if not _open:
             _faulthandler_was_on = faulthandler.is_enabled()
@@ -50,7 +51,7 @@ class FlightRecord:
         faulthandler.enable(_open[path.name])
 
     def write(self, place: Place, ids: Sequence[str]) -> None:
-        memory = [self._first_memory, _resident_bytes()]
+        memory = [self._first_memory, _resident_bytes(self._statm)]
         entry = {"version": VERSION, "rank": self._rank, "step": place.step, "ids": ids}
         entry.update(memory=memory, position=place.position)
         # One write that covers the old text. The page cache outlives the process, so no fsync.
@@ -116,11 +117,15 @@ def _finding(ids: list[str], memory: list[int], traceback: Path) -> Finding:
     )
 
 
-def _resident_bytes() -> int:
-    """Zero where the system has no such file."""
-    with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
-        return int(file.read(100).split()[1]) * mmap.PAGESIZE
-    return 0
+def _open_statm() -> int | None:
+    """It stays open, since opening it costs more than reading it. Only Linux has it."""
+    with suppress(OSError):
+        return os.open("/proc/self/statm", os.O_RDONLY)
+    return None
+
+
+def _resident_bytes(statm: int | None) -> int:
+    return 0 if statm is None else int(os.pread(statm, 100, 0).split()[1]) * mmap.PAGESIZE
 
 
 def _lock(descriptor: int) -> None:
@@ -133,7 +138,7 @@ def _traceback_path(record: Path) -> Path:
     return record.with_name(record.stem.replace("inflight", "traceback") + ".txt")
 
 
-def _remove(path: Path, descriptor: int) -> None:
+def _remove(path: Path, descriptor: int, statm: int | None) -> None:
     traceback = _open.pop(path.name, None)
     if traceback is not None:
         faulthandler.disable()
@@ -147,3 +152,5 @@ def _remove(path: Path, descriptor: int) -> None:
         path.unlink()
         _traceback_path(path).unlink()
     os.close(descriptor)
+    if statm is not None:
+        os.close(statm)

@@ -34,9 +34,9 @@ def encode(value: Any, store: list[Tensor], root: bool = False) -> Any:
             return encode(value.tolist(), store)
         raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
         return ["array", encode(raw, store), value.dtype.str, list(value.shape)]
-    if tree.is_lhotse(value) and hasattr(value, "from_cuts"):
+    if tree.is_cut_set(value):
         return ["cuts", encode(list(value), store)]
-    if tree.is_lhotse(value) and hasattr(value, "supervisions"):
+    if tree.is_cut(value):
         return ["cut", encode(value.to_dict(), store)]
     items = tree.children(value, root)
     if items is None:

@@ -69,6 +69,9 @@ class Reporter:
         self, phase: str, names: Callable[[], Sequence[str]] | None = None
     ) -> Activity | None:
         """As `Progress.enter`. Without `names`, the batch of the last loss is in hand."""
+        if self.policy.settings.run_dir is None and self._announced is None:
+            # Only the watcher of a run folder ever asks what the loop is doing.
+            return None
         outer = self.progress.enter(phase, names or self.tracker.last_computed_ids)
         is_unopened = self._announced is None and self.policy.settings.run_dir is not None
         if is_unopened or self._announced is not self._folder:

@@ -12,7 +12,7 @@ from ..batch.layouts.huggingface import HUGGING_FACE
 from ..batch.rules import Rules
 from ..batch.view import BatchView
 from ..guard import Internals
-from ..incidents.findings import Fault, Finding, Utterance, group_faults
+from ..incidents.findings import Fault, Finding, group_faults
 from ..incidents.reporter import Reporter
 from ..loss.rows import bad_token
 from ..tracker import BatchInfo
@@ -44,11 +44,7 @@ class ModelLimits:
         config = getattr(self._model(), "config", None)
         if view.kind is not HUGGING_FACE or config is None:
             return []
-        faults = [
-            fault._replace(at=index)
-            for index, each in enumerate(view.utterances)
-            for fault in self._faults(each, view, config)
-        ]
+        faults = list(self._faults(view, config))
         found = [
             replace(finding, fix=_FIXES.get(finding.code))
             for finding in group_faults(faults, dict(enumerate(view.utterances)))
@@ -58,29 +54,29 @@ class ModelLimits:
         )
         return [*found, *(new for each in slips for new in self._reporter.news([each], each.found))]
 
-    def _faults(self, utterance: Utterance, view: BatchView, config: Any) -> Iterator[Fault]:
-        tokens, length = utterance.transcript or (), utterance.length
+    def _faults(self, view: BatchView, config: Any) -> Iterator[Fault]:
         # What the user's own limits drop is on record already.
         rules = Rules(self._reporter.policy.limits, view.kind)
         is_seq2seq = getattr(config, "is_encoder_decoder", False)
         decoder = getattr(config, "decoder", config) if is_seq2seq else config
-        vocabulary, most = (
-            getattr(decoder, name, None) for name in ("vocab_size", "max_target_positions")
-        )
         # Other heads, such as one that classifies frames, have labels of their own.
-        if tokens and vocabulary and (is_seq2seq or hasattr(self._model(), "lm_head")):
-            # A CTC model takes any negative label for padding.
-            stray = max(tokens) if max(tokens) >= vocabulary or not is_seq2seq else min(tokens)
-            if stray >= vocabulary or (stray < 0 and is_seq2seq):
-                yield bad_token(0, stray, vocabulary)
-        if is_seq2seq and most and len(tokens) > most and rules.tokens(len(tokens)) is None:
-            yield Fault(
-                "too-long", "dropped", f"has {len(tokens)} labels, and the model takes {most}"
-            )
+        has_text_labels = is_seq2seq or hasattr(self._model(), "lm_head")
+        vocabulary = getattr(decoder, "vocab_size", None) if has_text_labels else None
+        most = getattr(decoder, "max_target_positions", None) if is_seq2seq else None
         least = _fewest_samples(getattr(config, "encoder", config)) if view.inputs.dim() == 2 else 0
-        if length < least and rules.span(utterance.start, length, view.width) is None:
-            found = f"has {length} samples, and the model's convolutions need {least}"
-            yield Fault("too-short", "dropped", found)
+        for row, each in enumerate(view.utterances):
+            tokens, length = each.transcript or (), each.length
+            if tokens and vocabulary and max(tokens) >= vocabulary:
+                yield bad_token(row, max(tokens), vocabulary)
+            # A CTC model takes any negative label for padding.
+            elif tokens and vocabulary and is_seq2seq and min(tokens) < 0:
+                yield bad_token(row, min(tokens), vocabulary)
+            if most and len(tokens) > most and rules.tokens(len(tokens)) is None:
+                found = f"has {len(tokens)} labels, and the model takes {most}"
+                yield Fault("too-long", "dropped", found, row)
+            if length < least and rules.span(each.start, length, view.width) is None:
+                found = f"has {length} samples, and the model's convolutions need {least}"
+                yield Fault("too-short", "dropped", found, row)
 
 
 def _fewest_samples(config: Any) -> int:

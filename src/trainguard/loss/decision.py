@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..device import Flag, any_of, fails_or, negate
+from ..device import Flag, any_nan, any_of, any_row, fails_or, negate, number
 from ..model.batchnorm import statistics_are_finite
 from ..policy import Policy
 
@@ -35,16 +35,16 @@ def decide_loss(numbers: LossNumbers, policy: Policy, training: bool, can_skip: 
     finite: Flag = True
     if policy.intervenes("non-finite-buffer"):
         finite = statistics_are_finite(numbers.statistics)
-    reasons = []
+    reasons: list[Flag] = []
     # Zero would become the best validation loss, so evaluation skips nothing.
     if training and policy.intervenes("non-finite-loss"):
         # Zero times a number differs from zero only if that number is NaN or infinite.
-        reasons += [loss * 0 != 0 for loss in numbers.losses]
+        reasons += [number(loss) * 0 != 0 for loss in numbers.losses]
         # The user may have masked a NaN row, whose gradient is NaN all the same.
-        reasons += [(rows != rows).any() for rows in numbers.rows]
+        reasons += map(any_nan, numbers.rows)
     if training and can_skip:
-        reasons += [rows.any() for rows in numbers.skipping]
+        reasons += map(any_row, numbers.skipping)
         reasons += [negate(finite)] if policy.skips("non-finite-buffer") else []
     skip = any_of(reasons)
-    masked = any_of([skip, *(rows.any() for rows in numbers.left_out)])
+    masked = any_of([skip, *map(any_row, numbers.left_out)])
     return Decision(skip, fails_or(finite, skip), masked)

@@ -7,6 +7,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from .. import compat, tree
 from ..batch.guard import Checked
 from ..incidents.device_errors import note_device_error
@@ -165,7 +167,8 @@ class _GuardedLoss:
             kept = without_graph(arguments, inputs.tensors) if given_graph else arguments
             kept = with_batches_copied(kept, context.batches, tree.clone if clones else tree.copy)
         function = None if given_graph or closes_over_graph(self._function) else self._function
-        return SavedCall(context, function, kept, self._guard.rerunner, random_state)
+        modes = compat.autocast_state(), torch.is_grad_enabled()
+        return SavedCall(context, function, kept, self._guard.rerunner, random_state, *modes)
 
     def finish(self, run: Run, result: Any) -> Any:
         # On a GPU the host waits for the forward pass here, when it reads the loss.

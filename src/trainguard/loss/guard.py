@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -174,8 +173,7 @@ class LossGuard:
                 return decide_loss(numbers, self._policy, training, can_skip), [], saved
 
         on_host, sampled, row_values = _split(self.queue.read(groups))
-        with np.errstate(invalid="ignore"):
-            decision = decide_loss(on_host, self._policy, training, can_skip)
+        decision = decide_loss(on_host, self._policy, training, can_skip)
         if decision.grad_masked is False and not any(each.zero_infinity for each in trained):
             returned.call.is_clean()
 
@@ -186,7 +184,7 @@ class LossGuard:
         found: list[Finding] = []
         with self.reporter.log.survives("explain a loss"):
             context, found = report.explain(on_host, row_values, inputs_moved, saved)
-            saved = saved if context is saved.context else replace(saved, context=context)
+            saved = saved if context is saved.context else saved._replace(context=context)
         self._mark_computed(returned, saved.context)
         return decision, found, saved
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from ..device import Values
 from ..incidents.findings import Finding
@@ -17,8 +18,7 @@ from .saved import SavedCall
 from .watchers import RowWatcher, row_losses
 
 
-@dataclass(frozen=True)
-class CallReport:
+class CallReport(NamedTuple):
     """It holds no activation, since with sync=False it is used after later calls have begun."""
 
     context: CallContext
@@ -58,7 +58,7 @@ class CallReport:
         if bad is not None and not policy.ignores(bad.code):
             # An infinite row that was not left out is no second incident.
             found = [each for each in found if each.code != bad.code or _is_left_out(each, policy)]
-            explained = saved and replace(saved, context=context).explain(bad, backward=False)
+            explained = saved and saved._replace(context=context).explain(bad, backward=False)
             found += explained or findings.with_diagnosis(bad, context.batches, None)
         # A skipped batch takes its statistics with it, and that is no second incident either.
         skipped = bad is not None and training and policy.intervenes(bad.code)

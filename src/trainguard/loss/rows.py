@@ -75,8 +75,10 @@ def explain_rows(
     losses, targets, lengths = values[:3]
     had = [int(n) for n in values[3].tolist()] if known_frames is None else known_frames
     tokens_of = partial(_tokens, targets, lengths)
-    used = targets[np.arange(targets.shape[1]) < lengths[:, None]] if targets.ndim == 2 else targets
-    seen = set(used.tolist())
+    used = [targets.tolist()]
+    if targets.ndim == 2:
+        used = [row[: max(int(count), 0)] for row, count in zip(used[0], lengths.tolist())]
+    seen = set().union(*used)
     plain = not seen or (min(seen) >= 0 and max(seen) < vocabulary and blank not in seen)
     each = losses.tolist()
     if plain and sum(each) < np.inf:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -30,8 +29,7 @@ from .call import CallContext, LossCall, standing_in
 from .results import find_losses
 
 
-@dataclass(frozen=True)
-class SavedCall:
+class SavedCall(NamedTuple):
     """It holds no part of any graph, since it is kept until the optimizer steps."""
 
     context: CallContext
@@ -41,8 +39,8 @@ class SavedCall:
     rerunner: Rerunner
     # It is kept only if a rerun, a dump or a retry could need it.
     random_state: RandomState | None
-    autocast: list[tuple[str, torch.dtype]] = field(default_factory=compat.autocast_state)
-    grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
+    autocast: list[tuple[str, torch.dtype]]
+    grad_enabled: bool
 
     @property
     def batches(self) -> Sequence[CallBatch]:
@@ -110,7 +108,7 @@ class SavedCall:
         batch = self.batches[0]._replace(utterances=checked.utterances)
         arguments = self.arguments.with_value(batch.path or (), checked.batch)
         context = self.context._replace(batches=(batch,), unwanted=())
-        return replace(self, context=context, arguments=arguments)
+        return self._replace(context=context, arguments=arguments)
 
     def with_rows(self, keep: list[int], expected: ExpectedShape) -> SavedCall:
         (batch,) = self.batches
@@ -133,7 +131,7 @@ class SavedCall:
 
         def run() -> list[Tensor]:
             call.forget()
-            return replace(self, arguments=self.arguments.map(compat.uncompiled)).losses_again()
+            return self._replace(arguments=self.arguments.map(compat.uncompiled)).losses_again()
 
         with standing_in(call):
             yield None if self.function is None or self.random_state is None else run, call

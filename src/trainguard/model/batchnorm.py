@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..device import Flag, all_of, read, to_device_of
+from ..device import Flag, all_of, number, read, to_device_of
 from ..incidents.findings import Finding
 from ..incidents.text import some
 
@@ -138,7 +138,7 @@ def largest_values(snapshot: Snapshot) -> list[Tensor]:
 
 def statistics_are_finite(largest: Sequence[Any]) -> Flag:
     """It takes `largest_values` as tensors, or as the host's copy of them."""
-    return all_of([value < math.inf for value in largest]) if largest else True
+    return all_of([number(value) < math.inf for value in largest]) if largest else True
 
 
 def bad_statistics(snapshot: Snapshot) -> Finding:

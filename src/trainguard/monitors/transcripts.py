@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,7 +38,8 @@ class Peers:
     """The latest rows of one loss function."""
 
     def __init__(self) -> None:
-        self._frames, self._rates = np.empty(0), np.empty(0)
+        self._frames: NDArray[Any] = np.empty(0)
+        self._rates: NDArray[Any] = np.empty(0)
 
     def usual_losses(
         self, frames: NDArray[np.float64], losses: NDArray[np.float64]

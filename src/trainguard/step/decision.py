@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..device import Flag, all_of, fails_or
+from ..device import Flag, all_of, fails_or, sum_of
 from ..model.batchnorm import statistics_are_finite
 from ..policy import Policy
 
@@ -26,7 +26,7 @@ def decide_step(
     squares: Any, statistics: Sequence[Any], grad_masked: Flag, policy: Policy
 ) -> StepDecision:
     """`squares` sum to the squared gradient norm, and `statistics` are their largest values."""
-    total = squares.sum()
+    total = sum_of(squares)
     sound = is_sound(total) if policy.intervenes("non-finite-grad") else True
     # If the guard has masked every gradient away, even a step on zeros would move Adam.
     emptied = False if grad_masked is False else all_of([total == 0, grad_masked])

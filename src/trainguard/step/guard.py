@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .. import compat
-from ..device import HostQueue, Values, read
+from ..device import Flag, HostQueue, Values, any_row, read, sum_of
 from ..incidents.device_errors import note_device_error
 from ..incidents.findings import Action, Finding, batch_holds, ids_of
 from ..incidents.reporter import Reporter
@@ -40,12 +40,12 @@ from .state import StateCheck, parameter_names
 _MOST_EXPLAINED = 64
 
 
-@dataclass(frozen=True)
-class _Step:
+class _Step(NamedTuple):
     """What it takes to report on one step, even after the next has begun."""
 
     batches: tuple[BatchInfo, ...]
     certain: bool
+    grad_masked: Flag
     explainer: Explainer | None
     optimizer: Any
     parameters: list[Tensor]
@@ -167,6 +167,7 @@ class StepGuard:
         step = _Step(
             batches,
             accumulated is not None and accumulated.certain,
+            accumulated is not None and accumulated.grad_masked,
             explainers[-1] if explainers else None,
             optimizer,
             gradients.parameters,
@@ -179,26 +180,12 @@ class StepGuard:
         if fused:
             scaler.make_found_inf_count(optimizer, squares)
         numbers = [[squares], largest_values(step.statistics)]
-        masked = accumulated.grad_masked if accumulated else False
         # Ranks cannot tell each other what they masked. That all did shows as a norm of zero.
-        maybe_masked = policy.repairs if compat.world_size() > 1 else masked
+        maybe_masked = policy.repairs if compat.world_size() > 1 else step.grad_masked
 
         findings: list[Finding] = []
         if reads_now:
-            ((values,), largest) = self._queue.read(numbers)
-            if isinstance(maybe_masked, Tensor):
-                maybe_masked = not values.any() and bool(maybe_masked)
-            with np.errstate(over="ignore"):
-                decision = decide_step(values, largest, maybe_masked, policy)
-                if not is_sound(values.sum()) and len(values) < len(step.order):
-                    (values,) = read([scaler.unscaled(gradients.squares(each=True), optimizer)])
-            findings = self._findings(step, [[values], largest], may_rerun=True)
-            if decision.skip and masked is False and not values.any():
-                self._reporter.log.once(
-                    "zero norm",
-                    "trainguard skips steps whose gradients are all exactly zero: with many ranks "
-                    "that is how it knows that every rank lost its batch.",
-                )
+            decision, findings = self._decide_now(step, numbers, gradients, maybe_masked)
         else:
             decision = decide_step(squares, numbers[1], maybe_masked, policy)
             self._queue.send(numbers, partial(self._report_late, step))
@@ -209,6 +196,22 @@ class StepGuard:
         self._queue.deliver(in_loop=True)
         self._reporter.enforce_budget(batches[-1])
         return _carry_out(decision, optimizer, gradients, fused)
+
+    def _decide_now(
+        self, step: _Step, numbers: list[list[Tensor]], gradients: Gradients, maybe_masked: Flag
+    ) -> tuple[StepDecision, list[Finding]]:
+        ((squares,), largest) = self._queue.read(numbers)
+        all_zero = not any_row(squares)
+        decision = decide_step(squares, largest, all_zero and bool(maybe_masked), self._policy)
+        if decision.skip and all_zero and step.grad_masked is False:
+            self._reporter.log.once(
+                "zero norm",
+                "trainguard skips steps whose gradients are all exactly zero: with many ranks "
+                "that is how it knows that every rank lost its batch.",
+            )
+        if not is_sound(sum_of(squares)) and len(squares) < len(step.order):
+            (squares,) = read([scaler.unscaled(gradients.squares(each=True), step.optimizer)])
+        return decision, self._findings(step, [[squares], largest], may_rerun=True)
 
     def _begin(self, optimizer: Any) -> StepInputs:
         self._queue.deliver(in_loop=True)
@@ -259,7 +262,7 @@ class StepGuard:
     def _findings(self, step: _Step, values: list[Values], may_rerun: bool) -> list[Finding]:
         ((squares,), largest), policy = values, self._policy
         findings: list[Finding] = []
-        if not is_sound(sum(squares.tolist())) and not policy.ignores("non-finite-grad"):
+        if not is_sound(sum_of(squares)) and not policy.ignores("non-finite-grad"):
             # A bad loss whose gradients could not be masked in time is on record already.
             if all(info.skipped_for == "non-finite-loss" for info in step.batches):
                 return []

@@ -131,15 +131,14 @@ class Optimizers:
             ):
                 raise _SkipStep(loss)
 
-        outer = self._reporter.enter_phase(STEP)
+        outer, flags = self._reporter.enter_phase(STEP), scaler.flags_of(inner)
         self._stepping.now = True
         try:
-            with scaler.flags_restored(inner):
-                checked = _with_checked_closure(args, kwargs, approve)
-                if checked is None:
-                    approve()
-                args, kwargs = checked or (args, kwargs)
-                return step(*args, **kwargs)
+            checked = _with_checked_closure(args, kwargs, approve)
+            if checked is None:
+                approve()
+            args, kwargs = checked or (args, kwargs)
+            return step(*args, **kwargs)
         except _SkipStep as skip:
             compat.note_skipped_step(optimizer)
             return skip.loss
@@ -148,6 +147,7 @@ class Optimizers:
             raise
         finally:
             self._stepping.now = False
+            scaler.restore_flags(inner, flags)
             self._reporter.progress.leave(outer)
 
     @compat.eager

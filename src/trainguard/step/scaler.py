@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,17 +31,17 @@ def unscaled(squares: Tensor, optimizer: Any) -> Tensor:
     return torch.where(excused, squares.nan_to_num(1.0, 1.0), squares)
 
 
-@contextmanager
-def flags_restored(optimizer: Any) -> Iterator[None]:
+def flags_of(optimizer: Any) -> dict[str, Any]:
+    attributes = vars(optimizer)
+    return {name: attributes[name] for name in _FLAGS if name in attributes}
+
+
+def restore_flags(optimizer: Any, before: dict[str, Any]) -> None:
     """What the guard tells a fused optimizer holds for one step. GradScaler removes its own."""
     attributes = vars(optimizer)
-    before = {name: attributes[name] for name in _FLAGS if name in attributes}
-    try:
-        yield
-    finally:
-        for name in _FLAGS:
-            attributes.pop(name, None)
-        attributes.update(before)
+    for name in _FLAGS:
+        attributes.pop(name, None)
+    attributes.update(before)
 
 
 def make_found_inf_count(optimizer: Any, like: Tensor) -> None:

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 from ... import tree
 from ...incidents.findings import CutTraces, Utterance
-from .names import REPEAT, by_prefix, earlier_ids, is_cut, is_random, likely_ids
+from ...tree import is_cut
+from .names import REPEAT, by_prefix, earlier_ids, is_random, likely_ids
 
 # Indexing a million cuts takes about a minute, during which the other ranks wait.
 MOST_INDEXED = 1_000_000

@@ -9,7 +9,6 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from ... import tree
 from ...incidents.findings import CutTraces, Utterance
 from ..view import Mix
 
@@ -30,14 +29,6 @@ class Provenance(NamedTuple):
     unsupervised: tuple[Utterance, ...] = ()
     mixes: Mapping[int, Mix] = {}
     rates: Mapping[int, int] = {}
-
-
-def is_cut(value: object) -> bool:
-    return tree.is_lhotse(value) and hasattr(value, "supervisions")
-
-
-def is_cut_set(value: object) -> bool:
-    return tree.is_lhotse(value) and hasattr(value, "from_cuts")
 
 
 def is_random(name: str) -> bool:

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ...tree import is_cut
 from .manifests import parts_of
-from .names import files_of, is_cut, speech_tracks, tracks_of
+from .names import files_of, speech_tracks, tracks_of
 
 
 def noise_behind(error: BaseException | None, sampled: Iterable[Any]) -> Any:

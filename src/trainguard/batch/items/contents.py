@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ... import tree
+from ...device import as_array
 from ...incidents.findings import Utterance
 from ..cuts.names import name_of
 
@@ -135,10 +136,7 @@ def _values_at(array: Any, places: list[NDArray[Any]]) -> Any:
         with suppress(IndexError, TypeError):
             return [float(tree.get(array, tuple(at))) for at in np.transpose(places).tolist()]
         return []
-    if isinstance(array, Tensor):
-        array = array.detach()
-        array = (array.float() if array.dtype == torch.bfloat16 else array).numpy()
-    return array[tuple(places)]
+    return (as_array(array) if isinstance(array, Tensor) else array)[tuple(places)]
 
 
 def _signature(values: Any, dtype: Any) -> bytes:

@@ -120,7 +120,7 @@ class Datasets:
 
     def suffix_for(self, dataset: Any, training: bool, user: object) -> str:
         """It is the same in the next run, and for a dataset that is made anew in each epoch."""
-        size = _length(dataset)
+        size = length_of(dataset)
         peers = [each for each in self._known if each.training == training]
         for each in peers:
             if each.user() is not None and each.dataset_id == id(dataset):
@@ -142,12 +142,12 @@ def rank_suffix(loader: Any) -> str:
     batches = getattr(loader, "batch_sampler", None)
     if compat.world_size() == 1 or not (batches is None or type(batches) is BatchSampler):
         return ""
-    drawn = _length(getattr(loader if batches is None else batches, "sampler", None))
-    is_whole = drawn is not None and drawn == _length(getattr(loader, "dataset", None))
+    drawn = length_of(getattr(loader if batches is None else batches, "sampler", None))
+    is_whole = drawn is not None and drawn == length_of(getattr(loader, "dataset", None))
     return f" on rank {compat.rank(0)}" if is_whole else ""
 
 
-def _length(value: Any) -> int | None:
+def length_of(value: Any) -> int | None:
     with suppress(TypeError, NotImplementedError):
         return len(value)
     return None

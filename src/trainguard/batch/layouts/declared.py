@@ -9,7 +9,8 @@ from torch import Tensor
 from ... import tree
 from ...incidents.findings import Utterance
 from ...incidents.record import UsageError
-from ..cuts.names import is_cut, name_without_sampler
+from ...tree import is_cut
+from ..cuts.names import name_without_sampler
 from ..layout import Layout
 from ..view import BatchView, Fields, Kind
 from .on_device import read_fields

@@ -7,7 +7,8 @@ from itertools import repeat
 from typing import Any
 
 from ...incidents.findings import Utterance
-from ..cuts.names import Provenance, is_cut, trace_supervisions
+from ...tree import is_cut
+from ..cuts.names import Provenance, trace_supervisions
 from ..view import BatchView, Fields, Kind
 from .on_device import read_fields
 from .rows import disagreement, is_float, time_may_be_last, whole_numbers, with_names

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ...incidents.findings import Utterance
-from ..cuts.names import Provenance, is_cut, is_cut_set, name_without_sampler
+from ...tree import is_cut, is_cut_set
+from ..cuts.names import Provenance, name_without_sampler
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 

@@ -76,7 +76,7 @@ def digits(source: Path, folder: Path, advance: Advance = lambda share: None) ->
 
 
 def _speak(word: str, random: np.random.Generator) -> Any:
-    parts = []
+    parts: list[Any] = []
     for letter in word:
         time = np.arange(int(random.uniform(0.09, 0.14) * _RATE)) / _RATE
         pitch = (300 + 220 * LETTERS.index(letter)) * random.uniform(0.97, 1.03)
