@@ -186,7 +186,7 @@ class Guard:
         self._deliver(wait=True)
         self._arguments = merged
         self._policy.configure(replace(settings, mode="off") if self._closed else settings)
-        self._reporter.follow_limits()
+        self._reporter.follow_settings()
         self._models.follow_mode()
         if self._left_unguarded and self._policy.active:
             self._reporter.log.once(

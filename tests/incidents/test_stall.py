@@ -154,3 +154,18 @@ looking.result()
 assert gc.isenabled()
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
+
+
+def test_taking_the_run_folder_away_ends_the_watch_and_the_writing(make_guard, tmp_path):
+    def watches():
+        return {each for each in threading.enumerate() if each.name == "trainguard stall watch"}
+
+    guard, others = make_guard(run_dir=tmp_path), watches()
+    train(batches(2), guard)
+    (watch,) = watches() - others
+    guard.configure(run_dir=None)
+    watch.join(30)
+    written = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    train(batches(2), guard)
+    assert not watches() - others and list(written) == ["scores-rank0.bin"]
+    assert written == {path.name: path.read_bytes() for path in tmp_path.iterdir()}

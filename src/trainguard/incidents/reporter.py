@@ -42,8 +42,10 @@ class Reporter:
         self.folder_listeners: list[Callable[[RunFolder | None], None]] = []
         self._announced: RunFolder | None = None
 
-    def follow_limits(self) -> None:
+    def follow_settings(self) -> None:
         self.recent = deque(self.recent, maxlen=self.policy.limits.max_incidents)
+        if self.policy.settings.run_dir is None:
+            self.close_folder()
 
     def folder(self) -> RunFolder | None:
         """The run folder. It is opened late, since a Guard is made before its rank is known."""
@@ -69,12 +71,11 @@ class Reporter:
         self, phase: str, names: Callable[[], Sequence[str]] | None = None
     ) -> Activity | None:
         """As `Progress.enter`. Without `names`, the batch of the last loss is in hand."""
-        if self.policy.settings.run_dir is None and self._announced is None:
+        if self.policy.settings.run_dir is None:
             # Only the watcher of a run folder ever asks what the loop is doing.
             return None
         outer = self.progress.enter(phase, names or self.tracker.last_computed_ids)
-        is_unopened = self._announced is None and self.policy.settings.run_dir is not None
-        if is_unopened or self._announced is not self._folder:
+        if self._announced is None or self._announced is not self._folder:
             self._announce(self.folder())
         return outer
 
@@ -165,7 +166,7 @@ class Reporter:
         self.recent.append(incident)
         actions = self._counts.setdefault(incident.code, {})
         actions[incident.action] = actions.get(incident.action, 0) + 1
-        if self._folder is not None and settings.run_dir is not None:
+        if self._folder is not None:
             self._folder.append(incident)
         self.log.incident(incident, settings.limits)
         if settings.on_incident is not None:
