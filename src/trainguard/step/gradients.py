@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -21,6 +22,13 @@ _SMALL = 3072
 # One `cat` joins only those that agree after their first axis, and each `cat` is an op.
 _MOST_PILES = 4
 _gradient_of = operator.attrgetter("grad")
+# A plan depends on these, and a loop may change any of them for any one gradient between steps.
+_TRAITS: tuple[Callable[[Tensor], object], ...] = (
+    Tensor.numel,
+    Tensor.get_device,
+    operator.attrgetter("dtype"),
+    operator.attrgetter("layout"),
+)
 
 
 class _Group:
@@ -44,13 +52,15 @@ class _Group:
         sizes = [1] * len(self.large) + [gradients[index].numel() for index in small]
         self.sizes = torch.tensor(sizes).to(first.device, non_blocking=True) if small else None
         # These zeros are shaped like the gradients, and are all views of one block of memory.
-        self.zeros: list[Tensor] | None = None
+        self.zeros: list[Tensor] = []
+        # These are the strides of the gradients for which the zeros were made.
+        self.strides: list[Any] = []
 
 
 class _Plan:
     """Which gradient goes where. Working it out costs more than the norms, so it is kept."""
 
-    def __init__(self, gradients: list[Tensor], special: list[int]) -> None:
+    def __init__(self, gradients: list[Tensor], special: list[int], traits: list[Any]) -> None:
         members: dict[Any, list[int]] = {}
         for index, gradient in enumerate(gradients):
             members.setdefault((gradient.device, gradient.dtype), []).append(index)
@@ -58,6 +68,7 @@ class _Plan:
         self.order = [index for group in self.groups for index in group.order]
         # These are the indexes of the sparse and the sharded gradients.
         self.special = special
+        self.traits = traits
 
 
 class Gradients:
@@ -65,7 +76,7 @@ class Gradients:
 
     def __init__(self) -> None:
         self._plans: dict[Any, _Plan] = {}
-        self._plan = _Plan([], [])
+        self._plan = _Plan([], [], [])
         # The process groups over which gradients are sharded, each with the device that it serves.
         self._shard_groups: dict[Any, Any] = {}
         self._looked_for_fsdp1 = False
@@ -92,11 +103,12 @@ class Gradients:
             gradients = [g for g in gradients if g is not None]
         if not gradients:
             # A rank that has no shard of any gradient must still join the all-reduce.
-            self._plan = _Plan([], [])
+            self._plan = _Plan([], [], [])
             return bool(self._every)
-        ends = [(g.device, g.dtype) for g in (gradients[0], gradients[-1])]
-        key = (tuple(map(id, parameters)), sum(map(Tensor.numel, gradients)), *ends)
+        key = tuple(map(id, parameters))
+        traits = [list(map(trait, gradients)) for trait in _TRAITS]
         plan = self._plans.get(key)
+        plan = plan if plan and plan.traits == traits else None
         special = plan.special if plan else [i for i, g in enumerate(gradients) if _is_special(g)]
         for index in special:
             gradients[index] = self._dense_and_local(gradients[index])
@@ -104,7 +116,7 @@ class Gradients:
             # LayerDrop trains other parameters at every step.
             if len(self._plans) >= 8:
                 self._plans.clear()
-            plan = self._plans[key] = _Plan(gradients, special)
+            plan = self._plans[key] = _Plan(gradients, special, traits)
         self._plan, self._parameters, self._gradients = plan, parameters, gradients
         return True
 
@@ -162,7 +174,10 @@ class Gradients:
         for group in self._plan.groups:
             gradients = list(map(self._gradients.__getitem__, group.order))
             keep = to_device_of(unless, gradients[0])
-            if group.zeros is None:
+            # The fused kernel writes raw memory, so it must never meet strides it was not made for.
+            strides = list(map(Tensor.stride, gradients))
+            if strides != group.strides:
+                group.strides = strides
                 group.zeros = [] if self._plan.special else _zeros_like(gradients)
             if group.zeros:
                 compat.zero_at_once(gradients, group.zeros, keep)
