@@ -34,6 +34,10 @@ def _resized(model):
     model[1].data, model[2].data = model[1].new_zeros(3, 4), model[2].new_zeros(5, 4)
 
 
+def _reshaped(model):
+    model[2].data = model[2].data.view(2, 8)
+
+
 def _recast(dtype):
     def change(model):
         model[2].data = model[2].data.to(dtype)
@@ -72,8 +76,8 @@ def _check_change(guard, change=None, gradient_of=torch.clone):
 @pytest.mark.parametrize("sync", [True, False])
 @pytest.mark.parametrize(
     "change",
-    [_resized, _recast(torch.bfloat16), _recast(torch.float64)],
-    ids=["size", "bfloat16", "float64"],
+    [_resized, _reshaped, _recast(torch.bfloat16), _recast(torch.float64)],
+    ids=["size", "shape", "bfloat16", "float64"],
 )
 def test_one_parameter_may_change_between_steps(make_guard, sync, change):
     _check_change(make_guard(sync=sync), change)

@@ -24,7 +24,7 @@ _MOST_PILES = 4
 _gradient_of = operator.attrgetter("grad")
 # A plan depends on these, and a loop may change any of them for any one gradient between steps.
 _TRAITS: tuple[Callable[[Tensor], object], ...] = (
-    Tensor.numel,
+    operator.attrgetter("shape"),
     Tensor.get_device,
     operator.attrgetter("dtype"),
     operator.attrgetter("layout"),
