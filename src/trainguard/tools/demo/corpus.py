@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import wave
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from lhotse.utils import fastcopy
 
 from ...incidents.record import UsageError
 from ...incidents.text import describe_error
+from ..wav import as_wav
 
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 LETTERS = sorted(set("".join(WORDS)))
@@ -43,9 +43,7 @@ def generate(
         samples = _speak(word, random)
         samples = samples[: {"clipped": 1200, "tiny": 480}.get(fault or "")]
         path = folder / "audio" / f"tones-{index:03}.wav"
-        with wave.open(str(path), "wb") as file:
-            file.setparams((1, 2, _RATE, 0, "NONE", ""))
-            file.writeframes((samples * 32767).astype("<i2").tobytes())
+        path.write_bytes(as_wav(samples, _RATE))
         text = WORDS[(index + 1) % len(WORDS)] if faults and index == mislabelled else word
         cuts.append(_damage(_cut(path, text, writer), fault, path))
         advance(1 / total)

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import base64
 import copy
-import io
 import json
 import math
-import wave
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +18,7 @@ from ...incidents.record import UsageError
 from ...incidents.suspects import Suspect
 from ...incidents.text import count, describe_error
 from ..scan import manifest
+from ..wav import as_wav
 
 MOST_SHOWN = 20
 # So many bytes of audio go into one page, and so many seconds of one cut.
@@ -90,7 +89,9 @@ class Listening:
             samples = (cut.truncate(duration=_MOST_SECONDS) if is_long else cut).load_audio()
         except Exception as error:
             return None, f"Its audio cannot be read: {describe_error(error, 200)}."
-        content = _as_wav(np.nan_to_num(samples).mean(0), cut.sampling_rate)
+        mono = np.nan_to_num(samples).mean(0)
+        # Each clip is brought to the same peak, so that a quiet one can be heard.
+        content = as_wav(0.9 * mono / max(np.abs(mono).max(), 1e-4), cut.sampling_rate)
         if len(content) > self._room:
             return None, "The page has no room left for its audio."
         self._room -= len(content)
@@ -138,13 +139,3 @@ def _groups_of(cut: Any) -> set[tuple[str, str]]:
 def _log_chance(number: int, expected: float) -> float:
     """The Chernoff bound on the log of the chance of so many, where `expected` is the mean."""
     return number - expected - number * math.log(number / expected) if number > expected else 0.0
-
-
-def _as_wav(samples: Any, rate: int) -> bytes:
-    content = io.BytesIO()
-    with wave.open(content, "wb") as file:
-        file.setparams((1, 2, rate, 0, "NONE", ""))
-        file.writeframes(
-            (samples / max(np.abs(samples).max(), 1e-4) * 30000).astype("<i2").tobytes()
-        )
-    return content.getvalue()
