@@ -1,6 +1,7 @@
 """Out of memory against a real limit of the allocator."""
 
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -30,6 +31,8 @@ class Repeat(nn.Module):
 
 @contextlib.contextmanager
 def limited(size):
+    # Garbage that was freed later would leave more room than `size`.
+    gc.collect()
     if DEVICE == "sim":
         from ..simulated import memory_limited
 
@@ -53,6 +56,8 @@ def run(guard, loss=compute_loss):
 def expected():
     """The weights, and the most memory that the run took: in all, and in a forward pass."""
     module, forward = getattr(torch, DEVICE), []
+    # An earlier test's tensors must not be freed during the run, which would lower the peak.
+    gc.collect()
     before = module.memory_allocated()
     module.reset_peak_memory_stats()
 

@@ -1,5 +1,7 @@
 """The search for a NaN must fit wherever the model did."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -45,6 +47,8 @@ def test_it_makes_no_copy_of_an_activation(make_guard, values):
     module = getattr(torch, DEVICE)
 
     def peak(guard):
+        # An earlier test's tensors must not be freed during the step, which would lower the peak.
+        gc.collect()
         model, before = Wide(*values).to(DEVICE), module.memory_allocated()
         module.reset_peak_memory_stats()
         train(batches(1), guard, model, loss=lambda model, batch: model().sum())
