@@ -147,7 +147,11 @@ def test_fused_optimizers_skip_exactly(make_guard, sync, kind, fault):
         model, bad = net(), with_fault(batch_of(), fault)
         options.update({"momentum": 0.9} if kind is torch.optim.SGD else {})
         optimizer = kind(model.parameters(), 0.01, fused=True, **options)
-        return state(*train([bad, batch_of(), bad, batch_of(1)], guard, model, optimizer))
+        train([bad, batch_of(), bad, batch_of(1)], guard, model, optimizer)
+        guard.close()
+        # Two runs that both missed the fault would be the same too.
+        assert finite(model) and {incident.step for incident in guard.incidents} == {1, 3}
+        return state(model, optimizer)
 
     # Strict overrides make the guard read every verdict at once, and never call `step`.
     assert same(run(make_guard(sync=sync)), run(make_guard(overrides={"crash": "strict"})))
