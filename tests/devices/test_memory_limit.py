@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..helpers import DEVICE, accelerated, batch_of, compute_loss, net, same, seen, state, train
+from .memory import measure_peak
 
 pytestmark = accelerated
 # CUDA's allocator takes memory in blocks of 2 to 20 MiB, so there the activations must be larger.
@@ -55,18 +56,14 @@ def run(guard, loss=compute_loss):
 @pytest.fixture
 def expected():
     """The weights, and the most memory that the run took: in all, and in a forward pass."""
-    module, forward = getattr(torch, DEVICE), []
-    # An earlier test's tensors must not be freed during the run, which would lower the peak.
-    gc.collect()
-    before = module.memory_allocated()
-    module.reset_peak_memory_stats()
+    peak, forward = measure_peak(), []
 
     def loss(model, batch):
         value = compute_loss(model, batch)
-        forward.append(module.max_memory_allocated() - before)
+        forward.append(peak())
         return value
 
-    return run(None, loss), module.max_memory_allocated() - before, forward[1]
+    return run(None, loss), peak(), forward[1]
 
 
 @pytest.mark.parametrize("when", ["forward", pytest.param("backward", marks=pytest.mark.on("sim"))])

@@ -1,12 +1,11 @@
 """The search for a NaN must fit wherever the model did."""
 
-import gc
-
 import pytest
 import torch
 from torch import nn
 
 from ..helpers import DEVICE, INF, NAN, Apply, accelerated, batches, train
+from .memory import measure_peak
 
 pytestmark = accelerated
 SHAPE = (4, 512, 256)
@@ -44,15 +43,11 @@ class Wide(nn.Module):
 
 @pytest.mark.parametrize("values", [(NAN, 0), (INF, 0), (-INF, 0), (1, NAN)])
 def test_it_makes_no_copy_of_an_activation(make_guard, values):
-    module = getattr(torch, DEVICE)
-
     def peak(guard):
-        # An earlier test's tensors must not be freed during the step, which would lower the peak.
-        gc.collect()
-        model, before = Wide(*values).to(DEVICE), module.memory_allocated()
-        module.reset_peak_memory_stats()
+        model = Wide(*values).to(DEVICE)
+        taken = measure_peak()
         train(batches(1), guard, model, loss=lambda model, batch: model().sum())
-        return module.max_memory_allocated() - before
+        return taken()
 
     guard = make_guard()
     plain, traced = peak(make_guard(locate=False)), peak(guard)
