@@ -1,10 +1,11 @@
 """What each kind of check costs on a clean step. On a GPU it needs only torch and torchaudio.
 
-python -m benchmarks.overhead [--device cuda] [--seconds 60] [--json FILE]
+python -m benchmarks.overhead [--device cuda] [--seconds 60] [--fused] [--json FILE]
 """
 
 import argparse
 import contextlib
+import gc
 import importlib
 import json
 import multiprocessing
@@ -62,12 +63,12 @@ def counted(variant, meter):
     return meter
 
 
-def blocking_reads(size, device):
+def blocking_reads(size, device, fused):
     """Without a GPU they are counted on the simulated device, which needs a process of its own."""
     if device.type != "cuda":
         importlib.import_module("tests.simulated")
         size, device = replace(size, rows=2, frames=32), "sim"
-    workload, reads = Workload(size, device, reduction="sum"), {}
+    workload, reads = Workload(size, device, fused, "sum"), {}
     for variant in (Variant(name, workload) for name in VARIANTS):
         for _ in range(2):
             reads[variant.name] = counted(variant, ReadCounter(device)).reads
@@ -77,14 +78,16 @@ def blocking_reads(size, device):
 def peak_bytes(variant, device):
     if device.type != "cuda":
         return counted(variant, MemoryMeter()).peak
+    # Garbage from an earlier variant would count towards this one's peak.
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     with variant.switched_on():
         variant.step()
     return torch.cuda.max_memory_allocated()
 
 
-def measure(size, device, seconds, fewest_rounds, names):
-    workload = Workload(size, device)
+def measure(workload, seconds, fewest_rounds, names):
+    device = workload.device
     variants = [Variant(name, workload) for name in names]
     step_times(variants, device, 0, 1)
     # A guard does more in its first steps, and after another variant has run its model. Where
@@ -161,6 +164,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=300, help="for each size")
     parser.add_argument("--rounds", type=int, default=4, help="the fewest for each size")
     parser.add_argument("--guards-only", action="store_true", help="more rounds, of fewer checks")
+    parser.add_argument("--fused", action="store_true", help="train with Adam(fused=True)")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--json", type=Path, help="also write the figures here")
     options = parser.parse_args()
@@ -171,9 +175,10 @@ def main():
     batch_check()
     results, names = {}, VARIANTS[: 2 + len(GUARDS)] if options.guards_only else VARIANTS
     for name in options.sizes:
-        results[name] = measure(SIZES[name], device, options.seconds, options.rounds, names)
+        setup = SIZES[name], device, options.fused
+        results[name] = measure(Workload(*setup), options.seconds, options.rounds, names)
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            for variant, reads in pool.apply(blocking_reads, (SIZES[name], device)).items():
+            for variant, reads in pool.apply(blocking_reads, setup).items():
                 results[name].get(variant, {})["reads"] = reads
         show(name, SIZES[name], results[name])
     if options.json:

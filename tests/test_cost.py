@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -50,9 +51,10 @@ def measure(name, workload, meter):
         (ASYNC, True, 0),
     ],
 )
-def test_blocking_reads(name, fused, added):
+@pytest.mark.parametrize("scaled", [False, True])
+def test_blocking_reads(name, fused, added, scaled):
     # They are counted against the unguarded step, because CTC waits for the device itself.
-    workload = Workload(TINY, DEVICE, fused, "sum")
+    workload = Workload(replace(TINY, scaled=scaled), DEVICE, fused, "sum")
     own = measure("unguarded", workload, ReadCounter(DEVICE)).reads
     assert measure(name, workload, ReadCounter(DEVICE)).reads - own == added
 
@@ -70,14 +72,17 @@ def test_the_counter_sees_every_kind_of_read(read):
 @needs_torch_2
 @pytest.mark.parametrize("name", [SYNC, ASYNC])
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("scaled", [False, True])
 @on_cpu
-def test_added_ops_are_few_and_do_not_grow_with_depth(name, fused):
+def test_added_ops_are_few_and_do_not_grow_with_depth(name, fused, scaled):
     def added(layers):
-        workload = Workload(Size(8, 2, 16, layers), "cpu", fused)
+        workload = Workload(Size(8, 2, 16, layers, scaled), "cpu", fused)
         plain = measure("unguarded", workload, OpCounter()).total
         return measure(name, workload, OpCounter()).total - plain
 
-    assert 0 < added(12) == added(48) <= 60
+    # GradScaler tells a fused optimizer of an overflow on the device, which costs ten more ops.
+    most = 69 if name == ASYNC and fused and scaled else 60
+    assert 0 < added(12) == added(48) <= most
 
 
 @needs_torch_2
