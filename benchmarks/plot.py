@@ -30,7 +30,7 @@ def main(overhead_path, catch_path, picture):
         for place, (value, above) in enumerate(zip(added, errors[1])):
             end = max(value + above, 0), place
             axes.annotate(f"{value:.1f}", end, (4, -3), textcoords="offset points", fontsize=9)
-        axes.set(title=f"{size} size, {overhead['hardware']}", xlabel="added step time, %")
+        axes.set(title=f"{size} size", xlabel="added step time, %")
         axes.set_xscale("symlog", linthresh=10)
         axes.set_xticks([0, 5, 10, 100], ["0", "5", "10", "100"])
         lowest = min(value - below for value, below in zip(added, errors[0]))
@@ -48,6 +48,7 @@ def main(overhead_path, catch_path, picture):
     for axes in figure.axes:
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(overhead["hardware"], fontsize="medium")
     figure.savefig(picture, dpi=110)
 
 
