@@ -13,6 +13,7 @@ import platform
 import random
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,7 +29,8 @@ SIZES |= {f"{name} x10": replace(size, rows=10 * size.rows) for name, size in SI
 # The guard's work on the standard model, in a step short enough for it to show above the noise.
 SIZES["short"] = Size(width=144, rows=2, frames=32)
 SIZES["tiny, scaled"] = replace(SIZES["tiny"], scaled=True)
-FIRST_STEPS, SHORT_SECONDS = 200, 0.25
+SIZES["tiny, lhotse"] = replace(SIZES["tiny"], rows=64, lhotse=True)
+FIRST_STEPS, SHORT_SECONDS = 200, 0.4
 
 
 def timed(work, device):
@@ -177,8 +179,8 @@ def main():
     for name in options.sizes:
         setup = SIZES[name], device, options.fused
         results[name] = measure(Workload(*setup), options.seconds, options.rounds, names)
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            for variant, reads in pool.apply(blocking_reads, setup).items():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            for variant, reads in pool.submit(blocking_reads, *setup).result().items():
                 results[name].get(variant, {})["reads"] = reads
         show(name, SIZES[name], results[name])
     if options.json:

@@ -16,7 +16,8 @@ import torch
 from torch import nn
 
 import trainguard
-from trainguard.step.gradients import Gradients
+from trainguard.randomness import RandomState
+from trainguard.watch.step.gradients import Gradients
 
 from .overhead import FIRST_STEPS, SIZES, processor
 from .workload import GUARDS, Workload
@@ -108,24 +109,22 @@ class BareLoop(Loop):
         return batch
 
     def ctc_by_row(self, log_probs, targets, frames, tokens):
-        safe = targets.clamp(0, log_probs.shape[2] - 1)
-        losses = nn.functional.ctc_loss(log_probs, safe, frames, tokens, reduction="none")
-        bad = losses.isposinf() | (safe != targets).any(1)
+        self.numbers = [each.item() for each in torch.aminmax(targets)]
+        losses = nn.functional.ctc_loss(log_probs[...], targets, frames, tokens, reduction="none")
+        bad = losses.isposinf()
         self.rows = losses.detach()
         return (losses.masked_fill(bad, 0) / torch.tensor(tokens).clamp(min=1)).mean()
 
     def compute_loss(self, model, batch):
-        self.saved = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        self.saved = RandomState.capture([])
         self.before = torch.cat(self.statistics), torch.cat(self.counts)
         loss = super().compute_loss(model, batch)
         largest = torch.cat(self.statistics).norm(float("inf"))
-        self.numbers = torch.cat([loss.detach().view(1), largest.view(1), self.rows]).tolist()
+        self.numbers = [each.tolist() for each in (loss, largest, self.rows)]
         return loss
 
     def update(self):
-        self.gradients.collect(self.optimizer)
-        self.numbers = self.gradients.squares(each=False).tolist()
-        self.gradients.release()
+        self.numbers = self.gradients.squares(self.optimizer, each=False).tolist()
         super().update()
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 import torchaudio
 from torch import nn
+from torch.utils.data import DataLoader
 
 import trainguard
 
@@ -24,6 +25,8 @@ class Size:
     layers: int = 12
     # The loop clips its gradients and uses a GradScaler.
     scaled: bool = False
+    # The batches come from lhotse's dataset and sampler, through a worker.
+    lhotse: bool = False
 
 
 class Recogniser(nn.Module):
@@ -55,7 +58,30 @@ def make_batch(size):
     )
 
 
+def stored_cuts(size, folder):
+    """One batch of cuts, with the features and the tokens of `make_batch`."""
+    from lhotse import CutSet, Features, MonoCut, NumpyFilesWriter, SupervisionSegment
+
+    writer, cuts = NumpyFilesWriter(folder), []
+    for row, (values, frames, tokens, count) in enumerate(zip(*make_batch(size))):
+        name, frames = f"cut{row}", int(frames)
+        where = writer.name, folder, writer.write(name, values[:frames].numpy())
+        stored = Features("fbank", frames, FEATURES, 0.01, 16000, 0, frames / 100, *where)
+        text = " ".join(map(str, tokens[:count].tolist()))
+        said = SupervisionSegment(name, name, 0, frames / 100, text=text)
+        cuts.append(MonoCut(name, 0, frames / 100, 0, [said], stored))
+    return CutSet.from_cuts(cuts)
+
+
+def from_lhotse(batch):
+    supervisions = batch["supervisions"]
+    tokens = [list(map(int, text.split())) for text in supervisions["text"]]
+    flat, counts = torch.tensor(list(itertools.chain(*tokens))), torch.tensor([*map(len, tokens)])
+    return batch["inputs"], supervisions["num_frames"], flat, counts
+
+
 def compute_loss(model, batch, device, reduction):
+    batch = from_lhotse(batch) if isinstance(batch, dict) else batch
     features, lengths, targets = (part.to(device, non_blocking=True) for part in batch[:3])
     log_probs = model(features, lengths)
     return nn.functional.ctc_loss(
@@ -103,6 +129,17 @@ class Workload:
         self.batch = make_batch(size)
         self._options = {"lr": 1e-5, **({"fused": True} if fused else {})}
         self._state = collections.defaultdict(dict)
+        self._folder = tempfile.TemporaryDirectory()
+        self._cuts = stored_cuts(size, self._folder.name) if size.lhotse else None
+
+    def loader(self):
+        """It never ends, and all its batches have one shape."""
+        if self._cuts is None:
+            return itertools.repeat(self.batch)
+        from lhotse.dataset import K2SpeechRecognitionDataset, SimpleCutSampler
+
+        sampler = SimpleCutSampler(self._cuts.repeat(), max_cuts=len(self._cuts))
+        return DataLoader(K2SpeechRecognitionDataset(), None, sampler=sampler, num_workers=1)
 
     def optimizer(self):
         """A new object each time, so that a guard wraps the steps of its own variant alone."""
@@ -119,7 +156,7 @@ class Variant:
         self._optimizer = workload.optimizer()
         self._loss, self.guard = compute_loss, None
         self._scaler = grad_scaler(workload.device) if workload.scaled else None
-        batches = itertools.repeat(workload.batch)
+        batches = workload.loader()
         if name in GUARDS:
             self.guard = guard = trainguard.Guard(**GUARDS[name])
             self._loss = guard.loss(compute_loss)
@@ -127,7 +164,7 @@ class Variant:
             guard.optimizer(self._optimizer)
             batches = iter(guard.loader(batches))
             guard.configure(mode="off")
-        self._batches = batches
+        self._batches = batches if name in GUARDS else iter(batches)
 
     @contextlib.contextmanager
     def switched_on(self):

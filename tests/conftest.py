@@ -19,7 +19,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # What `--device` runs. The other tests are about work that stays on the host.
-ON_A_DEVICE = {"devices", "loss", "model", "monitors", "step", "test_cost.py", "test_leaks.py"}
+ON_A_DEVICE = {
+    "devices",
+    "loss",
+    "model",
+    "monitors",
+    "step",
+    "watch",
+    "test_cost.py",
+    "test_leaks.py",
+}
 ON_A_DEVICE |= {"test_not_faults.py", "test_oracle.py", "test_promises.py", "test_record.py"}
 
 

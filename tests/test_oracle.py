@@ -296,14 +296,17 @@ def check_names(loop, guard, unreported):
     assert quarantine(guard) <= ({item} if fault == "load-error" else bad)
     # In log mode the fault goes on to spoil the weights, and then every later row is affected.
     for incident in incidents[:1] if loop.mode == "log" else incidents:
-        assert set(incident.ids) <= ({f"item {index}"} if fault == "load-error" else bad)
+        assert set(incident.ids) <= ({item} if fault == "load-error" else bad)
     is_plain = not loop.sorts and loop.loaders == 1
     if fault in IN_LOADER or (is_plain and fault in ("unalignable", "bad-token")):
         assert incidents[0].ids
 
 
 @pytest.mark.parametrize("share", range(SHARES))
-def test_a_guarded_run_equals_one_that_never_saw_the_bad_data(request, share):
+def test_a_guarded_run_equals_one_that_never_saw_the_bad_data(request, monkeypatch, share):
+    if share % 2:
+        # These loops are short, and would otherwise never get past the calls that are all examined.
+        monkeypatch.setattr("trainguard.explain.loss.naming._CALLS_EXAMINED", 1)
     for seed in range(share, request.config.getoption("--draws"), SHARES):
         loop = draw(seed)
         try:

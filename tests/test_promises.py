@@ -13,7 +13,7 @@ import torch
 import torchaudio
 from torch import nn
 
-from trainguard import Guard, GuardError, Limits
+from trainguard import Guard, GuardError, Limits, compat
 
 from .helpers import (
     DEVICE,
@@ -194,15 +194,31 @@ def test_6_script_and_compile_work_even_with_no_guarded_loss(guard):
     )
 
 
-@on_cpu
-def test_6_close_removes_everything():
-    model, original = conformer()[0], torch.ctc_loss
+def close_after_a_step():
+    def patchable():
+        return torch.ctc_loss, torch.autograd.backward, compat.grad_scaler_class().step
+
+    def loss(model, batch):
+        during.extend(patchable())
+        return compute_loss(model, batch)
+
+    model, before, during = net(), patchable(), []
     optimizer, later = (torch.optim.SGD(model.parameters(), 0.1) for _ in range(2))
     with Guard() as guard:
-        guard.model(model), guard.optimizer(optimizer)
+        train(batches(1), guard, model, optimizer, loss)
+        assert all(then is not now for then, now in zip(before, during))
+        assert "step" in vars(optimizer)
     later.step()
-    assert hooks_of(model) == 0 and torch.ctc_loss is original
+    assert hooks_of(model) == 0 and not model._load_state_dict_post_hooks
+    assert all(then is now for then, now in zip(before, patchable()))
     assert "step" not in vars(optimizer) and "step" not in vars(later)
+
+
+@on_cpu
+def test_6_close_removes_everything():
+    # Patches are shared, so a guard that another test has left open would keep them.
+    done = run_python("-c", "import tests.test_promises as t; t.close_after_a_step()")
+    assert done.returncode == 0, done.stderr
 
 
 def test_6_the_guard_keeps_no_model_alive(guard):

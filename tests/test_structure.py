@@ -15,20 +15,18 @@ LAYERS = [
     "incidents.record incidents.position incidents.findings",
     "batch.layout",
     "settings",
-    "policy incidents.budget handouts",
-    "tracker",
+    "policy incidents.budget",
+    "batch layouts",
+    "watch.handouts watch.tracker watch.training",
     "incidents",
-    "batch",
-    "model",
-    "step",
-    "diagnosis",
-    "loss",
-    "loss.backends",
-    "monitors",
+    # `watch` hands over to the other three, and they read its records.
+    "watch explain losses monitors",
     "guard",
     "integrations tools",
     "cli __init__ __main__",
 ]
+# What all losses share, and what all layouts do.
+SHARED = ("losses.masking", "layouts.view")
 
 
 def modules():
@@ -54,7 +52,7 @@ def imports_of(name, path):
 
 def test_imports_point_one_way():
     graph = {name: set(imports_of(name, path)) for name, path in modules()}
-    assert "loss.call" in graph["loss.backends.torch_ctc"]
+    assert "losses.masking" in graph["losses.torch_ctc"]
     upward = [(a, b) for a, each in graph.items() for b in each if layer_of(b) > layer_of(a)]
     assert upward == []
     while leaves := {name for name, imports in graph.items() if not imports & graph.keys()}:
@@ -67,12 +65,13 @@ def test_only_the_policy_reads_the_mode_and_sets_an_action():
     assert [name for name, path in modules() if reads.search(path.read_text())] == ["policy"]
 
 
-def test_back_ends_and_layouts_never_read_the_settings():
+def test_losses_and_layouts_never_read_the_settings():
     for name, path in modules():
-        if name.startswith(("loss.backends.", "batch.layouts.")):
+        if name.startswith(("losses.", "layouts.")) and name not in SHARED:
             assert not re.search(r"\b(policy|settings)\b", path.read_text()), name
 
 
 def test_only_the_tracker_assigns_to_what_is_known_of_a_batch():
     assigns = re.compile(r"\b(info|owner)\.\w+(, \w+\.\w+)* ([-+|]?=) |\b(info|owner)\.\w+\.add\(")
-    assert [name for name, path in modules() if assigns.search(path.read_text())] == ["tracker"]
+    found = [name for name, path in modules() if assigns.search(path.read_text())]
+    assert found == ["watch.tracker"]

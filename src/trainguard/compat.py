@@ -10,6 +10,7 @@ import operator
 import os
 import sys
 import traceback
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -47,6 +48,7 @@ class KeywordOnly:
 # Accelerators
 
 
+@functools.cache
 def _accelerator_type() -> str:
     """A build of torch serves one kind, and before 2.6 it does not say which."""
     device = _torch.accelerator.current_accelerator() if VERSION >= (2, 6) else None
@@ -68,7 +70,7 @@ def in_process_group() -> bool:
 
 
 def world_size() -> int:
-    return dist.get_world_size() if in_process_group() else 1
+    return dist.get_world_size() if _DISTRIBUTED and dist.is_initialized() else 1
 
 
 def rank(default: int) -> int:
@@ -104,7 +106,7 @@ def _dynamo_is_imported() -> bool:
 
 
 # Truthy while code that runs eagerly may have its callees compiled.
-_may_compile: Callable[[], object] = getattr(
+may_compile: Callable[[], object] = getattr(
     getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None),
     "get_eval_frame_callback",
     _dynamo_is_imported,
@@ -119,6 +121,11 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 _call_disabled = _torch._disable_dynamo(_call) if hasattr(torch, "_disable_dynamo") else None
 
 
+def uncompiled_call(function: Function) -> Function:
+    """For a caller that has asked `is_compiling` and `may_compile` itself, and got a yes."""
+    return function if _call_disabled is None else functools.partial(_call_disabled, function)  # type: ignore[return-value]
+
+
 def eager(function: Function) -> Function:
     """Keep torch.compile out of `function`, without importing it for those who never use it."""
     if _call_disabled is None:
@@ -126,7 +133,7 @@ def eager(function: Function) -> Function:
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or _may_compile():
+        if is_compiling() or may_compile():
             return _call_disabled(function, *args, **kwargs)
         return function(*args, **kwargs)
 
@@ -166,14 +173,11 @@ def script_as(function: Callable[..., Any], op: str) -> None:
     _torch.jit._builtins._register_builtin(function, op)
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    """From inside a backward pass: call `callback` when it ends, unless it raises."""
-    _torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def backward_id() -> int | None:
-    """Tells one backward pass from another. torch 1.13 does not."""
-    return int(_torch._C._current_graph_task_id()) if TORCH_2 else None
+# From inside a backward pass: calls a callback when that ends, unless it raises.
+after_backward: Callable[[Callable[[], None]], None]
+after_backward = _torch.autograd.Variable._execution_engine.queue_callback
+# Tells one backward pass from another. torch 1.13 does not.
+backward_id: Callable[[], int] = _torch._C._current_graph_task_id if TORCH_2 else int
 
 
 def in_backward() -> bool:
@@ -204,6 +208,10 @@ def _nothing(value: object) -> None:
 
 def in_autograd_function() -> bool:
     """Whether a `Function.forward` is running, as in reentrant checkpointing."""
+    if hasattr(torch._C, "_is_fwd_grad_enabled"):
+        # It turns forward-mode gradients off too, which `no_grad` does not.
+        return not (_torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    # torch 1.13 shows that nowhere but on the stack.
     codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
     return any(code.co_name == "forward" and code.co_varnames[:1] == ("ctx",) for code in codes)
 
@@ -217,10 +225,12 @@ def caller_variable(name: str, library: str) -> Any:
     return None
 
 
+_top_hooks = getattr(_torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+
+
 def may_be_checkpointed() -> bool:
     """Checkpointing runs its code with gradients off, or with hooks on the saved tensors."""
-    top_hooks = getattr(_torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    return not torch.is_grad_enabled() or top_hooks is None or top_hooks(True) is not None
+    return not torch.is_grad_enabled() or _top_hooks is None or _top_hooks(True) is not None
 
 
 def write_count(tensor: Tensor) -> int:
@@ -228,21 +238,22 @@ def write_count(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-_version_of = operator.attrgetter("_version")
+# As `write_count`, for a tensor that is known to be no inference tensor.
+plain_write_count: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def write_counts(tensors: Sequence[Tensor]) -> list[int]:
     """As `write_count` for each, with no Python call for each."""
     try:
-        return list(map(_version_of, tensors))
+        return list(map(plain_write_count, tensors))
     except RuntimeError:
         return list(map(write_count, tensors))
 
 
 def autocast_state() -> list[tuple[str, torch.dtype]]:
     if VERSION >= (2, 4):
-        kinds = [kind for kind in ("cpu", _accelerator_type()) if torch.is_autocast_enabled(kind)]
-        return [(kind, torch.get_autocast_dtype(kind)) for kind in kinds]
+        kinds = list(filter(torch.is_autocast_enabled, ("cpu", _accelerator_type())))
+        return list(zip(kinds, map(torch.get_autocast_dtype, kinds)))
     state = [("cpu", torch.get_autocast_cpu_dtype())] if torch.is_autocast_cpu_enabled() else []
     return state + (
         [("cuda", torch.get_autocast_gpu_dtype())] if torch.is_autocast_enabled() else []
@@ -259,6 +270,18 @@ def counts_batches(module: nn.Module) -> bool:
 
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def pre_hooks_of(module: nn.Module) -> object:
+    return module._forward_pre_hooks
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
 
 
 class Hooks:
@@ -285,17 +308,13 @@ class Hooks:
         for table, value in entries:
             self._entries.append((table, key, value))
             # This override is never removed. Without the guard's hooks it changes nothing.
+            if "__reduce_ex__" in vars(table):
+                continue
             table.__reduce_ex__ = functools.partial(_reduce_without_guard, table)
             if TORCH_2:
                 # TorchScript finds hooks by `values()` and a call by `items()`, so this hides the
                 # guard's hooks from TorchScript alone.
                 table.values = functools.partial(_values_without_guard, table)
-
-    def add_on_load(self, module: nn.Module, function: Callable[..., None]) -> None:
-        """`function` is called after each `load_state_dict`."""
-        table: Any = module._load_state_dict_post_hooks
-        self._entries.append((table, next(self._keys), function))
-        table.__reduce_ex__ = functools.partial(_reduce_without_guard, table)
 
     def discard(self, modules: Sequence[nn.Module]) -> None:
         """Forget the hooks that run before these modules. They must be detached."""
@@ -311,6 +330,21 @@ class Hooks:
         for table, key, _ in self._entries:
             if key in table:
                 del table[key]
+
+
+def add_load_hook(module: nn.Module, function: Callable[..., None]) -> None:
+    """`function` is called after each `load_state_dict`. Only the module refers to it."""
+    table: Any = module._load_state_dict_post_hooks
+    table[next(Hooks._keys)] = function
+    # A reference to itself would keep the table, and so the function, until the next collection.
+    proxy: Any = weakref.proxy(table)
+    table.__reduce_ex__ = functools.partial(_reduce_without_guard, proxy)
+
+
+def remove_load_hook(module: nn.Module, function: object) -> None:
+    table = module._load_state_dict_post_hooks
+    for key in [key for key, value in table.items() if value is function]:
+        del table[key]
 
 
 def _is_guards(key: object) -> bool:
@@ -329,13 +363,13 @@ def _reduce_without_guard(table: dict[Any, Any], protocol: int) -> Any:
 # Many tensors at once
 
 
-def norms(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """The norm of each tensor, in at least float32. All have this `dtype`."""
+def norms_for(dtype: torch.dtype) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    """A function that gives the norm of each tensor of this `dtype`, in at least float32."""
     if dtype not in (torch.float16, torch.bfloat16):
-        return _torch._foreach_norm(tensors)  # type: ignore[no-any-return]
+        return _torch._foreach_norm  # type: ignore[no-any-return]
     if VERSION >= (2, 4):
-        return _torch._foreach_norm(tensors, 2, dtype=torch.float32)  # type: ignore[no-any-return]
-    return [torch.linalg.vector_norm(tensor, dtype=torch.float32) for tensor in tensors]
+        return functools.partial(_torch._foreach_norm, ord=2, dtype=torch.float32)
+    return lambda tensors: [torch.linalg.vector_norm(t, dtype=torch.float32) for t in tensors]
 
 
 def sum_segments(values: Tensor, sizes: Tensor) -> Tensor:

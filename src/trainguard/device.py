@@ -12,7 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Values = list[NDArray[np.float64]]
+# For each tensor, what its `tolist` gives. Whole numbers come from a device as floats.
+Values = list[Any]
 # An answer that the host knows, or a boolean tensor with no axes that is still on the device.
 Flag = Union[bool, Tensor]
 # It gets the values, and whether the training loop is the caller, so that the model may be run.
@@ -85,27 +86,24 @@ def fails_or(holds: Any, flag: Any) -> Flag:
     return not holds or bool(flag)
 
 
-# A training step pushes NumPy's code out of the processor's caches, and its first call then costs
-# more than Python's own loop over a batch's rows. So these four leave the host's arrays at once.
+# These four take a tensor, or the host's copy of it.
 
 
 def number(value: Any) -> Any:
-    """A tensor as it is, or the one value of an array."""
-    return value if isinstance(value, Tensor) else value.item()
+    """A tensor as it is, or the one number of a list."""
+    return value[0] if isinstance(value, list) else value
 
 
 def sum_of(values: Any) -> Any:
-    return values.sum() if isinstance(values, Tensor) else sum(values.tolist())
+    return values.sum() if isinstance(values, Tensor) else sum(values)
 
 
 def any_row(flags: Any) -> Flag:
-    return flags.any() if isinstance(flags, Tensor) else any(flags.tolist())
+    return flags.any() if isinstance(flags, Tensor) else any(flags)
 
 
 def any_nan(values: Any) -> Flag:
-    if isinstance(values, Tensor):
-        return (values != values).any()
-    return any(map(math.isnan, values.tolist()))
+    return (values != values).any() if isinstance(values, Tensor) else any(map(math.isnan, values))
 
 
 def _combine(flags: Iterable[Any], operation: Callable[..., Tensor], neutral: bool) -> Flag:
@@ -127,39 +125,43 @@ class PendingCopy:
     def __init__(self, groups: Sequence[Sequence[Tensor]], wait: bool) -> None:
         self._copies: dict[torch.device, Tensor] = {}
         self._events: list[Any] = []
-        self._groups = len(groups)
-        # For each tensor: the index of its group, its device and its shape.
-        self._places: list[tuple[int, torch.device, torch.Size]] = []
+        # What is on the host already. `values` fills in the rest.
+        self.groups: list[Values] = []
+        # For each tensor that is on a device: its place in the groups, its device and its shape.
+        self.places: list[tuple[Values, int, torch.device, torch.Size]] = []
         parts: dict[torch.device, list[Tensor]] = {}
-        for index, group in enumerate(groups):
+        for group in groups:
+            values: Values = []
             for tensor in group:
-                device = tensor.device
-                parts.setdefault(device, []).append(tensor)
-                self._places.append((index, device, tensor.shape))
+                if not tensor.is_cpu:
+                    device = tensor.device
+                    parts.setdefault(device, []).append(tensor)
+                    self.places.append((values, len(values), device, tensor.shape))
+                values.append(tensor.tolist() if tensor.is_cpu else None)
+            self.groups.append(values)
         for device, tensors in parts.items():
-            self._send(_pack(tensors, device), device, wait)
-
-    def _send(self, packed: Tensor, device: torch.device, wait: bool) -> None:
-        # A non-blocking copy lands in pinned memory, and an event tells when.
-        later = not wait and has_streams(device)
-        self._copies[device] = packed.to(_HOST, non_blocking=later)
-        if later:
-            self._events.append(getattr(torch, device.type).current_stream(device).record_event())
+            # A non-blocking copy lands in pinned memory, and an event tells when.
+            later = not wait and has_streams(device)
+            self._copies[device] = _pack(tensors, device).to(_HOST, non_blocking=later)
+            if later:
+                self._events.append(
+                    getattr(torch, device.type).current_stream(device).record_event()
+                )
 
     def has_arrived(self) -> bool:
-        return all(event.query() for event in self._events)
+        return not self._events or all(event.query() for event in self._events)
 
-    def values(self) -> list[Values]:
+    def values(self, as_arrays: bool = False) -> list[Values]:
+        """With `as_arrays`, what comes from a device is left as NumPy's array."""
         for event in self._events:
             if not event.query():
                 event.synchronize()
-        rest = {device: copy.numpy() for device, copy in self._copies.items()}
-        groups: list[Values] = [[] for _ in range(self._groups)]
-        for index, device, shape in self._places:
-            size, values = shape.numel(), rest[device]
-            groups[index].append(values[:size] if len(shape) == 1 else values[:size].reshape(shape))
-            rest[device] = values[size:]
-        return groups
+        starts = dict.fromkeys(self._copies, 0)
+        for values, index, device, shape in self.places:
+            start, starts[device] = starts[device], starts[device] + shape.numel()
+            array = self._copies[device].numpy()[start : starts[device]].reshape(shape)
+            values[index] = array if as_arrays else array.tolist()
+        return self.groups
 
 
 def _pack(tensors: list[Tensor], device: torch.device) -> Tensor:
@@ -173,8 +175,14 @@ def _pack(tensors: list[Tensor], device: torch.device) -> Tensor:
         return torch.cat(flat, out=torch.empty(0, dtype=dtype, device=device))
 
 
-def read(tensors: Sequence[Tensor]) -> Values:
-    """A blocking read outside the queue, for the search after a fault."""
+def read(tensors: Sequence[Tensor]) -> list[NDArray[np.float64]]:
+    """A blocking read outside the queue, into arrays."""
+    (values,) = PendingCopy([tensors], wait=True).values(as_arrays=True)
+    return [np.asarray(each, float).reshape(tensor.shape) for each, tensor in zip(values, tensors)]
+
+
+def read_lists(tensors: Sequence[Tensor]) -> Values:
+    """A blocking read outside the queue, in the form that the queue gives."""
     return PendingCopy([tensors], wait=True).values()[0]
 
 
@@ -182,20 +190,21 @@ class HostQueue:
     """Hands copies to their receivers in the order in which they were sent."""
 
     def __init__(self) -> None:
-        self._pending: deque[tuple[PendingCopy, Receiver]] = deque()
+        self.pending: deque[tuple[PendingCopy, Receiver]] = deque()
 
     def read(self, groups: Sequence[Sequence[Tensor]]) -> list[Values]:
         """The blocking read of a clean step. Earlier copies are delivered first."""
         copy = PendingCopy(groups, wait=True)
-        self.deliver(wait=True, in_loop=True)
-        return copy.values()
+        if self.pending:
+            self.deliver(wait=True, in_loop=True)
+        return copy.values() if copy.places else copy.groups
 
     def send(self, groups: Sequence[Sequence[Tensor]], receive: Receiver) -> None:
-        self._pending.append((PendingCopy(groups, wait=False), receive))
+        self.pending.append((PendingCopy(groups, wait=False), receive))
 
     def deliver(self, wait: bool = False, in_loop: bool = False) -> None:
         """Hand over what has arrived, or with `wait` everything."""
-        queue = self._pending
+        queue = self.pending
         while queue and (wait or len(queue) > _MOST_PENDING or queue[0][0].has_arrived()):
             copy, receive = queue.popleft()
             receive(copy.values(), in_loop)

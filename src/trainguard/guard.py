@@ -13,35 +13,36 @@ from typing import Any, TypeVar, overload
 from torch import nn
 
 from . import compat
-from .batch import accelerate, dataset
-from .batch.exclusion import checked_ids
-from .batch.feed import LoaderOptions, LoaderParts
-from .batch.guard import BatchGuard
 from .batch.items.names import Datasets
 from .batch.layout import Layout
-from .batch.load_errors import LoadErrors
-from .batch.loader import guard_loader
 from .device import HostQueue
+from .explain.batch.load_errors import LoadErrors
 from .incidents.device_errors import note_device_error
 from .incidents.record import Incident
 from .incidents.reporter import Reporter
 from .incidents.summary import Summary
-from .loss.decorator import decorate
-from .loss.forward import ForwardPasses
-from .loss.guard import LossGuard
-from .model.guard import ModelGuard
 from .monitors.divergence import DivergenceMonitor
 from .monitors.duplicates import DuplicateMonitor
 from .monitors.inputs import InputMonitor
 from .monitors.parameters import ParameterMonitor
+from .monitors.protocol import Monitors
 from .monitors.stall import StallMonitor
 from .monitors.transcripts import TranscriptMonitor
 from .policy import Policy
 from .settings import Limits, resolve
-from .step.guard import StepGuard
-from .step.loss_scale import LossScale
-from .step.optimizers import Optimizers
-from .tracker import BatchTracker
+from .watch.loader import accelerate
+from .watch.loader.batches import BatchGuard
+from .watch.loader.exclusion import checked_ids
+from .watch.loader.feed import LoaderOptions, LoaderParts
+from .watch.loader.loader import guard_loader
+from .watch.loss.decorator import decorate
+from .watch.loss.forward import ForwardPasses
+from .watch.loss.outcome import LossGuard
+from .watch.model.models import ModelGuard
+from .watch.step.loss_scale import LossScale
+from .watch.step.optimizers import Optimizers
+from .watch.step.steps import StepGuard
+from .watch.tracker import BatchTracker
 
 Model = TypeVar("Model", bound=nn.Module)
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -87,26 +88,31 @@ class Guard:
             "on_incident": on_incident,
         }
         self._policy = policy = Policy(resolve(self._arguments))
-        self._reporter = reporter = Reporter(policy, BatchTracker(policy))
+        monitors = Monitors()
+        self._reporter = reporter = Reporter(policy, BatchTracker(policy), monitors.on_folder)
         self._queue = queue = HostQueue()
-        batches = BatchGuard(reporter)
+        batches = BatchGuard(reporter, monitors)
         self._models = models = ModelGuard(reporter)
         self._steps = steps = StepGuard(
-            reporter, models, queue, lambda: chain(models.parameters(), optimizers.parameters())
+            reporter,
+            models,
+            queue,
+            monitors,
+            lambda: chain(models.parameters(), optimizers.parameters()),
         )
         self._optimizers = optimizers = Optimizers(steps, models, reporter)
         self._loss_scale = LossScale(reporter, models, steps, optimizers)
-        StallMonitor(reporter)
-        self._losses = LossGuard(reporter, queue, batches, models, steps, optimizers)
-        self._losses.watchers.of_rows = TranscriptMonitor(reporter)
-        self._losses.watchers.of_losses.append(DivergenceMonitor(reporter).note_loss)
-        steps.listeners.append(ParameterMonitor(reporter, models, optimizers).note_step)
-        batches.listeners += [
-            InputMonitor(reporter).note_batch,
-            DuplicateMonitor(reporter).note_batch,
-        ]
+        self._losses = LossGuard(reporter, queue, batches, models, steps, optimizers, monitors)
         self._loader_parts = LoaderParts(
-            reporter, batches, LoadErrors(reporter), models.training, Datasets(), []
+            reporter, batches, LoadErrors(reporter), models.alive, Datasets()
+        )
+        monitors.add(
+            StallMonitor(reporter),
+            InputMonitor(reporter),
+            DuplicateMonitor(reporter),
+            DivergenceMonitor(reporter),
+            TranscriptMonitor(reporter),
+            ParameterMonitor(reporter, models, optimizers),
         )
         models.listen(ForwardPasses(reporter, models, steps, optimizers))
         self._left_unguarded = False
@@ -212,7 +218,6 @@ class Guard:
             self._closed = True
             self._reporter.close_folder()
             accelerate.release(self._loader_parts)
-            dataset.release(self._loader_parts)
             self._policy.configure(replace(self._policy.settings, mode="off"))
             self._losses.close()
             self._loss_scale.close()
@@ -257,6 +262,7 @@ class Internals:
         self._guard = guard
         self.reporter, self.losses = guard._reporter, guard._losses
         self.batches = guard._loader_parts.batches
+        self.monitors = guard._losses.monitors
 
     def loader(self, loader: Any, options: LoaderOptions, passing: bool = False) -> Any:
         """With `passing`, the result passes `isinstance` for the loader's own class."""

@@ -52,14 +52,16 @@ class Patch:
 
     def _replace(self, original: Callable[..., Any]) -> Callable[..., Any]:
         stand_in = self._stand_in
+        shielded = stand_in if self._runs_model else compat.uncompiled_call(stand_in)
 
         def replacement(*args: Any, **kwargs: Any) -> Any:
+            if compat.is_compiling() or compat.may_compile():
+                return shielded(original, *args, **kwargs)
             return stand_in(original, *args, **kwargs)
 
-        shielded = replacement if self._runs_model else compat.eager(replacement)
         if self._op is not None:
-            compat.script_as(shielded, self._op)
-        return shielded
+            compat.script_as(replacement, self._op)
+        return replacement
 
 
 class CodePatch(Patch):
@@ -89,13 +91,14 @@ class SharedPatches:
     def __init__(self, choose: Callable[[], Iterable[Patch]]) -> None:
         self._choose = choose
         self._lock = threading.RLock()
-        self._users: set[object] = set()
+        # Each user, with whatever it has left here.
+        self.users: dict[Any, Any] = {}
         self._installed: list[Patch] = []
 
-    def acquire(self, user: object) -> None:
+    def acquire(self, user: object, value: object = None) -> None:
         with self._lock:
-            first = not self._users
-            self._users.add(user)
+            first = not self.users
+            self.users[user] = value
             if first:
                 self._installed += self._choose()
                 for patch in self._installed:
@@ -104,8 +107,8 @@ class SharedPatches:
     def release(self, user: object) -> None:
         """It does no harm to call this twice, or after an `acquire` that was interrupted."""
         with self._lock:
-            self._users.discard(user)
-            while not self._users and self._installed:
+            self.users.pop(user, None)
+            while not self.users and self._installed:
                 self._installed.pop().remove()
 
     @contextmanager

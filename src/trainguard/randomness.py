@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,36 @@ from . import compat
 from .device import by_portable_name, module_of, portable_name
 
 
+class _NumpyState:
+    """`np.random.get_state` copies 624 numbers one by one, and most steps draw nothing from it."""
+
+    # The key of a Mersenne Twister, and the position within it.
+    _BYTES = 625 * 4
+
+    def __init__(self) -> None:
+        self._generator: Any = None
+        self._memory: Any = None
+        self._seen: tuple[bytes, Any] = b"", None
+
+    def __call__(self) -> Any:
+        generator = np.random.mtrand._rand._bit_generator
+        if generator is not self._generator:
+            if type(generator) is not np.random.MT19937:
+                return np.random.get_state()
+            address = generator.ctypes.state_address
+            self._memory = (ctypes.c_char * self._BYTES).from_address(address)
+            self._generator = generator
+        content, (seen, state) = self._memory.raw, self._seen
+        # Drawing a cached Gaussian leaves the generator as it is, so with one it is asked anew.
+        if content != seen or state[3]:
+            state = np.random.get_state()
+            self._seen = content, state
+        return state
+
+
+_numpy_state = _NumpyState()
+
+
 class RandomState(NamedTuple):
     python: Any
     numpy: Any
@@ -24,12 +55,12 @@ class RandomState(NamedTuple):
     @classmethod
     def capture(cls, devices: Iterable[torch.device] | None = None) -> RandomState:
         """Where the model's `devices` are not known, the current accelerator is taken."""
-        states = {
-            portable_name(device): module.get_rng_state(device)
-            for device in (compat.accelerator_in_use() if devices is None else devices)
-            if hasattr(module := module_of(device), "get_rng_state")
-        }
-        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state(), states)
+        states = {}
+        for device in compat.accelerator_in_use() if devices is None else devices:
+            module = module_of(device)
+            if hasattr(module, "get_rng_state"):
+                states[portable_name(device)] = module.get_rng_state(device)
+        return cls(random.getstate(), _numpy_state(), torch.get_rng_state(), states)
 
     def restore(self) -> None:
         random.setstate(self.python)

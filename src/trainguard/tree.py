@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 from collections import UserDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy as shallow_copy
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor, nn
 
 Path = tuple[Any, ...]
 _ATOMS = (Tensor, str, int, float, type(None))
-# The limits of `find_tensors`. A list with more entries than a batch has fields holds rows.
-_DEEPEST, _LONGEST, _MOST_FIELDS = 4, 256, 8
+# The limits of `find_tensors`.
+_DEEPEST, _LONGEST = 4, 256
 
 
 def is_lhotse(value: object) -> bool:
@@ -22,6 +23,11 @@ def is_lhotse(value: object) -> bool:
 
 def is_cut(value: object) -> bool:
     return is_lhotse(value) and hasattr(value, "supervisions")
+
+
+def are_cuts(values: Sequence[Any]) -> bool:
+    """One of each type is looked at."""
+    return all(map(is_cut, dict(zip(map(type, values), values)).values()))
 
 
 def is_cut_set(value: object) -> bool:
@@ -65,35 +71,52 @@ def tensors(node: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(node) if isinstance(leaf, Tensor)]
 
 
-def find_tensors(
-    node: Any, path: Path = (), root: bool = True, depth: int = _DEEPEST
-) -> list[tuple[Path, Tensor]]:
+def find_tensors(node: Any, path: Path = (), root: bool = True) -> list[tuple[Path, Tensor]]:
     """The tensors near the top of `node`, with their paths, at a cost that suits every step.
 
     It passes over long containers and lists of plain values, such as a vocabulary.
     """
-    if isinstance(node, Tensor):
-        return [(path, node)]
-    if not depth or (isinstance(node, (dict, list, tuple)) and len(node) > _LONGEST):
-        return []
-    if not root and is_lazy(node):
-        return []
-    found = []
-    for key, child in children(node, root) or ():
-        if isinstance(child, Tensor):
-            found.append(((*path, key), child))
-        elif not isinstance(child, _ATOMS):
-            found += find_tensors(child, (*path, key), False, depth - 1)
-        elif isinstance(node, list) and isinstance(child, str) and len(node) > _MOST_FIELDS:
-            break
+    found, todo = [], [(path, node, root, _DEEPEST)]
+    while todo:
+        path, node, root, depth = todo.pop()
+        kind = type(node)
+        if isinstance(node, Tensor):
+            found.append((path, node))
+        elif depth and not (isinstance(node, (dict, list, tuple)) and len(node) > _LONGEST):
+            if kind is dict or kind is tuple or kind is list:
+                items = node.items() if kind is dict else enumerate(node)
+                if kind is not dict and not any(map(_may_hold_tensor, set(map(type, node)))):
+                    continue
+            else:
+                items = () if not root and is_lazy(node) else children(node, root) or ()
+            for key, child in reversed(list(items)):
+                if _may_hold_tensor(type(child)):
+                    todo.append(((*path, key), child, False, depth - 1))
     return found
+
+
+def _has_no_children(kind: type) -> bool:
+    """Whether values of this type have no `children` below the root, as texts and cuts do."""
+    if issubclass(kind, (list, tuple, Mapping)):
+        return False
+    is_opaque = kind.__module__.startswith("lhotse.") or issubclass(kind, (type, nn.Module))
+    return is_opaque or not dataclasses.is_dataclass(kind)
+
+
+_is_leaf: Callable[[type], bool] = lru_cache(maxsize=1024)(_has_no_children)
+_may_hold_tensor: Callable[[type], bool] = lru_cache(maxsize=1024)(
+    lambda kind: issubclass(kind, Tensor) or not _is_leaf(kind)
+)
+
+
+def is_on_host(node: Any) -> bool:
+    return not [tensor for _, tensor in find_tensors(node) if not tensor.is_cpu]
 
 
 def get(node: Any, path: Path) -> Any:
     for key in path:
-        node = (
-            node[key] if isinstance(node, Mapping) or isinstance(key, int) else getattr(node, key)
-        )
+        is_item = isinstance(key, int) or isinstance(node, (dict, Mapping))
+        node = node[key] if is_item else getattr(node, key)
     return node
 
 
@@ -144,11 +167,19 @@ def map_tensors(node: Any, change: Callable[[Tensor], Tensor], root: bool = True
 
 def copy(node: Any, root: bool = True) -> Any:
     """New containers around the same tensors."""
-    items = children(node, root)
-    if items is None:
-        return node
-    changes = {key: copy(value, False) for key, value in items if not isinstance(value, _ATOMS)}
-    return node if type(node) is tuple and not changes else with_children(node, changes)
+    kind = type(node)
+    if (kind is tuple or kind is list) and all(map(_is_leaf, set(map(type, node)))):
+        return kind(node)
+    changes = {}
+    items = node.items() if kind is dict else children(node, root)
+    for key, value in items or ():
+        if type(value) is list and all(map(_is_leaf, set(map(type, value)))):
+            changes[key] = value.copy()
+        elif not _is_leaf(type(value)):
+            changes[key] = copy(value, False)
+    if kind is dict:
+        return {**node, **changes}
+    return node if items is None else with_children(node, changes)
 
 
 def clone(node: Any) -> Any:

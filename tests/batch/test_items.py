@@ -57,12 +57,11 @@ def test_a_bad_row_is_its_item(guard, kind, number):
     seed(number)
     train(loader(data, COLLATES[kind]), guard)
     found = {each.code: each for each in guard.incidents}
-    assert {code: each.details["items"] for code, each in found.items()} == {
+    assert {code: list(each.ids) for code, each in found.items()} == {
         "non-finite-input": ["item 5"],
         "unalignable": ["item 7"],
     }
     assert quarantine(guard) == {"item 5", "item 7"} and "item 7" in found["unalignable"].message
-    assert all(each.ids[0].startswith("batch ") for each in found.values())
 
 
 @pytest.mark.parametrize("kind", COLLATES)

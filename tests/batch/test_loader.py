@@ -62,7 +62,10 @@ def test_it_yields_the_same_batches_epoch_after_epoch(guard, options):
 def test_it_stands_in_for_a_lhotse_loader(guard, tmp_path):
     plain = loader_of(make_cuts(tmp_path))
     loader = guard.loader(plain)
-    assert loader.sampler is plain.sampler and loader.dataset is plain.dataset
+    assert loader.sampler is plain.sampler
+    assert loader.dataset.input_strategy is plain.dataset.input_strategy
+    loader.dataset.note = 1
+    assert plain.dataset.note == 1
     loader.timeout = 0.0
     assert isinstance(plain.timeout, float)
     for ask in (len, bool):

@@ -106,4 +106,4 @@ def test_nemo_with_sample_ids(guard, dtype, names):
     indexes = torch.from_numpy(np.array([7, 8, 9, 3], dtype))
     (fixed,) = guard.loader([(*with_fault(batch_of(), "nan-input"), indexes)])
     assert fixed[4].tolist() == [7, 9, 3] and quarantine(guard) == names
-    assert seen(guard) == [("non-finite-input", "dropped", "batch 1 row 1")]
+    assert seen(guard) == [("non-finite-input", "dropped", *(names or ["batch 1 row 1"]))]

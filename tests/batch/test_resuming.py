@@ -68,14 +68,16 @@ def test_indexing_the_dataset_loses_only_the_broken_cut(guard, tmp_path):
     loader, plain = loader_of(cuts), type(dataset_of()).__getitem__
     (tmp_path / "cut1.wav").unlink()
     dataset = guard.loader(loader, exclude={"cut3"}).dataset
-    assert dataset is loader.dataset and type(pickle.loads(pickle.dumps(dataset))) is type(dataset)
+    assert isinstance(dataset, type(loader.dataset)) and type(loader.dataset).__getitem__ is plain
+    assert type(pickle.loads(pickle.dumps(dataset))) is type(loader.dataset)
     assert texts_of([dataset[CutSet.from_cuts(cuts)]]) == ["cut2/0", "cut0/0"]
     assert seen(guard) == [("load-error", "dropped", "cut1")]
     for unguarded in (lambda: list(loader), lambda: dataset_of()[CutSet.from_cuts(cuts)]):
         with pytest.raises(Exception, match="cut1"):
             unguarded()
     guard.close()
-    assert type(dataset).__getitem__ is plain
+    with pytest.raises(Exception, match="cut1"):
+        dataset[CutSet.from_cuts(cuts)]
 
 
 def test_a_batch_with_nothing_left_runs_and_adds_no_gradient(guard, tmp_path):

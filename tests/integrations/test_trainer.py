@@ -82,7 +82,7 @@ def test_a_fault_loses_its_item_alone(guard, tmp_path, clips, kind, fault, code,
     guard_trainer(trainer, guard, run_dir=tmp_path / "run")
     trainer.train()
     assert finite(trainer.model) and trainer.state.global_step == 8 // size
-    assert [(each.code, each.details["items"]) for each in guard.incidents] == [(code, ["item 5"])]
+    assert [(each.code, each.ids) for each in guard.incidents] == [(code, ("item 5",))]
     assert quarantined(tmp_path / "run") == {"item 5"} and guard.summary().lost == 1
     logged = losses(trainer)
     assert all(0 < each < math.inf for each in logged if each is not None)

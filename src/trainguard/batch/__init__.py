@@ -1,1 +1,1 @@
-"""The batch guard: reads, checks and repairs each batch on the host."""
+"""What names the rows of a batch: lhotse's cuts, and the items of any other dataset."""

@@ -30,9 +30,10 @@ class Budget:
     def __init__(self) -> None:
         self._entries: dict[int, _Entry] = {}
         self._seen_ever = 0
-        self._step_size = 0
+        # The utterances of the last optimizer step, if it summed several batches.
+        self.step_size = 0
         # Only a new loss can spend the budget, so a clean batch does no counting.
-        self._unchecked = False
+        self.is_unchecked = False
 
     def add(self, step: int, seen: int, limits: Limits) -> None:
         """Count a batch, or more utterances of one."""
@@ -50,10 +51,7 @@ class Budget:
         if entry is not None:
             entry.lost += number
             entry.causes[code] = entry.causes.get(code, 0) + number
-            self._unchecked = True
-
-    def note_step(self, utterances: int) -> None:
-        self._step_size = utterances
+            self.is_unchecked = True
 
     def count_as_one(self, steps: Sequence[int]) -> None:
         """Move what one skipped optimizer step lost to the last of its batches."""
@@ -66,9 +64,9 @@ class Budget:
 
     def overrun(self, limits: Limits) -> Finding | None:
         """If the budget is spent, say so once, and start counting afresh."""
-        if not self._unchecked:
+        if not self.is_unchecked:
             return None
-        self._unchecked = False
+        self.is_unchecked = False
         entries = self._streak(limits.max_lost_batches)
         found = f"{len(entries)} batches in a row were lost whole."
         if not entries:
@@ -112,7 +110,7 @@ class Budget:
         return []
 
     def _window(self, limits: Limits) -> dict[int, _Entry]:
-        room = max(limits.budget_window, _FEWEST_STEPS * self._step_size)
+        room = max(limits.budget_window, _FEWEST_STEPS * self.step_size)
         window = {}
         for step, entry in self._newest_first():
             if room <= 0:

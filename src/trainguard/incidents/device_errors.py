@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..failures import add_note, is_device_error
-from ..tracker import CallBatch, candidate_ids, certain_utterances
+from ..watch.tracker import CallBatch, candidate_ids, certain_utterances
 from .findings import Finding, batch_holds
 from .record import GuardError
 from .reporter import Dumper, Reporter
@@ -34,7 +34,7 @@ def note_device_error(
     reporter.log.note_device_failure()
     recent = reporter.tracker.recently_computed()
     batches = batches or recent[-1:]
-    held = certain_utterances(batches)
+    held = tuple(certain_utterances(batches))
     holds = batch_holds(held, MOST_LISTED)
     finding = Finding(
         "exception",

@@ -52,8 +52,8 @@ class Utterance(NamedTuple):
     positional: bool = False
     # If not, `id` only describes a row for a message, and is never given as an id.
     proven: bool = True
-    # Set if `id` is an index into a dataset. It is what `Incident.ids` shows in its place.
-    listed_as: str | None = None
+    # The id is an index into a dataset, as in "item 17".
+    is_index: bool = False
     # Set if it is one of several items of a dataset, which only loading them again tells apart.
     among: Any = None
 
@@ -65,7 +65,7 @@ class Utterance(NamedTuple):
 def item_named(index: object, suffix: str = "") -> Utterance:
     """`suffix` says of which dataset, if that is not the first one that trains."""
     plain = f"item {index.tolist() if hasattr(index, 'tolist') else index!s:.200}"
-    return Utterance(plain + suffix, listed_as=plain)
+    return Utterance(plain + suffix, is_index=True)
 
 
 class Fault(NamedTuple):
@@ -182,8 +182,5 @@ def to_incident(
         details["recordings"] = recordings
     parts = f"{where}:", finding.found, sentence_for(finding), fix, f"[{finding.code}]"
     message = printable(" ".join(filter(None, parts)))
-    items = ids_of(each for each in finding.named if each.listed_as)
-    if items:
-        details["items"] = list(items)
-    ids = tuple(dict.fromkeys(each.listed_as or each.id for each in finding.named if each.proven))
+    ids = ids_of(finding.named)
     return Incident(finding.code, finding.action, ids, step, rank, finding.module, message, details)

@@ -6,11 +6,12 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from ..batch.utterances import Utterances
 from ..settings import Limits
 from . import journal
 from .crash import FlightRecord, claim_crashes
 from .dumps import Dump, DumpFolder
-from .findings import Finding, Utterance, ids_of
+from .findings import Finding
 from .log import Log
 from .position import Place
 from .record import Incident
@@ -24,7 +25,7 @@ class RunFolder:
         self._load_errors = journal.Follower(path, "load-error")
         self._flight: FlightRecord | None = None
         self._flight_tried = False
-        self._in_flight: tuple[Place, Sequence[Utterance]] | None = None
+        self._in_flight: tuple[Place, Utterances] | None = None
 
     def crashes(self, ranks: int) -> list[tuple[Finding, Place, int]]:
         found = []
@@ -39,16 +40,18 @@ class RunFolder:
             return list(self._load_errors.read_new())
         return []
 
-    def note_in_flight(self, place: Place, utterances: Sequence[Utterance]) -> None:
+    def note_in_flight(self, place: Place, batch: str, utterances: Utterances) -> None:
         if (place, utterances) == self._in_flight:
             return
         self._in_flight = place, utterances
-        with self._log.survives(f"keep a crash record in {self._path}"):
+        try:
             if not self._flight_tried:
                 self._flight_tried = True
                 self._flight = FlightRecord(self._path, self._rank)
             if self._flight is not None:
-                self._flight.write(place, ids_of(utterances))
+                self._flight.write(place, utterances.ids_in(batch))
+        except Exception as error:
+            self._log.trouble(f"keep a crash record in {self._path}", error)
 
     def append(self, incident: Incident) -> None:
         with self._log.survives(f"write the journal in {self._path}"):

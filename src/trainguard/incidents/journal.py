@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from itertools import takewhile
@@ -14,6 +15,7 @@ from .record import Incident, UsageError
 
 VERSION = 1
 _FILES = "incidents-rank*.jsonl"
+_PLACE = re.compile(r"(evaluation )?batch \d+ row -?\d+|item \d+")
 _FIELDS = {"code": str, "action": str, "step": int, "rank": int, "message": str, "details": dict}
 
 
@@ -95,9 +97,14 @@ def _parse(line: str | bytes, path: Path) -> tuple[float, Incident] | None:
     require_version(entry["version"], VERSION, path)
     if not all(isinstance(entry.get(k), kind) for k, kind in {**_FIELDS, "ids": list}.items()):
         return None
-    written = entry.get("time")
+    written, ids = entry.get("time"), tuple(map(str, entry["ids"]))
+    items = entry["details"].pop("items", None)
+    if isinstance(items, list):
+        # Release 0.2.0 wrote a row's place into `ids`, and the index that names it into `items`.
+        named = (each for each in ids if not _PLACE.fullmatch(each))
+        ids = tuple(dict.fromkeys((*map(str, items), *named)))
     return written if isinstance(written, (int, float)) else 0.0, Incident(
-        ids=tuple(map(str, entry["ids"])),
+        ids=ids,
         module=entry.get("module"),
         **{key: entry[key] for key in _FIELDS},
     )

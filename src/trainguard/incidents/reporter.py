@@ -10,9 +10,10 @@ from functools import partial
 from typing import Any
 
 from .. import compat
+from ..batch.utterances import Utterances
 from ..policy import Policy
-from ..progress import Activity, Progress
-from ..tracker import BatchInfo, BatchTracker
+from ..progress import Progress
+from ..watch.tracker import BatchInfo, BatchTracker
 from .dumps import Dump
 from .findings import Finding, Utterance, to_incident
 from .folder import RunFolder
@@ -29,7 +30,13 @@ Dumper = Callable[[BatchInfo], Dump]
 
 
 class Reporter:
-    def __init__(self, policy: Policy, tracker: BatchTracker) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        tracker: BatchTracker,
+        on_folder: Callable[[RunFolder | None], None],
+    ) -> None:
+        """`on_folder` gets the run folder once training has begun, and `None` at its close."""
         self.policy, self.tracker = policy, tracker
         self.log = Log()
         self.recent: deque[Incident] = deque(maxlen=policy.limits.max_incidents)
@@ -37,9 +44,11 @@ class Reporter:
         self._folder: RunFolder | None = None
         self._rank = 0
         self._advised: set[str] = set()
+        self.has_advised = self._advised.__contains__
+        # How many NaNs have been traced by a rerun, and the step of the last.
+        self._traced = self._last_traced = 0
         self.progress = Progress()
-        # Each is called with the run folder once training has begun, and with `None` at its close.
-        self.folder_listeners: list[Callable[[RunFolder | None], None]] = []
+        self._on_folder = on_folder
         self._announced: RunFolder | None = None
 
     def follow_settings(self) -> None:
@@ -67,23 +76,17 @@ class Reporter:
             self._folder.close()
             self._folder = None
 
-    def enter_phase(
-        self, phase: str, names: Callable[[], Sequence[str]] | None = None
-    ) -> Activity | None:
-        """As `Progress.enter`. Without `names`, the batch of the last loss is in hand."""
-        if self.policy.settings.run_dir is None:
-            # Only the watcher of a run folder ever asks what the loop is doing.
-            return None
-        outer = self.progress.enter(phase, names or self.tracker.last_computed_ids)
-        if self._announced is None or self._announced is not self._folder:
-            self._announce(self.folder())
-        return outer
+    def start_training(self) -> RunFolder | None:
+        """The run folder, of which the monitors learn only now: a script may never train."""
+        folder = self.folder()
+        if folder is not self._announced:
+            self._announce(folder)
+        return folder
 
     def _announce(self, folder: RunFolder | None) -> None:
         if folder is not self._announced:
             self._announced = folder
-            for listener in self.folder_listeners:
-                listener(folder)
+            self._on_folder(folder)
 
     def advise(self, finding: Finding, step: int) -> None:
         """For a monitor, on any thread. It is only ever logged, and belongs to no batch."""
@@ -92,10 +95,9 @@ class Reporter:
             place = Place(step, position and position._replace(is_past=False))
             self._publish(to_incident(finding, place, step, self._rank))
 
-    def note_in_flight(self, info: BatchInfo, utterances: Sequence[Utterance]) -> None:
-        folder = self.folder()
-        if folder is not None:
-            folder.note_in_flight(info.where, utterances)
+    def note_in_flight(self, info: BatchInfo, utterances: Utterances) -> None:
+        if (folder := self.start_training()) is not None:
+            folder.note_in_flight(info.where, info.name, utterances)
 
     def report(
         self, batches: Sequence[BatchInfo], findings: Sequence[Finding], dump: Dumper | None = None
@@ -144,11 +146,17 @@ class Reporter:
             self._advised.add(topic or finding.code)
         return new
 
-    def has_advised(self, topic: str) -> bool:
-        return topic in self._advised
+    def take_turn_to_trace(self) -> bool:
+        """Tracing is slow, so it is rate-limited as the log is."""
+        limits, step = self.policy.limits, self.tracker.step
+        if self._traced >= limits.locate_burst and step - self._last_traced < limits.locate_every:
+            return False
+        self._traced, self._last_traced = self._traced + 1, step
+        return True
 
     def enforce_budget(self, info: BatchInfo) -> None:
-        finding = self.tracker.overrun()
+        """A clean step asks `tracker.budget.is_unchecked` first."""
+        finding = self.tracker.budget.overrun(self.policy.limits)
         if finding is not None:
             self.report([info], self.policy.decide([finding]))
 

@@ -10,7 +10,8 @@ import math
 import os
 import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,7 +27,8 @@ THRESHOLD = math.log(2)
 FILES = "scores-rank*.bin"
 _MAGIC = b"trainguard s"
 _RECORD = np.dtype([("key", "<u8"), ("value", "<f4"), ("tag", "<u4")])
-_PACK = struct.Struct("<QfI").pack
+_PACK, _PACK_VISIT = struct.Struct("<QfI").pack, struct.Struct("<fI").pack
+_hash, _ESCAPE = partial(hashlib.blake2b, digest_size=8), "backslashreplace"
 # Any lower tag is the number of a step.
 _VISIT, _MEMORISED, _TEXT = 0xF0000000, 0xF0000001, 0xFF000000
 _TEXT_BYTES, _NO_TEXT = 12, b"\xff"
@@ -48,7 +50,7 @@ class Chunk(NamedTuple):
 
 
 def key_of(name: str) -> int:
-    return int.from_bytes(hashlib.blake2b(_encoded(name), digest_size=8).digest(), "little")
+    return int.from_bytes(_hash(name.encode(errors=_ESCAPE)).digest(), "little")
 
 
 def names_in(text: bytes) -> set[str]:
@@ -59,10 +61,6 @@ def split_text(text: bytes) -> tuple[bytes, bytes]:
     """The whole names, and the start of one that the next chunk ends."""
     whole, _, rest = text.rpartition(_NO_TEXT)
     return whole, rest
-
-
-def _encoded(name: str) -> bytes:
-    return name.encode(errors="backslashreplace")
 
 
 class ScoreFile:
@@ -86,12 +84,17 @@ class ScoreFile:
         scores: Sequence[float],
         memorised: bool,
         most_bytes: int,
+        left_out: Container[str] = (),
     ) -> bool:
         """Returns whether there was room. Only a name with a high score is written out."""
-        tag = _MEMORISED if memorised else _VISIT
-        records = [_PACK(time.time_ns() // 1000, loss, step % _VISIT)]
-        records += [_PACK(key_of(name), score, tag) for name, score in zip(names, scores)]
-        high = [_encoded(name) for name, score in zip(names, scores) if score > THRESHOLD]
+        records, high = [_PACK(time.time_ns() // 1000, loss, step % _VISIT)], []
+        for name, score in zip(names, scores):
+            encoded = name.encode(errors=_ESCAPE)
+            # What is left out of the loss cannot be learnt by heart.
+            tag = _MEMORISED if memorised and name not in left_out else _VISIT
+            records += _hash(encoded).digest(), _PACK_VISIT(score, tag)
+            if score > THRESHOLD:
+                high.append(encoded)
         if high:
             text = _NO_TEXT.join([b"", *high, b""])
             pieces = (text[at : at + _TEXT_BYTES] for at in range(0, len(text), _TEXT_BYTES))

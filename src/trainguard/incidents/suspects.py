@@ -64,26 +64,39 @@ def judge(run_dirs: Sequence[Path]) -> Verdict:
         text, rest = scores.split_text(rest + chunk.text)
         names.update(dict.fromkeys(scores.names_in(text)))
     by_key = {scores.key_of(name): name for name in names}
-    # A mean is high only if some visit is, and then its name was written. The rest are a sample.
-    named = np.sort(np.fromiter(by_key, np.uint64, len(by_key)))
-    every = np.uint64(1 + sum(path.stat().st_size for path in paths) // 16 // _SAMPLE)
-    means = _means(paths, lambda keys: (keys % every == 0) | is_among(keys, named))
+    # A mean is high only if some visit is, and then its name was written.
+    means, high = _suspects_among(paths, np.sort(np.fromiter(by_key, np.uint64, len(by_key))))
     if not len(means.keys):
         return Verdict(
             [], "No utterance was scored. That takes ids, and a CTC or RNN-T loss in training."
         )
+    rows = zip(*(column[high].tolist() for column in means))
+    found = [Suspect(by_key[key], score, visits) for key, score, visits in rows if key in by_key]
+    # A few utterances may have more visits than epochs, as after icefall's check for memory.
+    if not found and (means.visits >= FEWEST_VISITS).mean() < 0.5:
+        why = f"Too few visits to judge most transcripts: that takes {FEWEST_VISITS} epochs."
+        return Verdict([], why)
+    return Verdict(sorted(found, key=lambda each: (-each.score, each.id)))
+
+
+def scores_of_suspects(paths: Sequence[Path], keys: NDArray[np.uint64]) -> dict[int, float]:
+    """The mean score of each of these sorted `keys` that `suspects` would name."""
+    means, high = _suspects_among(paths, keys)
+    high &= is_among(means.keys, keys)
+    return dict(zip(means.keys[high].tolist(), means.scores[high].tolist()))
+
+
+def _suspects_among(
+    paths: Sequence[Path], keys: NDArray[np.uint64]
+) -> tuple[_Means, NDArray[np.bool_]]:
+    """The one rule for a suspect. It judges these sorted `keys`, against a sample of the rest."""
+    every = np.uint64(1 + sum(path.stat().st_size for path in paths) // 16 // _SAMPLE)
+    means = _means(paths, lambda found: (found % every == 0) | is_among(found, keys))
     judged = means.visits >= FEWEST_VISITS
     usual = means.scores[judged & (means.keys % every == 0)]
     middle = np.median(usual) if len(usual) else 0.0
     spread = np.median(np.abs(usual - middle)) if len(usual) else 0.0
-    high = judged & (means.scores > max(THRESHOLD, middle + _DEVIATIONS * spread))
-    rows = zip(*(column[high].tolist() for column in means))
-    found = [Suspect(by_key[key], score, visits) for key, score, visits in rows if key in by_key]
-    # A few utterances may have more visits than epochs, as after icefall's check for memory.
-    if not found and judged.mean() < 0.5:
-        why = f"Too few visits to judge most transcripts: that takes {FEWEST_VISITS} epochs."
-        return Verdict([], why)
-    return Verdict(sorted(found, key=lambda each: (-each.score, each.id)))
+    return means, judged & (means.scores > max(THRESHOLD, middle + _DEVIATIONS * spread))
 
 
 def score_files(run_dirs: Sequence[Path]) -> list[Path]:

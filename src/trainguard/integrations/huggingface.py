@@ -11,11 +11,11 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from .. import compat
-from ..batch.accelerate import is_guarded
-from ..batch.exclusion import checked_ids
-from ..batch.feed import LoaderOptions
 from ..failures import is_fatal
 from ..guard import Guard, Internals
+from ..watch.loader.accelerate import is_guarded
+from ..watch.loader.exclusion import checked_ids
+from ..watch.loader.feed import LoaderOptions
 from .common import MeanLoss, guard_from, wrap_methods
 from .model_limits import ModelLimits
 

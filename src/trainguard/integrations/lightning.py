@@ -8,10 +8,10 @@ from typing import Any
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from ..batch.exclusion import checked_ids
-from ..batch.feed import LoaderOptions
 from ..guard import Guard, Internals
-from ..loss.results import find_losses
+from ..watch.loader.exclusion import checked_ids
+from ..watch.loader.feed import LoaderOptions
+from ..watch.loss.results import find_losses
 from .common import guard_from
 from .lightning_logs import HeldLogs
 

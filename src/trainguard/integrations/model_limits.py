@@ -8,14 +8,15 @@ from dataclasses import replace
 from typing import Any
 
 from .. import compat
-from ..batch.layouts.huggingface import HUGGING_FACE
-from ..batch.rules import Rules
-from ..batch.view import BatchView
+from ..explain.batch.rules import Rules
 from ..guard import Internals
 from ..incidents.findings import Fault, Finding, group_faults
 from ..incidents.reporter import Reporter
-from ..loss.rows import bad_token
-from ..tracker import BatchInfo
+from ..layouts.huggingface import HUGGING_FACE
+from ..layouts.view import BatchView
+from ..losses.rows import bad_token
+from ..monitors.protocol import Monitor
+from ..watch.tracker import BatchInfo
 
 _FIXES = {
     "too-short": "Filter out such clips.",
@@ -23,7 +24,7 @@ _FIXES = {
 }
 
 
-class ModelLimits:
+class ModelLimits(Monitor):
     """There is one for each guard. It goes by the model of the trainer that ran last."""
 
     def __init__(self, reporter: Reporter) -> None:
@@ -32,22 +33,22 @@ class ModelLimits:
 
     @classmethod
     def of(cls, internals: Internals) -> ModelLimits:
-        listeners = internals.batches.listeners
-        if not any(isinstance(each, cls) for each in listeners):
-            listeners.append(cls(internals.reporter))
-        return next(each for each in listeners if isinstance(each, cls))
+        monitors = internals.monitors
+        if not any(isinstance(each, cls) for each in monitors.all):
+            monitors.add(cls(internals.reporter))
+        return next(each for each in monitors.all if isinstance(each, cls))
 
     def follow(self, model: Any) -> None:
         self._model = weakref.ref(compat.unwrap(model))
 
-    def __call__(self, view: BatchView, info: BatchInfo, peak: float | None) -> list[Finding]:
+    def on_batch(self, view: BatchView, info: BatchInfo, peak: float | None) -> list[Finding]:
         config = getattr(self._model(), "config", None)
         if view.kind is not HUGGING_FACE or config is None:
             return []
         faults = list(self._faults(view, config))
         found = [
             replace(finding, fix=_FIXES.get(finding.code))
-            for finding in group_faults(faults, dict(enumerate(view.utterances)))
+            for finding in group_faults(faults, dict(enumerate(view.utterances if faults else ())))
         ]
         slips = (
             _whisper_slips(view, config) if getattr(config, "model_type", "") == "whisper" else ()
@@ -64,8 +65,9 @@ class ModelLimits:
         vocabulary = getattr(decoder, "vocab_size", None) if has_text_labels else None
         most = getattr(decoder, "max_target_positions", None) if is_seq2seq else None
         least = _fewest_samples(getattr(config, "encoder", config)) if view.inputs.dim() == 2 else 0
-        for row, each in enumerate(view.utterances):
-            tokens, length = each.transcript or (), each.length
+        lengths, transcripts, _, starts, _, _ = view.utterances.columns
+        for row, length in enumerate(lengths):
+            tokens, start = transcripts[row] if transcripts else (), starts[row] if starts else 0
             if tokens and vocabulary and max(tokens) >= vocabulary:
                 yield bad_token(row, max(tokens), vocabulary)
             # A CTC model takes any negative label for padding.
@@ -74,7 +76,7 @@ class ModelLimits:
             if most and len(tokens) > most and rules.tokens(len(tokens)) is None:
                 found = f"has {len(tokens)} labels, and the model takes {most}"
                 yield Fault("too-long", "dropped", found, row)
-            if length < least and rules.span(each.start, length, view.width) is None:
+            if length < least and rules.span(start, length, view.width) is None:
                 found = f"has {length} samples, and the model's convolutions need {least}"
                 yield Fault("too-short", "dropped", found, row)
 
@@ -88,7 +90,7 @@ def _fewest_samples(config: Any) -> int:
 
 
 def _whisper_slips(view: BatchView, config: Any) -> Iterator[Finding]:
-    rows = [each.transcript for each in view.utterances if each.transcript]
+    rows = list(filter(None, view.utterances.columns.transcripts))
     if rows and all(row[0] == config.decoder_start_token_id for row in rows):
         found = "the labels begin with the decoder's start token, which the model adds again."
         fix = "In the collator, cut the first column off if it is the decoder_start_token_id."

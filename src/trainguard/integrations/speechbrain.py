@@ -14,10 +14,10 @@ from speechbrain.utils.train_logger import TrainLogger
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from ..batch.exclusion import checked_ids
-from ..batch.feed import LoaderOptions
-from ..batch.loader import feed_of
 from ..guard import Guard, Internals
+from ..watch.loader.exclusion import checked_ids
+from ..watch.loader.feed import LoaderOptions
+from ..watch.loader.loader import feed_of
 from .common import MeanLoss, guard_from, wrap_methods
 from .normalization import Normalizations
 

@@ -1,1 +1,1 @@
-"""What shows only over many steps. Monitors know the guards, and the guards do not know them."""
+"""What shows only over many steps. A new monitor is one file, and one line in `guard.py`."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from ..incidents.findings import Finding
 from ..incidents.reporter import Reporter
-from ..tracker import BatchInfo
-from .functions import ByFunction
+from .functions import by_function
+from .protocol import Monitor, Trained
 
 # A level is the median of so many calls, which no spike moves.
 _WINDOW = 20
@@ -25,16 +25,16 @@ class _Levels:
     windows_above: int = 0
 
 
-class DivergenceMonitor:
+class DivergenceMonitor(Monitor):
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        self._functions = ByFunction(_Levels)
+        self._functions = by_function(_Levels)
 
-    def note_loss(self, function: int, info: BatchInfo, loss: float) -> list[Finding]:
-        if self._reporter.has_advised("divergence"):
+    def on_loss(self, call: Trained) -> list[Finding]:
+        if call.total is None:
             return []
-        levels = self._functions[function]
-        levels.recent.append((info.step, loss))
+        levels = self._functions(call.function)
+        levels.recent.append((call.info.step, call.total))
         levels.calls += 1
         if levels.calls % _WINDOW:
             return []

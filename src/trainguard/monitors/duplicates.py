@@ -7,11 +7,12 @@ import time
 from collections import deque
 
 from .. import compat
-from ..batch.view import BatchView
 from ..incidents import first_batches
 from ..incidents.findings import Finding, batch_holds, ids_of
 from ..incidents.reporter import Reporter
-from ..tracker import BatchInfo
+from ..layouts.view import BatchView
+from ..watch.tracker import BatchInfo
+from .protocol import Monitor
 
 # A mistake in how a loader is built shows at once, so only a run's first batches are looked at.
 _FIRST_BATCHES = 200
@@ -21,7 +22,7 @@ _MOST_WORKERS = 32
 _FEWEST_REPEATED = 3
 
 
-class DuplicateMonitor:
+class DuplicateMonitor(Monitor):
     def __init__(self, reporter: Reporter) -> None:
         self._reporter, self._started = reporter, time.time()
         self._batches = 0
@@ -30,14 +31,14 @@ class DuplicateMonitor:
         self._last_serial = -1
         self._first: list[tuple[str, tuple[str, ...]]] = []
 
-    def note_batch(self, view: BatchView, info: BatchInfo, peak: float | None) -> list[Finding]:
+    def on_batch(self, view: BatchView, info: BatchInfo, peak: float | None) -> list[Finding]:
         # A batch is checked again if it has been moved or changed since the loader.
-        if self._batches >= _FIRST_BATCHES or not info.training or info.serial <= self._last_serial:
+        if not info.training or info.serial <= self._last_serial:
             return []
         self._batches, self._last_serial = self._batches + 1, info.serial
         rows = [each for each in view.utterances if not each.positional]
         # An index is no id here, since ranks with shards of their own all begin at item 0.
-        ids = ids_of(each for each in rows if not each.listed_as)
+        ids = ids_of(each for each in rows if not each.is_index)
         # Without ids, the peak tells batches apart that agree in their lengths and transcripts.
         others = peak, [(each.length, each.transcript) for each in view.utterances]
         contents = ids if len(rows) == len(view.utterances) and ids else others
@@ -45,8 +46,7 @@ class DuplicateMonitor:
         found = self._within_pass(info, digest, batch_holds(rows)) or self._among_ranks(
             digest, ids_of(rows)
         )
-        if found:
-            self._batches = _FIRST_BATCHES
+        self.is_idle = found is not None or self._batches >= _FIRST_BATCHES
         return [found] if found else []
 
     def _within_pass(self, info: BatchInfo, digest: str, holds: str) -> Finding | None:

@@ -3,40 +3,41 @@
 from __future__ import annotations
 
 import statistics
-from collections import deque
+from collections import defaultdict, deque
 from typing import Any
 
 import numpy as np
 
-from ..batch.checks import frames_of
-from ..batch.view import BatchView, Kind
 from ..incidents.findings import Finding, Utterance
 from ..incidents.reporter import Reporter
-from ..tracker import BatchInfo
+from ..layouts.view import BatchView, Kind, frames_of
+from ..watch.tracker import BatchInfo
+from .protocol import Monitor
 
 _REMEMBERED, _FEWEST = 15, 3
 # int16 units multiply audio by 32,768, and add 21 to its log-mel features.
 _PEAK_ABOVE, _BULK_ABOVE = 10.0, 3.0
 
 
-class InputMonitor:
+class InputMonitor(Monitor):
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        self._peaks: dict[Kind, deque[float]] = {}
+        self._peaks: dict[Kind, deque[float]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
         self._first_rate: int | None = None
 
-    def note_batch(self, view: BatchView, info: BatchInfo, peak: float | None) -> list[Finding]:
+    def on_batch(self, view: BatchView, info: BatchInfo, peak: float | None) -> list[Finding]:
         found = []
         if peak is not None and not self._reporter.has_advised("input-scale"):
-            found += self._check_scale(view, peak)
+            peaks = self._peaks[view.kind]
+            if len(peaks) < _FEWEST or peak > min(peaks) + _PEAK_ABOVE:
+                found += self._check_scale(view, peak, peaks)
+            peaks.append(peak)
         if view.rates and not self._reporter.has_advised("mixed-sampling-rate"):
             found += self._check_rates(view)
         return found and self._reporter.news(found)
 
-    def _check_scale(self, view: BatchView, peak: float) -> list[Finding]:
-        peaks = self._peaks.setdefault(view.kind, deque(maxlen=_REMEMBERED))
+    def _check_scale(self, view: BatchView, peak: float, peaks: deque[float]) -> list[Finding]:
         usual = statistics.median(peaks) if len(peaks) >= _FEWEST else None
-        peaks.append(peak)
         if usual is None:
             # The first batches have only their own rows to go by, which would cost a read.
             if peak < _PEAK_ABOVE or len(view.utterances) < _FEWEST or not view.inputs.is_cpu:

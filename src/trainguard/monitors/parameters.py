@@ -11,17 +11,18 @@ from .. import compat
 from ..incidents.findings import Finding
 from ..incidents.reporter import Reporter
 from ..incidents.text import some
-from ..model.guard import ModelGuard
 from ..parallel import fsdp
-from ..step.optimizers import Optimizers
-from ..tracker import BatchInfo
+from ..watch.model.models import ModelGuard
+from ..watch.step.optimizers import Optimizers
+from ..watch.tracker import BatchInfo
+from .protocol import Monitor
 
 _CODE = "untrained-parameter"
 # By then every optimizer of a loop has stepped, and every layer that LayerDrop skips has run.
 _STEPS_FOR_OPTIMIZERS, _STEPS_FOR_GRADIENTS = 10, 100
 
 
-class ParameterMonitor:
+class ParameterMonitor(Monitor):
     def __init__(self, reporter: Reporter, models: ModelGuard, optimizers: Optimizers) -> None:
         self._reporter, self._models, self._optimizers = reporter, models, optimizers
         self._steps = 0
@@ -29,10 +30,16 @@ class ParameterMonitor:
         # By name: how often each parameter had been written to at the first step.
         self._writes: dict[str, int] = {}
         self._without_gradient: dict[str, weakref.ref[Any]] = {}
-        self._have_trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._have_trained: set[weakref.ref[nn.Module]] = set()
 
-    def note_step(self, info: BatchInfo) -> list[Finding]:
-        found = [] if self._reporter.has_advised("eval-mode") else self._check_mode()
+    def on_step(self, info: BatchInfo) -> list[Finding]:
+        found = []
+        for reference in self._models.references:
+            model = reference()
+            if model is not None and not model.training:
+                found += self._check_mode(model)
+            elif model is not None and reference not in self._have_trained:
+                self._have_trained.add(weakref.ref(model, self._have_trained.discard))
         if self._steps > _STEPS_FOR_GRADIENTS:
             return found
         is_new, self._last_step = info.step != self._last_step, info.step
@@ -79,16 +86,13 @@ class ParameterMonitor:
         fix = "Create the optimizer after the last change to the model, or freeze that part."
         return [Finding(_CODE, found, "logged", fix=fix, details={"parameters": names})]
 
-    def _check_mode(self) -> list[Finding]:
-        for model in self._models.alive():
-            if model.training:
-                self._have_trained.add(model)
-            elif model in self._have_trained and any(
-                p.grad is not None for p in model.parameters()
-            ):
-                found = "the model trains in eval() mode from this step on, and did not before."
-                return self._reporter.news([Finding("eval-mode", found, "logged")])
-        return []
+    def _check_mode(self, model: nn.Module) -> list[Finding]:
+        if self._reporter.has_advised("eval-mode") or weakref.ref(model) not in self._have_trained:
+            return []
+        if all(each.grad is None for each in model.parameters()):
+            return []
+        found = "the model trains in eval() mode from this step on, and did not before."
+        return self._reporter.news([Finding("eval-mode", found, "logged")])
 
 
 def _wants_gradient(parameter: Any) -> bool:

@@ -23,6 +23,7 @@ from ..incidents.reporter import Reporter
 from ..incidents.text import some
 from ..parallel import collectives
 from ..progress import OUTSIDE
+from .protocol import Monitor
 
 CODE = "stall"
 _POLLS, _LONGEST_POLL_SECONDS = 10, 10.0
@@ -31,15 +32,14 @@ _MOST_FRAMES, _MOST_NAMES = 40, 200
 _SLOW_BY_NATURE = re.compile(r"torch/(serialization|_inductor/|_dynamo/convert_frame)|safetensors/")
 
 
-class StallMonitor:
+class StallMonitor(Monitor):
     """It watches from when training begins in a run folder, until that folder is closed."""
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = weakref.ref(reporter)
         self._stop: Finalize | None = None
-        reporter.folder_listeners.append(self._follow)
 
-    def _follow(self, folder: RunFolder | None) -> None:
+    def on_folder(self, folder: RunFolder | None) -> None:
         if self._stop is not None:
             self._stop()
         reporter = self._reporter()
@@ -61,7 +61,7 @@ class _Watch(threading.Thread):
         self._own: Heartbeat | None = None
         # The heartbeat of the last long wait, which is worth more than that of the exit after it.
         self._stuck: Heartbeat | None = None
-        # How often this rank has been seen at work outside the guarded code.
+        # How often this rank has been seen in another phase, or at work outside the guarded code.
         self._moves = 0
         # The other ranks that have been seen alive, each with the age of its heartbeat.
         self._peers: dict[int, tuple[Heartbeat, float]] = {}
@@ -106,14 +106,12 @@ class _Watch(threading.Thread):
             self._judge(own, limit)
 
     def _look(self) -> Heartbeat:
-        progress = self._progress
-        activities, loop = dict(progress.activities), progress.loop_thread or 0
-        # A prefetcher may wait for the loader on a thread of its own.
-        thread = loop if loop in activities else next(iter(activities), loop)
-        phase, names = activities.get(thread, (OUTSIDE, list))
+        thread, activity = self._progress.busiest()
+        phase, names = activity or (OUTSIDE, list)
         stack, earlier = _stack_of(thread), self._own
         # Unguarded work, such as decoding, shows in a stack that is never the same twice.
         moved = phase == OUTSIDE and earlier is not None and stack[-_MOST_FRAMES:] != earlier.stack
+        moved |= earlier is not None and phase != earlier.phase
         self._moves += moved or any(map(_SLOW_BY_NATURE.search, stack))
         return Heartbeat(
             self._rank,
@@ -122,7 +120,7 @@ class _Watch(threading.Thread):
             time.time(),
             self._tracker.step,
             phase,
-            progress.events + self._moves,
+            self._tracker.events + self._moves,
             collectives.issued_by_all() or (earlier.collectives if earlier else 0),
             list(names())[:_MOST_NAMES],
             stack[-_MOST_FRAMES:],

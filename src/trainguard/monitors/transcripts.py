@@ -8,20 +8,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress, repeat
+from operator import mul, truediv
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..batch.cuts.names import REPEAT
+from ..batch.utterances import Utterances
 from ..incidents.findings import Finding, Utterance, ids_of
 from ..incidents.folder import RunFolder
 from ..incidents.reporter import Reporter
-from ..incidents.scores import ScoreFile
+from ..incidents.scores import ScoreFile, key_of
 from ..incidents.text import count, some
-from ..loss.watchers import RowLoss
-from ..tracker import BatchInfo
-from .functions import ByFunction
+from ..policy import as_unavoidable
+from .functions import by_function
+from .protocol import Monitor, Trained
 from .watchlist import Watchlist
 
 CODE = "suspect-transcript"
@@ -38,115 +40,125 @@ class Peers:
     """The latest rows of one loss function."""
 
     def __init__(self) -> None:
-        self._frames: NDArray[Any] = np.empty(0)
-        self._rates: NDArray[Any] = np.empty(0)
+        self._frames: list[int] = []
+        self._rates: list[float] = []
+        self._new = 0
+        # The median loss for each frame, at a few lengths.
+        self._curve: tuple[Any, Any] | None = None
 
-    def usual_losses(
-        self, frames: NDArray[np.float64], losses: NDArray[np.float64]
-    ) -> NDArray[np.float64] | None:
+    def usual_losses(self, frames: Sequence[int], losses: Sequence[float]) -> list[float] | None:
         """Takes these rows in. It is `None` while there are too few to tell."""
-        self._frames = np.concatenate([self._frames, frames])[-max(_LATEST, len(frames)) :]
-        self._rates = np.concatenate([self._rates, losses / frames])[-len(self._frames) :]
-        known = len(self._frames)
-        if known < _FEWEST:
-            return None
-        order, width = np.argsort(self._frames, kind="stable"), min(_NEAREST, known)
-        # Medians are taken at a few lengths and joined by lines, so more rows cost no more.
-        windows = order[np.arange(0, known - width + 1, width // 4)[:, None] + np.arange(width)]
-        medians = np.partition(self._rates[windows], width // 2)[:, width // 2]
+        self._frames += frames
         # The loss for each frame is compared, since a sampler's latest buckets may all be shorter.
-        return np.asarray(np.interp(frames, self._frames[windows[:, width // 2]], medians) * frames)
+        self._rates += map(truediv, losses, frames)
+        self._new += len(frames)
+        if self._new >= _FEWEST:
+            kept = max(_LATEST, len(frames))
+            del self._frames[:-kept], self._rates[:-kept]
+            self._new, self._curve = 0, self._medians()
+        if self._curve is None:
+            return None
+        return list(map(mul, np.interp(frames, *self._curve).tolist(), frames))
+
+    def _medians(self) -> tuple[Any, Any]:
+        """They are taken at a few lengths and joined by lines, so more rows cost no more."""
+        frames, rates = np.array(self._frames, float), np.array(self._rates)
+        order, width = np.argsort(frames, kind="stable"), min(_NEAREST, len(frames))
+        windows = order[
+            np.arange(0, len(frames) - width + 1, width // 4)[:, None] + np.arange(width)
+        ]
+        medians = np.partition(rates[windows], width // 2)[:, width // 2]
+        return frames[windows[:, width // 2]], medians
 
 
-class TranscriptMonitor:
+class TranscriptMonitor(Monitor):
     def __init__(self, reporter: Reporter) -> None:
         self._reporter, self._policy = reporter, reporter.policy
         self._folder: RunFolder | None = None
+        self.is_idle = True
         self._file: ScoreFile | None = None
         self._watchlist = Watchlist(None)
-        self._peers = ByFunction(Peers)
+        self._peers = by_function(Peers)
         self._calls_to_update, self._calls = 0, 0
         # Recent training rows, and how many of them were left out. Older ones fade.
         self._rows = self._left_out = 0.0
-        reporter.folder_listeners.append(self._follow)
 
-    @property
-    def wants_rows(self) -> bool:
-        return self._folder is not None and not self._policy.ignores(CODE)
+    def on_folder(self, folder: RunFolder | None) -> None:
+        if self._file is not None:
+            self._file.close()
+        self._folder, self._file, self._calls_to_update = folder, None, 0
+        self.is_idle = folder is None
+        self._watchlist = Watchlist(folder.place[0] if folder else None)
 
-    def choose_left_out(self, utterances: Sequence[Utterance]) -> list[Utterance]:
-        if not self.wants_rows or not self._policy.drops_on_request(CODE):
+    def unwanted(self, utterances: Utterances) -> list[Utterance]:
+        if not self._policy.drops_on_request(CODE):
             return []
-        found = self._current().scores_of(list(map(_name, utterances)))
+        suspects, keys = self._suspects(), map(key_of, utterances.ids.steady)
+        found = {index: suspects[key] for index, key in enumerate(keys) if key in suspects}
         fade = max(0.0, 1 - len(utterances) / _SHARE_WINDOW)
         self._rows, self._left_out = self._rows * fade + len(utterances), self._left_out * fade
         room = int(self._policy.limits.max_suspect_share * self._rows - self._left_out)
         # One row always trains, so that no step is empty and no rank falls out of step.
-        worst = sorted(found, key=found.__getitem__, reverse=True)[
-            : max(0, min(room, len(utterances) - 1))
-        ]
+        most = max(0, min(room, len(utterances) - 1))
+        worst = sorted(found, key=found.__getitem__, reverse=True)[:most]
         self._left_out += len(worst)
         return [utterances[index] for index in sorted(worst)]
 
-    def note_rows(self, function: int, info: BatchInfo, rows: Sequence[RowLoss]) -> list[Finding]:
-        rows = [row for row in rows if row.frames > 0 and math.isfinite(row.loss)]
-        if not rows:
+    def on_loss(self, call: Trained) -> list[Finding]:
+        if self._policy.ignores(CODE):
             return []
-        frames = np.array([row.frames for row in rows], float)
-        losses = np.array([row.loss for row in rows]).clip(min=0)
-        usual = self._peers[function].usual_losses(frames, losses)
-        scores = (
-            np.zeros(len(rows)) if usual is None else np.log((losses + _SLACK) / (usual + _SLACK))
-        )
-        memorised = usual is not None and bool(usual.mean() < _MEMORISED)
-        named = [
-            index
-            for index, row in enumerate(rows)
-            if row.utterance and not row.utterance.positional
-        ]
-        names = [_name(each) for index in named if (each := rows[index].utterance)]
-        self._store(
-            info.step, losses.sum() / frames.sum(), names, scores[named].tolist(), memorised
-        )
+        names, frames, losses, in_order = call.visits()
+        if call.left_out:
+            self._reporter.record([call.info], as_unavoidable(_left_out(call.left_out, in_order)))
+        if frames and not (min(frames) > 0 and math.isfinite(sum(losses))):
+            sound = [count > 0 and math.isfinite(loss) for count, loss in zip(frames, losses)]
+            names, frames = list(compress(names, sound)), list(compress(frames, sound))
+            losses = list(compress(losses, sound))
+        # A batch that repeats another in place of a lost one is no new visit.
+        if not frames or not call.info.size:
+            return []
+        losses = list(map(max, losses, repeat(0.0)))
+        usual = self._peers(call.function).usual_losses(frames, losses)
+        pairs = zip(names, losses, usual or losses)
+        scores = [math.log((own + _SLACK) / (peers + _SLACK)) for name, own, peers in pairs if name]
+        memorised = usual is not None and sum(usual) < _MEMORISED * len(usual)
+        self._store(call, sum(losses) / sum(frames), list(filter(None, names)), scores, memorised)
         self._calls += 1
         self._calls_to_update -= 1
-        return [] if self._reporter.has_advised(CODE) or not names else self._tell()
-
-    def _follow(self, folder: RunFolder | None) -> None:
-        if self._file is not None:
-            self._file.close()
-        self._folder, self._file, self._calls_to_update = folder, None, 0
-        self._watchlist = Watchlist(folder.place[0] if folder else None)
+        return self._tell() if self._calls_to_update <= 0 and scores else []
 
     def _store(
-        self, step: int, loss: float, names: list[str], scores: list[float], memorised: bool
+        self, call: Trained, loss: float, names: list[str], scores: list[float], memorised: bool
     ) -> None:
         if self._folder is None:
             return
         (run_dir, rank, _), most = self._folder.place, self._policy.limits.max_score_bytes
-        with self._reporter.log.survives(f"write the scores in {run_dir}"):
+        left_out = Utterances.of(call.left_out).ids.steady if call.left_out else ()
+        try:
             # After an error the file is opened again, which mends a record that was cut off.
             file, self._file = self._file or ScoreFile(run_dir, rank), None
-            has_room, self._file = file.append(step, loss, names, scores, memorised, most), file
-            if not has_room:
-                self._reporter.log.once(
-                    "scores",
-                    "trainguard's scores have reached Limits.max_score_bytes, and grow no more.",
-                )
+            has_room = file.append(call.info.step, loss, names, scores, memorised, most, left_out)
+            self._file = file
+        except Exception as error:
+            self._reporter.log.trouble(f"write the scores in {run_dir}", error)
+            return
+        if not has_room:
+            full = "trainguard's scores have reached Limits.max_score_bytes, and grow no more."
+            self._reporter.log.once("scores", full)
 
-    def _current(self) -> Watchlist:
+    def _suspects(self) -> dict[int, float]:
         if self._calls_to_update <= 0:
             # Epochs are long in a long run, so the files are read less and less often.
-            self._calls_to_update = max(10, self._calls // 100)
+            self._calls_to_update = max(10, self._calls // 20)
             with self._reporter.log.survives("read the scores"):
                 self._watchlist.update()
-        return self._watchlist
+        return self._watchlist.suspects
 
     def _tell(self) -> list[Finding]:
-        if self._calls_to_update > 0:
+        if self._reporter.has_advised(CODE) or self._policy.drops_on_request(CODE):
             return []
-        number = self._current().count()
-        if not number or self._policy.drops_on_request(CODE):
+        number = len(self._suspects())
+        if not number:
             return []
         found = f"the loss of {count(number, 'utterance')} so far stays far above that of others."
         run_dir = self._policy.settings.run_dir
@@ -155,18 +167,18 @@ class TranscriptMonitor:
         finding = Finding(CODE, found, "logged", fix=fix, details={"suspects": number})
         return self._reporter.news([finding])
 
-    def left_out_finding(self, utterances: Sequence[Utterance]) -> Finding:
-        return Finding(
-            CODE,
-            f"the transcript of {some(ids_of(utterances))} is probably wrong.",
-            "dropped",
-            wording={"dropped": "Left that out of the loss, and still scored it."},
-            named=tuple(utterances),
-            drops=tuple(utterances),
-            spends_budget=False,
-        )
 
-
-def _name(utterance: Utterance) -> str:
-    """`cuts.repeat` gives a cut another id in each epoch."""
-    return REPEAT.sub("", utterance.id) if utterance.traces else utterance.id
+def _left_out(utterances: Sequence[Utterance], in_order: bool) -> Finding:
+    finding = Finding(
+        CODE,
+        f"the transcript of {some(ids_of(utterances))} is probably wrong.",
+        "dropped",
+        wording={"dropped": "Left that out of the loss, and still scored it."},
+        named=tuple(utterances),
+        drops=tuple(utterances),
+        spends_budget=False,
+    )
+    if in_order:
+        return finding
+    found = "rows were left out as suspects, and the function may have moved its rows."
+    return replace(finding, found=found, named=(), drops=(), lost=len(utterances))

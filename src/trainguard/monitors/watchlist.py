@@ -5,18 +5,22 @@ from __future__ import annotations
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..incidents import scores
 from ..incidents.scores import THRESHOLD, Chunk
-from ..incidents.suspects import FEWEST_VISITS, is_among
+from ..incidents.suspects import FEWEST_VISITS, is_among, scores_of_suspects
 
 # At 20 bytes each, this bounds the list whatever the size of the corpus.
 _MOST = 2**18
+# The rule reads all the files, so it is asked again only once they have grown by this much.
+_GROWTH = 1.05
 
 
 class Watchlist:
-    """An utterance is on it from its first high score until its mean is low again."""
+    """An utterance is on it from its first high score until its mean is low again.
+
+    That makes nobody a suspect. It says when to ask the rule of `suspects`, and about whom.
+    """
 
     def __init__(self, run_dir: Path | None) -> None:
         self._run_dir = run_dir
@@ -24,27 +28,21 @@ class Watchlist:
         self._keys = np.empty(0, np.uint64)
         self._totals = np.empty(0)
         self._visits = np.empty(0, np.int32)
+        self._judged_at = 0
+        # The mean score of each suspect, by its key.
+        self.suspects: dict[int, float] = {}
 
     def update(self) -> None:
-        for path in sorted(self._run_dir.glob(scores.FILES)) if self._run_dir else ():
+        paths = sorted(self._run_dir.glob(scores.FILES)) if self._run_dir else []
+        for path in paths:
             for chunk, offset in scores.read(path, self._offsets.get(path, 0)):
                 self._offsets[path] = offset
                 self._add(chunk)
-
-    def count(self) -> int:
-        return int(self._are_suspect(slice(None)).sum())
-
-    def scores_of(self, names: list[str]) -> dict[int, float]:
-        """The mean score of each suspect among these, by its index."""
-        keys = np.array([scores.key_of(name) for name in names], np.uint64)
-        indexes = np.flatnonzero(is_among(keys, self._keys))
-        places = np.searchsorted(self._keys, keys[indexes])
-        means, suspect = self._totals[places] / self._visits[places], self._are_suspect(places)
-        return dict(zip(indexes[suspect].tolist(), means[suspect].tolist()))
-
-    def _are_suspect(self, places: slice | NDArray[np.intp]) -> NDArray[np.bool_]:
-        visits = self._visits[places]
-        return (visits >= FEWEST_VISITS) & (self._totals[places] > THRESHOLD * visits)
+        # The first visit does not count for the rule, so the first high score may be the second.
+        are_high = (self._visits >= FEWEST_VISITS - 1) & (self._totals > THRESHOLD * self._visits)
+        size = sum(self._offsets.values())
+        if (self.suspects or are_high.any()) and size >= _GROWTH * self._judged_at:
+            self.suspects, self._judged_at = scores_of_suspects(paths, self._keys), size
 
     def _add(self, chunk: Chunk) -> None:
         keys = np.union1d(self._keys, chunk.keys[chunk.scores > THRESHOLD])
@@ -55,7 +53,6 @@ class Watchlist:
         totals[known], visits[known] = self._totals, self._visits
         listed = is_among(chunk.keys, keys) & np.isfinite(chunk.scores)
         places = np.searchsorted(keys, chunk.keys[listed])
-        # What is left out cannot be learnt by heart, so here every visit counts.
         np.add.at(totals, places, chunk.scores[listed])
         np.add.at(visits, places, 1)
         means = totals / visits.clip(min=1)

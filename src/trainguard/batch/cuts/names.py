@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 from ...incidents.findings import CutTraces, Utterance
-from ..view import Mix
 
 REPEAT = re.compile(r"_repeat\d+")
 # What `repeat` and lhotse's transforms of the audio add to an id.
@@ -20,6 +18,13 @@ _SUFFIX = re.compile(rf"{_ADDED}$")
 # can follow it, so anywhere else it is part of the manifest's id.
 _DUPLICATE = re.compile(rf"_dup\d+(?=(_dup\d+|{_ADDED})*$)")
 _RANDOM_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+class Mix(NamedTuple):
+    """The cuts that were mixed into one utterance's row."""
+
+    speech: Any
+    noise: tuple[Any, ...]
 
 
 class Provenance(NamedTuple):
@@ -41,6 +46,17 @@ def earlier_ids(name: str) -> list[str]:
     while (match := _SUFFIX.search(names[-1])) is not None:
         names.append(names[-1][: match.start()])
     return names
+
+
+def possible_ids(utterances: Iterable[Utterance]) -> list[str] | None:
+    """All that a manifest could show these to be. It is `None` if that could be anything."""
+    ids: list[str] = []
+    for each in utterances:
+        if each.traces is not None and is_random(each.traces.id):
+            return None
+        earlier = earlier_ids(REPEAT.sub("", each.traces.id)) if each.traces else ()
+        ids += (each.id, *each.aliases, *earlier)
+    return ids
 
 
 def tracks_of(cut: Any) -> list[Any]:
@@ -113,30 +129,44 @@ def trace_supervisions(
     by_track = _unique((t.id, name_of(cut, t)) for cut in sampled for t in speech_tracks(cut))
     by_cut = {cut.id: cut for cut in sampled}
     by_supervision = cache(partial(_by_supervision, sampled))
-    met: Counter[int] = Counter()
-    names, mixes = [], {}
-    for index, (cut, row) in enumerate(zip(cuts, rows)):
-        pairs = [(track, each) for track in speech_tracks(cut) for each in track.supervisions]
-        track, supervision = pairs[met[row]] if met[row] < len(pairs) else (cut, None)
-        met[row] += 1
+    names = []
+    for cut, track, supervision in _supervised(cuts, rows):
         name = by_prefix(by_track, track.id)
         if name is None and supervision is not None:
             name = by_prefix(by_supervision(), supervision.id)
         if name is None and (whole := by_prefix(by_cut, cut.id)) is not None:
             name = name_of(whole)
         names.append(name or name_without_sampler(cut, track))
-        if len(tracks := tracks_of(cut)) > 1:
-            mixes[index] = Mix(track, tuple(each for each in tracks if not each.supervisions))
     unsupervised = tuple(name_of(cut) for cut in sampled if not cut.supervisions)
-    return Provenance(tuple(names), unsupervised, mixes, _rates(cuts))
+    return Provenance(tuple(names), unsupervised, mixes_of(cuts, rows), rates_of(cuts))
 
 
-def _rates(cuts: Sequence[Any]) -> dict[int, int]:
+def _supervised(cuts: Sequence[Any], rows: Sequence[int]) -> Iterator[tuple[Any, Any, Any]]:
+    """For each supervision of a batch: its cut, the track that carries it, and itself."""
+    met: Counter[int] = Counter()
+    for cut, row in zip(cuts, rows):
+        pairs = [(track, each) for track in speech_tracks(cut) for each in track.supervisions]
+        yield cut, *(pairs[met[row]] if met[row] < len(pairs) else (cut, None))
+        met[row] += 1
+
+
+def mixes_of(cuts: Sequence[Any], rows: Sequence[int]) -> dict[int, Mix]:
+    if "MixedCut" not in [type(cut).__name__ for cut in cuts]:
+        return {}
+    return {
+        index: Mix(track, tuple(each for each in tracks if not each.supervisions))
+        for index, (cut, track, _) in enumerate(_supervised(cuts, rows))
+        if len(tracks := tracks_of(cut)) > 1
+    }
+
+
+def rates_of(cuts: Sequence[Any]) -> dict[int, int]:
     rates: dict[int, int] = {}
     for index, cut in enumerate(cuts):
-        # A cut with neither a recording nor features has no rate, and raises.
-        with suppress(AttributeError):
-            rates.setdefault(cut.sampling_rate, index)
+        # A cut with neither a recording nor features has no rate.
+        rate = getattr(cut, "sampling_rate", None)
+        if rate is not None:
+            rates.setdefault(rate, index)
     return rates
 
 

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...incidents.findings import Utterance
-from ..checks import frames_of
-from ..view import BatchView
+from ...layouts.view import BatchView, frames_of
 from .contents import Item
 
 # The windows of a feature extractor make a length differ from a fixed share of the samples.
@@ -163,4 +162,4 @@ def by_loading_alone(row: Utterance, view_of: Callable[[Item], BatchView | None]
     if len(views) != 1:
         return row
     name = views[0][0].name
-    return row.named_as(name._replace(key=row.key, listed_as=name.listed_as and row.id))
+    return row.named_as(name._replace(key=row.key))

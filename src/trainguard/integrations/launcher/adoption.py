@@ -15,13 +15,13 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ... import compat
-from ...batch.feed import LoaderOptions
-from ...batch.loader import feed_of
 from ...guard import Guard, Internals, latest_guard
 from ...incidents.quarantine import quarantined
 from ...incidents.record import UsageError
 from ...incidents.text import count
 from ...settings import Limits, Settings, choose, resolve
+from ...watch.loader.feed import LoaderOptions
+from ...watch.loader.loader import feed_of
 from .options import LOOP, LOSS, Options, stop
 
 _EVALUATION = re.compile(r"(^|_)(val|valid|validation|dev|test|eval)(_|$)")

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from ... import compat, tree
+from ...explain.model_state import ModelState
 from ...incidents.findings import Finding, to_incident
 from ...incidents.record import Incident, UsageError
 from ...incidents.text import count, describe_error, describe_module
-from ...model.attention import by_name, parameter_names
-from ...model.state import ModelState
 from ...randomness import RandomState
 from ...settings import choose
+from ...watch.model.attention import by_name, parameter_names
 from .exporters import EXPORTERS, Example, require_exporter
 
 _LIBRARIES = ("torch", "onnx", "onnxscript", "onnxruntime", "onnx_ir", "trainguard")

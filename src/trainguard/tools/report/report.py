@@ -109,11 +109,7 @@ class Report:
         cause.lost += details.get("lost", 0)
         self.ranks.add(incident.rank)
         at_fault = set(details.get("quarantine", ()))
-        for cut in (
-            cut
-            for cut in dict.fromkeys((*incident.ids, *details.get("items", ())))
-            if cut in at_fault
-        ):
+        for cut in filter(at_fault.__contains__, incident.ids):
             name = details.get("recordings", {}).get(cut, cut)
             recording = self._recordings.setdefault(name, Recording(name))
             recording.codes[code] += 1

@@ -14,13 +14,14 @@ from lhotse.dataset.speech_recognition import validate_for_asr
 from lhotse.utils import compute_num_frames, compute_num_samples, supervision_to_frames
 
 from ...batch.cuts.names import files_of
-from ...batch.layouts.lhotse import LHOTSE_AUDIO, LHOTSE_FEATURES
-from ...batch.pairing import check_pairing, check_spans
-from ...batch.rules import Rules
-from ...batch.view import BatchView, Fields
+from ...batch.utterances import Utterances
+from ...explain.batch.pairing import check_pairing, check_spans
+from ...explain.batch.rules import Rules
 from ...incidents.findings import Fault, Finding, Utterance
 from ...incidents.text import describe_error, some
-from ...loss.rows import ctc_frames_needed, unalignable
+from ...layouts.lhotse import LHOTSE_AUDIO, LHOTSE_FEATURES
+from ...layouts.view import BatchView, Fields
+from ...losses.rows import ctc_frames_needed, unalignable
 from ...settings import Limits
 from . import tokens
 from .headers import header_faults
@@ -191,7 +192,7 @@ def _row_of(name: str, width: int, spans: list[tuple[int, int]]) -> BatchView:
         LHOTSE_FEATURES,
         Fields(()),
         torch.empty(1, width, 0),
-        tuple(Utterance(name, 0, start, length) for start, length in spans),
+        Utterances.of(Utterance(name, 0, start, length) for start, length in spans),
         unsupervised=(Utterance(name),),
         feature_axis=2,
     )

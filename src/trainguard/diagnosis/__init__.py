@@ -1,1 +1,0 @@
-"""Explains a fault. Nothing here runs on a clean step."""

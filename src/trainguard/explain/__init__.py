@@ -1,0 +1,1 @@
+"""What runs when a screen is not clear: the full checks, names, reruns and repairs."""

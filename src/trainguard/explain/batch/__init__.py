@@ -1,0 +1,1 @@
+"""Finds what is wrong with a batch, and repairs it."""

@@ -1,0 +1,151 @@
+"""Takes a batch that is not clear through the full checks, the policy and its repair."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ...batch.utterances import Utterances
+from ...incidents.dumps import Dump
+from ...incidents.findings import Finding, Utterance, ids_of, sentence_for
+from ...incidents.reporter import Reporter
+from ...incidents.text import some
+from ...layouts import read_view
+from ...layouts.view import BatchView
+from ...policy import as_logged, as_skipped
+from ...randomness import RandomState
+from ...watch.loader.checked import NOTHING, Checked, Options
+from ...watch.loader.plan import BatchPlan
+from ...watch.tracker import BatchInfo
+from .checks import check
+from .repair import Repair, plan_repair, rebuild
+from .rules import Rules
+from .shape import check_shape
+
+FILLED = "A copy of a good row takes the place of each, so that the shapes stay."
+
+
+class Checker:
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter, self._policy = reporter, reporter.policy
+        # A loss is in use that rejects a batch with no token at all.
+        self.loss_needs_tokens = False
+
+    def check(
+        self,
+        given: Checked,
+        view: BatchView | None,
+        extremes: tuple[float, float] | None,
+        info: BatchInfo,
+        plan: BatchPlan,
+        options: Options,
+        advice: list[Finding],
+    ) -> Checked:
+        """With no `view`, the screen has seen a NaN. `advice` is what the monitors have found."""
+        checked, findings = given, list[Finding]()
+        with self._reporter.log.survives("check a batch"):
+            if view is None:
+                found = [_holds_nan(info, options)]
+            else:
+                found = self._find(given.batch, view, extremes, info, plan) + advice
+            if found:
+                decided = self._decide(found, info, options)
+                checked, findings = self._apply(given, view, decided, plan, options)
+        self._reporter.report([info], findings, lambda _: dump_of(given.batch, view))
+        return checked
+
+    def rebuilt(self, batch: Any, view: BatchView, repair: Repair, plan: BatchPlan) -> Checked:
+        repaired = rebuild(batch, view, repair, plan)
+        after = read_view(repaired, self._policy.settings.layout)
+        if after is None or after.malformed or len(after.utterances) != len(repair.keep):
+            raise ValueError("the repaired batch does not fit its own layout")
+        names = (view.utterances[index] for index in repair.keep)
+        renamed = map(Utterance.named_as, after.utterances, names)
+        return Checked(repaired, Utterances.of(renamed, after.utterances.columns))
+
+    def _find(
+        self,
+        batch: Any,
+        view: BatchView,
+        extremes: tuple[float, float] | None,
+        info: BatchInfo,
+        plan: BatchPlan,
+    ) -> list[Finding]:
+        bad_shape = check_shape(view, plan)
+        if bad_shape is not None:
+            return [bad_shape]
+        rules = Rules(self._policy.limits, view.kind)
+        findings = check(batch, view, rules, info.name, self.loss_needs_tokens, extremes)
+        # Lengths that do not fit may mean that this batch's axes are the wrong way round.
+        if sum(len(f.rows) for f in findings if f.code == "bad-length") * 2 <= len(view.utterances):
+            plan.learn(batch, view)
+        return findings
+
+    def _decide(self, findings: list[Finding], info: BatchInfo, options: Options) -> list[Finding]:
+        if options.gathers:
+            decided = self._policy.decide_for_gather(findings)
+        else:
+            decided = self._policy.decide(findings, options.can_skip)
+        return [finding for finding in decided if not self._was_logged(finding, info)]
+
+    def _was_logged(self, finding: Finding, info: BatchInfo) -> bool:
+        if finding.action != "logged":
+            return False
+        if finding.code != "span-mismatch":
+            return any(code == finding.code for code, _ in info.reported)
+        return not self._reporter.news([finding])
+
+    def _apply(
+        self,
+        given: Checked,
+        view: BatchView | None,
+        findings: list[Finding],
+        plan: BatchPlan,
+        options: Options,
+    ) -> tuple[Checked, list[Finding]]:
+        """The result, and the findings with the actions that were really taken."""
+        actions = {finding.action for finding in findings}
+        if "raised" in actions or actions <= {"logged"}:
+            return given, findings
+        if view is not None and "skipped" not in actions:
+            repair = plan_repair(view, findings, self._policy.limits.max_abs, options.gathers)
+            if repair.keep and (options.can_drop or "dropped" not in actions):
+                repaired = self.rebuilt(given.batch, view, repair, plan)
+                note = FILLED if options.gathers else ""
+                return repaired, [_also(f, note) if f.drops else f for f in findings]
+        if not options.can_skip:
+            return given, as_logged(findings)
+        return Checked(NOTHING), [_also(f, options.replacement) for f in as_skipped(findings)]
+
+
+def _also(finding: Finding, sentence: str) -> Finding:
+    if not sentence or finding.action not in ("dropped", "skipped"):
+        return finding
+    return replace(finding, wording={finding.action: f"{sentence_for(finding)} {sentence}"})
+
+
+def _holds_nan(info: BatchInfo, options: Options) -> Finding:
+    named = tuple(options.with_nan())
+    found = f"{info.name} holds NaN{f', from {some(ids_of(named))}' if named else ''}."
+    return Finding("non-finite-input", found, "skipped", named=named, culprits=named)
+
+
+def dump_of(batch: Any, view: BatchView | None, random_state: RandomState | None = None) -> Dump:
+    random_state = random_state or RandomState.capture()
+    if view is None or view.malformed:
+        return Dump(batch, random_state)
+    inputs = {
+        "path": list(view.fields.inputs),
+        "batch_axis": view.batch_axis,
+        "time_axis": view.time_axis,
+    }
+    utterances = [
+        {"id": u.id, "row": u.row, "start": u.start, "length": u.length, "text": _text(view, u)}
+        for u in view.utterances
+    ]
+    return Dump(batch, random_state, utterances, inputs)
+
+
+def _text(view: BatchView, utterance: Utterance) -> Any:
+    transcript = utterance.transcript
+    return transcript if view.has_texts or transcript is None else " ".join(map(str, transcript))

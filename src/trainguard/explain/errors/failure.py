@@ -1,0 +1,102 @@
+"""After a guarded loss function has raised: puts that on record, or tries again on request."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from ... import compat
+from ...device import negate
+from ...failures import add_note, drop_traceback, is_device_error, is_fatal
+from ...incidents.device_errors import note_device_error
+from ...incidents.record import GuardError
+from ...watch.loader.replacement import LastGoodArguments
+from ...watch.loss.call import Call
+from ...watch.model.batchnorm import largest_values, statistics_are_finite
+from ..loss.kept import dump_call, has_one_batch
+from ..rerun import rewind
+from .notes import Errors, Explained
+from .retry import CannotRetry, Retry
+
+_WHERE = "in the loss function"
+
+
+class Failure(NamedTuple):
+    """An error that is to be retried."""
+
+    # It is taken out of this list to be raised, or its traceback would lead back to it.
+    errors: list[Exception]
+    explained: Explained
+    retry: Retry
+    dropped_traceback: str
+
+
+class Failures(NamedTuple):
+    errors: Errors
+    last_good: LastGoodArguments
+    # These go round each run of the function.
+    enter: Callable[[Call], None]
+    leave: Callable[[Call], None]
+
+    def explain(self, call: Call, error: Exception) -> Failure | None:
+        """`None` if the error is to be raised. It is on record by then."""
+        plan, dump = call.plan, partial(dump_call, call)
+        reporter, policy = plan.reporter, plan.policy
+        is_altered = _altered_beside_batches(call)
+        call.release()
+        if is_device_error(error):
+            note_device_error(reporter, error, _WHERE, call.batches, dump)
+            return None
+        for batch in call.batches:
+            reporter.tracker.computed(batch, plan.key, None)
+        with reporter.log.survives("explain an exception"):
+            # The user may catch the error and train on.
+            if not is_fatal(error) and policy.intervenes("non-finite-buffer"):
+                statistics = plan.models.statistics
+                finite = statistics_are_finite(largest_values(statistics.after_forward()))
+                statistics.restore(call.statistics, negate(finite))
+            if isinstance(error, GuardError):
+                return None
+            explained, why_not = self.errors.explain(error, call.batches, _WHERE), None
+            wanted = policy.retries_exceptions and not (explained.cause or call.dummy)
+            wanted = policy.retries_out_of_memory if explained.out_of_memory else wanted
+            if wanted and call.model_state is not None:
+                try:
+                    retry = Retry(call, self.enter, self.leave)
+                    retry.require_safe()
+                    if is_altered:
+                        raise CannotRetry("the function has changed an argument that is no batch")
+                    text = drop_traceback(error) if explained.out_of_memory else ""
+                    return Failure([error], explained, retry, text)
+                except CannotRetry as refusal:
+                    why_not = str(refusal)
+            could_drop = has_one_batch(call) and call.expected.training in plan.has_worked
+            self.errors.report(error, explained, call.batches, dump, could_drop, why_not)
+        return None
+
+    def recover(self, call: Call, failure: Failure) -> tuple[Any, ...]:
+        """The call that got through and its result, or nothing if the error is to be raised."""
+        errors, explained, retry, text = failure
+        try:
+            if explained.out_of_memory:
+                return retry.with_less_memory(explained.finding, self.errors.sizes.advice())
+            last_good = self.last_good.of(call.function, call.batches[0].path or ())
+            return retry.without_culprits(explained.finding, last_good)
+        except CannotRetry as refusal:
+            rewind(call)
+            if text:
+                add_note(errors[0], f"It was first raised here:\n{text}")
+            dump = partial(dump_call, call)
+            self.errors.report(errors[0], explained, call.batches, dump, why_not=str(refusal))
+            return ()
+
+
+def _altered_beside_batches(call: Call) -> bool:
+    """Only batches are copied before a call, so any other tensor must be as it was."""
+    paths = [batch.path for batch in call.batches if batch.path is not None]
+    return any(
+        compat.write_count(tensor) != writes
+        for place, tensor, writes in zip(call.paths, call.tensors, call.writes)
+        if not any(place[: len(path)] == path for path in paths)
+    )

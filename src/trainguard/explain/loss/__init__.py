@@ -1,0 +1,1 @@
+"""Finds the batch of a call and the utterance of a row, and what is wrong with a loss."""

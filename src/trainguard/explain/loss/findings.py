@@ -1,0 +1,206 @@
+"""Turns what the host has learnt about one loss call into findings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...incidents.findings import (
+    Action,
+    Fault,
+    Finding,
+    Utterance,
+    batch_holds,
+    group_faults,
+    ids_of,
+)
+from ...incidents.text import some
+from ...losses.screened import LossRows, RowLosses
+from ...policy import as_unavoidable
+from ...watch.loss import order
+from ...watch.loss.call import Call
+from ...watch.tracker import BatchInfo, CallBatch, candidate_ids, certain_utterances
+from ...watch.training import Purpose
+from ..tracing.causes import BAD_INPUT, BAD_MASK, BAD_WEIGHTS, Diagnosis
+
+Explained = Sequence[tuple[RowLosses, LossRows]]
+
+
+def row_findings(call: Call, losses: Explained, training: bool) -> list[Finding]:
+    findings: list[Finding] = []
+    for loss, rows in losses:
+        faults = [fault for each in rows.faults if (fault := _as_handled(each, loss, training))]
+        for kind in dict.fromkeys((fault.code, fault.remedy) for fault in faults):
+            same = [fault for fault in faults if (fault.code, fault.remedy) == kind]
+            for finding in _findings_of(call, loss, rows, same):
+                # Intermediate CTC losses, and the simple and pruned RNN-T ones, meet the same rows.
+                if not any(_is_same(finding, earlier) for earlier in findings):
+                    findings.append(finding)
+    return findings
+
+
+def _as_handled(fault: Fault, loss: RowLosses, training: bool) -> Fault | None:
+    """The fault with the remedy that this loss has really applied, or `None` if it is no fault."""
+    if loss.purpose is Purpose.SCORING and fault.code != "bad-token":
+        # Inside training, a loss without gradients ranks alternatives, and inf is its answer.
+        return None if training else fault._replace(remedy="logged")
+    if loss.purpose is Purpose.VALIDATION and not fault.own and not loss.zero_infinity:
+        return fault._replace(remedy="logged")
+    return fault
+
+
+def _findings_of(call: Call, loss: RowLosses, rows: LossRows, faults: list[Fault]) -> list[Finding]:
+    batches, count = call.batches, len(rows.frames)
+    known = call.plan.names.utterances(rows, batches, {fault.at for fault in faults})
+    if loss.purpose is Purpose.SCORING and rows.tokens is not None:
+        # The targets may be hypotheses, which are no fault of the utterance's transcript.
+        tokens = rows.tokens()
+        own = {
+            row for row, u in known.items() if order.could_be_tokens_of(u.transcript, tokens[row])
+        }
+        faults = [fault._replace(own=fault.own and fault.at in own) for fault in faults]
+    names = {
+        fault.at: known.get(fault.at)
+        or Utterance(f"row {fault.at} of the loss's {count}", proven=False)
+        for fault in faults
+    }
+    faults = sorted(faults, key=lambda f: places_of([names[f.at]], batches) or (count + f.at,))
+    handled = loss.zero_infinity and faults[0].code != "bad-token"
+    findings = []
+    for finding in group_faults(faults, names):
+        details = {"loss_rows": list(finding.rows), **finding.details}
+        finding = replace(
+            finding,
+            rows=places_of(finding.named, batches),
+            details=details,
+            wording=_wording(loss, finding, handled, len(rows.faults) == count),
+            handled=handled,
+        )
+        findings.append(finding if finding.rows else _without_ids(finding, batches, count))
+    return findings
+
+
+def _wording(loss: RowLosses, finding: Finding, handled: bool, all_bad: bool) -> dict[Action, str]:
+    them = "it" if len({id(each) for each in finding.named}) == 1 else "them"
+    dropped = f"{'zero_infinity=True left' if handled else 'Left'} {them} out of this loss."
+    if loss.purpose is Purpose.SCORING and not handled:
+        dropped = f"Gave {them} an infinite loss."
+    elif loss.purpose is Purpose.VALIDATION and all_bad and not loss.zero_infinity:
+        dropped += " No row is left, so the loss is infinite."
+    wording: dict[Action, str] = {"dropped": dropped}
+    if (finding.code, finding.remedy) == ("bad-token", "dropped"):
+        wording["logged"] = "Clamped the id, which would crash the kernel, and kept the row."
+    return wording
+
+
+def _without_ids(finding: Finding, batches: Sequence[CallBatch], count: int) -> Finding:
+    candidates = candidate_ids(batches)
+    size = sum(len(batch.utterances) for batch in batches) or count
+    # A model may double its rows, and then each row is only a share of an utterance.
+    lost = -(-len(finding.named) * min(size, count) // count)
+    if not candidates:
+        return replace(finding, drops=(), lost=lost)
+    why = f" No id is given, since the loss's rows cannot be matched to the {size} utterances."
+    details = {**finding.details, "candidates": candidates}
+    return replace(finding, found=finding.found + why, drops=(), lost=lost, details=details)
+
+
+def _is_same(a: Finding, b: Finding) -> bool:
+    return (a.code, a.remedy, a.named) == (b.code, b.remedy, b.named)
+
+
+def bad_loss(
+    call: Call, values: Sequence[float], losses: Explained, training: bool
+) -> Finding | None:
+    """The finding for a loss that is not finite, or that hides rows which are NaN."""
+    worst = next((value for value in values if value * 0 != 0), None)
+    counted = [rows for loss, rows in losses if not training or loss.purpose is not Purpose.SCORING]
+    spoilt = [rows for rows in counted if rows.with_nan]
+    if worst is None and not (spoilt and training):
+        return None
+    named: list[Utterance] = []
+    for rows in counted:
+        bad = {*rows.with_nan}
+        if worst == float("inf"):
+            bad.update(fault.at for fault in rows.faults if fault.code == "non-finite-loss")
+        # Once BatchNorm has mixed the rows all are bad, and that tells nothing about any of them.
+        if bad and (len(bad) < len(rows.frames) or len(rows.frames) == 1):
+            named += call.plan.names.utterances(rows, call.batches, bad).values()
+    return Finding(
+        "non-finite-loss",
+        "the loss hides rows that are NaN." if worst is None else f"the loss is {worst}.",
+        "skipped" if training else "logged",
+        wording={"logged": "Returned it as it is."},
+        named=tuple(named),
+        details={
+            "loss_rows": list(spoilt[0].with_nan) if spoilt else [],
+            "batch": candidate_ids(call.batches),
+        },
+    )
+
+
+def lost_with(skipped: BatchInfo, how: str, fix: str = "") -> list[Finding]:
+    """For a good batch that cannot train without a skipped one."""
+    found = f"this batch {how} {skipped.name}, which was skipped."
+    code = skipped.skipped_for or "non-finite-loss"
+    return as_unavoidable(Finding(code, found, "skipped", fix=fix))
+
+
+def affected(call: Call, diagnosis: Diagnosis, losses: Sequence[LossRows]) -> list[Utterance]:
+    """The utterances in whose rows a rerun saw the first bad values, where that is certain."""
+    batches, (permuted, joined) = call.batches, diagnosis.reordering
+    utterances = certain_utterances(batches)
+    size = len(utterances)
+    in_order = len(batches) == 1 and batches[0].in_order and size not in permuted | joined
+    if in_order and diagnosis.rows.get(size) and [u.row for u in utterances] == list(range(size)):
+        # The rerun saw nothing move these rows between the batch and the bad values.
+        return [utterances[row] for row in diagnosis.rows[size] if utterances[row].proven]
+    # The rows that reached the losses vouch for those on the way, unless some were permuted.
+    answers = [
+        call.plan.names.utterances(rows, batches, diagnosis.rows[len(rows.frames)])
+        for rows in map(_by_output_row, losses)
+        if diagnosis.rows.get(len(rows.frames)) and len(rows.frames) not in permuted
+    ]
+    return list(answers[0].values()) if answers and all(a == answers[0] for a in answers) else []
+
+
+def _by_output_row(rows: LossRows) -> LossRows:
+    """k2's rows in the order of the model's output. Packed rows have no such order."""
+    if rows.segments is None:
+        return rows
+    pairs = sorted(zip(rows.segments, rows.frames))
+    if [row for (row, _), _ in pairs] != list(range(len(pairs))):
+        return LossRows(())
+    return LossRows([frames for _, frames in pairs], segments=[segment for segment, _ in pairs])
+
+
+def with_diagnosis(
+    finding: Finding,
+    batches: Sequence[CallBatch],
+    diagnosis: Diagnosis | None,
+    seen_in: Sequence[Utterance] = (),
+) -> list[Finding]:
+    """The finding with what a rerun showed and who is affected, after any that this adds."""
+    if diagnosis is not None:
+        finding = replace(
+            finding,
+            found=f"{finding.found} {diagnosis.found}",
+            module=diagnosis.module,
+            fix=diagnosis.fix,
+            details={**finding.details, "cause": diagnosis.cause},
+            named=tuple(seen_in) if seen_in or diagnosis.cause == BAD_WEIGHTS else finding.named,
+            culprits=tuple(seen_in) if diagnosis.cause == BAD_INPUT else (),
+        )
+    ids = ids_of(finding.named)
+    who = f" It affects {some(ids)}." if ids else batch_holds(certain_utterances(batches))
+    finding = replace(finding, found=finding.found + who, rows=places_of(finding.named, batches))
+    if diagnosis is None or diagnosis.cause != BAD_MASK:
+        return [finding]
+    found = f"the output is non-finite. {diagnosis.found}"
+    return [Finding(BAD_MASK, found, "logged", named=finding.named, module=finding.module), finding]
+
+
+def places_of(utterances: Sequence[Utterance], batches: Sequence[CallBatch]) -> tuple[int, ...]:
+    """The index of each utterance within the batch that holds it."""
+    places = {id(u): index for batch in batches for index, u in enumerate(batch.utterances)}
+    return tuple(dict.fromkeys(places[id(each)] for each in utterances if id(each) in places))

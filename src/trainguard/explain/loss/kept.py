@@ -1,0 +1,61 @@
+"""Looks into the arguments that a call has kept: to dump them, or to run a part of them."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from ...incidents.dumps import Dump
+from ...incidents.record import UsageError
+from ...layouts import read_view
+from ...layouts.view import BatchView
+from ...watch.loader.checked import Checked
+from ...watch.loss.call import Call
+from ...watch.tracker import BatchInfo, CallBatch
+from ..batch.checker import dump_of
+from ..batch.repair import Repair
+
+
+def dump_call(call: Call, info: BatchInfo) -> Dump:
+    batch = next((each for each in call.batches if each.info is info), call.batches[0])
+    if batch.path is None:
+        # The tensors that the function was given one by one are the batch.
+        given = [value for _, value in call.kept.each() if hasattr(value, "shape")]
+        return dump_of(given, None, call.random_state)
+    return dump_of(call.kept.get(batch.path), _view(call, batch), call.random_state)
+
+
+def has_one_batch(call: Call) -> bool:
+    return len(call.batches) == 1 and call.batches[0].path is not None
+
+
+def can_drop_rows(call: Call) -> bool:
+    return has_one_batch(call) and _view(call, call.batches[0]) is not None
+
+
+def with_batch(call: Call, checked: Checked) -> Call:
+    """The same call with another batch in place of its only one."""
+    other, batch = call.again(), call.batches[0]._replace(utterances=checked.utterances)
+    other.kept = call.kept.with_value(batch.path or (), checked.batch)
+    other.batches, other.unwanted = (batch,), ()
+    return other
+
+
+def with_rows(call: Call, keep: list[int]) -> Call:
+    (batch,) = call.batches
+    view = _view(call, batch)
+    if view is None or batch.path is None:
+        raise LookupError("the rows of this batch are not known")
+    whole, plan = call.kept.get(batch.path), call.plan.batch_plans[batch.path]
+    return with_batch(call, call.plan.batches.checker.rebuilt(whole, view, Repair(keep), plan))
+
+
+def _view(call: Call, batch: CallBatch) -> BatchView | None:
+    view = None
+    with suppress(UsageError):
+        layout = call.plan.policy.settings.layout
+        view = read_view(call.kept.get(batch.path), layout) if batch.path else None
+    if view is None or view.malformed or len(view.utterances) != len(batch.utterances):
+        return None
+    if batch.rivals and not batch.in_order:
+        return None
+    return view.with_utterances(batch.utterances)

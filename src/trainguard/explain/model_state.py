@@ -1,0 +1,44 @@
+"""Undoes whatever a forward pass does to its models."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import compat
+
+
+class ModelState:
+    """Every buffer, and every plain attribute: some modules count their calls."""
+
+    def __init__(self, models: Iterable[nn.Module]) -> None:
+        self.models: list[nn.Module] = []
+        self._attributes: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self._buffers: dict[tuple[int, str], tuple[dict[str, Any], str, Tensor, Tensor]] = {}
+        # DDP's own attributes follow its collectives, which cannot be undone.
+        for model in dict.fromkeys(map(compat.unwrap, models)):
+            self.save(model)
+
+    def save(self, model: nn.Module) -> None:
+        """Take the state that this model has now as the one to go back to."""
+        self.models += [] if model in self.models else [model]
+        for module in model.modules():
+            self._attributes[id(module)] = vars(module), dict(vars(module))
+            for name, buffer in (buffers := compat.buffers_of(module)).items():
+                if buffer is not None and not isinstance(buffer, nn.UninitializedBuffer):
+                    self._buffers[id(module), name] = buffers, name, buffer, buffer.detach().clone()
+
+    def restore(self) -> None:
+        for attributes, saved in self._attributes.values():
+            for name in attributes.keys() - saved.keys():
+                del attributes[name]
+            attributes.update(saved)
+        for buffers, name, buffer, content in self._buffers.values():
+            buffers[name] = buffer
+            if buffer.shape == content.shape:
+                # Through `.data`, since a graph that is still to run backward may hold the buffer.
+                buffer.data.copy_(content)
+            else:
+                buffer.data = content.clone()

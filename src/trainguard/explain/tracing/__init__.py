@@ -1,0 +1,1 @@
+"""Follows a rerun from module to module, to find where a NaN began."""

@@ -1,0 +1,136 @@
+"""Finds where a NaN began, by a trial of the call that made it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import compat
+from ...device import read, read_lists
+from ...incidents.findings import Finding
+from ...losses.screened import LossRows
+from ...parallel import ddp
+from ...parallel.collectives import CollectiveRefused
+from ...watch.loss.call import Call
+from ...watch.loss.running import BackwardInRerun, running
+from ...watch.step.passes import leaves_of
+from ..loss import findings
+from ..rerun import gradients_set_aside, trial, why_not_again
+from .causes import Diagnosis, diagnose
+from .reordering import RowWatch
+from .tracer import Tracer
+
+
+class _Seen(NamedTuple):
+    diagnosis: Diagnosis | None
+    gradients_are_finite: bool
+    rows: list[LossRows]
+
+
+def locate(call: Call, finding: Finding, backward: bool) -> list[Finding] | None:
+    """The finding with where its NaN began, or `None` if no rerun shows that."""
+    if not (_may_run(call) and call.plan.models and call.plan.reporter.take_turn_to_trace()):
+        return None
+    return _located(call, finding, _attempt(call, 1.0 if backward else None, traced=True)) or None
+
+
+def locate_if_incurable(call: Call, finding: Finding) -> list[Finding] | None:
+    """Nothing can overflow at a scale of zero, so what is still non-finite has another cause.
+
+    The list is empty if it is not known where that is. Only the search for it is rate-limited.
+    """
+    seen = _attempt(call, 0.0, traced=False) if _may_run(call) else None
+    if seen is None or seen.gradients_are_finite:
+        return None
+    if not call.plan.reporter.take_turn_to_trace():
+        return []
+    return _located(call, finding, _attempt(call, 0.0, traced=True))
+
+
+def overflowing_module(call: Call, scale: float) -> str | None:
+    seen = _attempt(call, scale, traced=True) if _may_run(call) else None
+    return seen.diagnosis.module if seen and seen.diagnosis else None
+
+
+def _may_run(call: Call) -> bool:
+    return call.plan.policy.settings.locate and why_not_again(call) is None
+
+
+def _located(call: Call, finding: Finding, seen: _Seen | None) -> list[Finding]:
+    if seen is None or seen.diagnosis is None:
+        return []
+    affected = findings.affected(call, seen.diagnosis, seen.rows)
+    return findings.with_diagnosis(finding, call.batches, seen.diagnosis, affected)
+
+
+def _attempt(call: Call, seed: float | None, traced: bool) -> _Seen | None:
+    """The backward pass starts from a gradient of `seed`. With none, there is no backward pass."""
+    # One rank alone must issue no collective, so a function that has one is abandoned there.
+    with (
+        call.plan.reporter.log.survives("rerun a batch to find where a NaN began"),
+        suppress(CollectiveRefused),
+    ):
+        return _run(call, seed, traced)
+    return None
+
+
+def _run(call: Call, seed: float | None, traced: bool) -> _Seen:
+    call, watch = call.again(), RowWatch()
+    call.kept = call.kept.map(compat.uncompiled)
+    rows: list[LossRows] = []
+
+    @contextmanager
+    def around_forward() -> Iterator[None]:
+        with ExitStack() as stack:
+            # The rows are wanted even if the function is stopped at its own backward pass.
+            stack.callback(note_rows, running()[-1])
+            if seed is None:
+                # The first run's activations are still there, and a second set may not fit.
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_forget, _forget))
+            if traced:
+                stack.enter_context(watch)
+            yield
+
+    def note_rows(again: Call) -> None:
+        rows.extend(each.explain(read_lists(each.numbers)) for each in again.row_losses if traced)
+
+    models, finite = call.plan.models, True
+    with (
+        compat.compilation_paused(),
+        Tracer(models if traced else (), traced and seed is not None, watch) as tracer,
+    ):
+        with suppress(BackwardInRerun), trial(call, around_forward()) as every:
+            losses = [loss for loss in every if loss.requires_grad]
+            tracer.stop_forward(losses)
+            if seed is not None and losses:
+                known = (p for module in (*models, *call.modules()) for p in module.parameters())
+                with ddp.bypassed():
+                    finite = _run_backward(losses, leaves_of(losses, known), seed)
+        return _Seen(diagnose(tracer), finite, rows)
+
+
+def _run_backward(losses: list[Tensor], leaves: list[Tensor], seed: float) -> bool:
+    """Returns whether the gradients are finite."""
+    seeds = [torch.full_like(loss, seed) for loss in losses]
+    if compat.in_process_group():
+        # Accumulating into `.grad` would start DDP's all-reduce.
+        return _are_finite(torch.autograd.grad(losses, leaves, seeds, allow_unused=True))
+    # Reentrant checkpointing allows only a real backward pass.
+    with gradients_set_aside(leaves):
+        torch.autograd.backward(losses, seeds)
+        return _are_finite([leaf.grad for leaf in leaves])
+
+
+def _are_finite(gradients: Sequence[Tensor | None]) -> bool:
+    dense = (compat.sparse_values(g) if g.is_sparse else g for g in gradients if g is not None)
+    sums = read([each.sum(dtype=torch.float32) for each in dense if not each.is_complex()])
+    return all(map(math.isfinite, sums))
+
+
+def _forget(tensor: object) -> Any:
+    return None

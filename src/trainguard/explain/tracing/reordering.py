@@ -1,0 +1,79 @@
+"""Watches a rerun for operations that move rows, after which a row's number names nobody."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ...watch.loss.running import BackwardInRerun
+
+_MOVES_ALONG_AN_AXIS = {"flip", "flipud", "roll", "sort", "gather", "take_along_dim", "scatter"}
+_INDEXES_AN_AXIS = {"index_select", "index_copy", "index_copy_", "index_add", "index_add_"}
+_JOINS = {"stack", "cat", "concat", "concatenate", "vstack", "pad_sequence"}
+
+
+class Reordering(NamedTuple):
+    """Both hold the sizes of the axes concerned, since which axis has the rows is not known."""
+
+    permuted: frozenset[int] = frozenset()
+    # These were put together from pieces, in an order that cannot be seen.
+    joined: frozenset[int] = frozenset()
+
+
+class RowWatch(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.so_far = Reordering()
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name == "backward":
+            raise BackwardInRerun
+        result = function(*args, **kwargs)
+        permuted, joined = self.so_far
+        if name in _JOINS and args and _holds_features(result):
+            self.so_far = Reordering(permuted, joined | _joined_sizes(args[0], result))
+        elif args and _holds_features(args[0]):
+            self.so_far = Reordering(permuted | _permuted_sizes(name, args, kwargs), joined)
+        return result
+
+
+def _holds_features(value: Any) -> bool:
+    plain = isinstance(value, Tensor) and not value.is_nested
+    return plain and value.dim() > 1 and value.is_floating_point()
+
+
+def _joined_sizes(pieces: Sequence[Tensor], result: Tensor) -> set[int]:
+    first = pieces[0].shape if pieces[0].dim() == result.dim() else (None, None)
+    return {size for size, before in zip(result.shape[:2], first) if size != before}
+
+
+def _permuted_sizes(name: str, args: Any, kwargs: Any) -> set[int]:
+    shape, rest = args[0].shape, [*args[1:], *kwargs.values()]
+    if name in ("__getitem__", "__setitem__"):
+        indexes = args[1] if isinstance(args[1], tuple) else (args[1],)
+        return {len(i) for i, size in zip(indexes[:2], shape) if _is_out_of_order(i, size)}
+    if name in _INDEXES_AN_AXIS:
+        index = next(each for each in rest if isinstance(each, Tensor))
+        axis = next((each for each in rest if isinstance(each, int)), 0)
+        return {len(index)} if _is_out_of_order(index, shape[axis]) else set()
+    if name in _MOVES_ALONG_AN_AXIS:
+        numbers = [
+            n for each in rest for n in (each if isinstance(each, (list, tuple)) else [each])
+        ]
+        axes = [n for n in numbers if type(n) is int and -len(shape) <= n < len(shape)]
+        return {shape[axis] for axis in axes or [0]}
+    return set()
+
+
+def _is_out_of_order(index: Any, size: int) -> bool:
+    """Whether an index is a list of rows other than all of them in order, once or repeated."""
+    if getattr(index, "ndim", None) == 1 and index.dtype not in (torch.bool, bool):
+        index = index.tolist()
+    return isinstance(index, list) and index != [row % max(size, 1) for row in range(len(index))]

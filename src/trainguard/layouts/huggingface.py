@@ -1,0 +1,94 @@
+"""A mapping with `input_values` or `input_features`, and `labels` padded with -100."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import tree
+from .on_device import read_fields
+from .rows import Targets, disagreement, ids_in, is_float, is_whole, utterances_in_rows
+from .view import BatchView, Fields, Kind
+
+# Whisper's encoder takes one width only, so a repair never trims these inputs.
+HUGGING_FACE = Kind("Hugging Face", trims=False)
+_WHISPER_FRAMES = 3000
+_is_label = (-100).__ne__
+_ID_KEYS = ("id", "ids", "utt_id", "utt_ids")
+
+
+def read(batch: Any, provenance: object) -> BatchView | None:
+    key = "input_values" if "input_values" in batch else "input_features"
+    inputs: Any = batch.get(key)
+    # A batch for prediction has no labels. One for pre-training has more that no repair could keep.
+    has_labels = is_whole(batch.get("labels"), (2,))
+    if not (is_float(inputs) and (has_labels or set(batch) <= {key, "attention_mask"})):
+        return None
+    labels = batch["labels"] if has_labels else torch.empty(len(inputs), 0, dtype=torch.long)
+    fields = Fields((key,), targets=("labels",) if has_labels else None)
+    if inputs.dim() != (2 if key == "input_values" else 3):
+        why = f"the inputs have {inputs.dim()} axes"
+        return BatchView(HUGGING_FACE, fields, inputs, malformed=why, ambiguous=True)
+    if len(inputs) != len(labels):
+        # Audio language models split long audio into chunks, so a row of text may have several.
+        return None
+    # Beside `input_ids`, the mask belongs to the text.
+    mask = None if "input_ids" in batch else batch.get("attention_mask")
+    masked = mask.shape[1] if isinstance(mask, Tensor) and mask.dim() == 2 else None
+    time_axis, feature_axis = 1, None
+    if inputs.dim() == 3 and masked == inputs.shape[1] != inputs.shape[2]:
+        feature_axis = 2
+    elif inputs.dim() == 3:
+        time_axis, feature_axis = 2, 1 if inputs.shape[2] in (masked, _WHISPER_FRAMES) else None
+    width = inputs.shape[time_axis]
+    spans = []
+    if mask is not None and masked == width > 0:
+        heard = mask != 0
+        # Some feature extractors pad on the left, so a row need not start at zero.
+        spans = [heard.sum(1), heard.view(torch.uint8).argmax(1)]
+    (labels, *spans), summary = read_fields([labels, *spans], inputs, time_axis=time_axis)
+    lengths, starts = [each.tolist() for each in spans] or ([width] * len(inputs), [])
+    tokens = [list(filter(_is_label, row)) for row in labels.tolist()]
+    targets = Targets(tokens, list(map(len, tokens))) if has_labels else Targets()
+    names = _names(batch)
+    sizes = {"input rows": len(inputs), "lengths": len(lengths)}
+    return BatchView(
+        HUGGING_FACE,
+        fields,
+        inputs,
+        utterances_in_rows(lengths, targets, names, starts),
+        token_width=labels.shape[1],
+        time_axis=time_axis,
+        feature_axis=feature_axis,
+        axes_given=True,
+        lengths_guessed=inputs.dim() == 3 and feature_axis is None,
+        malformed=disagreement({**sizes, "ids": len(names)} if names else sizes),
+        summary=summary,
+        # Beside `input_ids`, the labels must stay as wide as those.
+        after_repair=None if "input_ids" in batch or not has_labels else _with_labels_trimmed,
+    )
+
+
+def _names(batch: Mapping[Any, Any]) -> list[str]:
+    return next(filter(None, map(ids_in, map(batch.get, reversed(_ID_KEYS)))), [])
+
+
+def _with_labels_trimmed(repaired: Any, original: Any) -> Any:
+    """Whisper rejects labels that are too wide, even if all beyond its limit is padding."""
+    width, before = _used_width(repaired["labels"]), original["labels"]
+    if width == _used_width(before):
+        return repaired
+    keys = ("labels", "decoder_input_ids", "decoder_attention_mask")
+    tensors = {
+        k: t for k in keys if getattr(t := repaired.get(k), "shape", ())[1:] == before.shape[1:]
+    }
+    trimmed = {k: tree.pinned_like(t[:, :width].contiguous(), t) for k, t in tensors.items()}
+    return tree.with_children(repaired, trimmed)
+
+
+def _used_width(labels: Tensor) -> int:
+    used = (labels != -100).any(0).nonzero()
+    return int(used[-1]) + 1 if len(used) else 1

@@ -1,0 +1,152 @@
+"""Stands in for `torch.ctc_loss`, which `F.ctc_loss` and `nn.CTCLoss` both end in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..device import to_device_of
+from ..patching import Patch
+from ..watch.loss.running import current
+from . import normalisation
+from .masking import leave_out
+from .rows import (
+    INFINITE_CODES,
+    causes_of,
+    ctc_frames_needed,
+    explain_rows,
+    rows_with_bad_tokens,
+    shielded,
+)
+from .screened import Screened
+
+_NONE, _MEAN, _SUM = 0, 1, 2
+
+
+def patches() -> list[Patch]:
+    return [Patch(torch, "ctc_loss", _ctc_loss, op="aten::ctc_loss")]
+
+
+def _ctc_loss(
+    original: Callable[..., Tensor],
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: int = _MEAN,
+    zero_infinity: bool = False,
+) -> Tensor:
+    call = current(log_probs)
+    if call is None or not _is_well_formed(log_probs, targets, input_lengths, target_lengths):
+        return original(
+            log_probs, targets, input_lengths, target_lengths, blank, reduction, zero_infinity
+        )
+    batched = log_probs.dim() == 3
+    alias = shielded(log_probs if batched else log_probs.unsqueeze(1))
+    vocabulary = alias.shape[2]
+    if targets.element_size() < 4:
+        targets = targets.long()
+    # The kernel checks no id, and torch 1.13 reads out of bounds for a row with no frames.
+    safe = targets if _are_in_range(targets, vocabulary) else targets.clamp(0, vocabulary - 1)
+    known = _on_host(input_lengths)
+    has_frames = known is not None and min(known, default=1) > 0
+    at_least_one = input_lengths if has_frames else _at_least_one(input_lengths)
+    raw = original(alias, safe, at_least_one, target_lengths, blank, _NONE, False)
+
+    if call.plan.names.calls_examined < normalisation.FIRST_CALLS:
+        call.probes.append((normalisation.probe(alias), normalisation.advise))
+    lengths = _as_vector(target_lengths, raw)
+    frames = partial(_as_vector, input_lengths, lengths)
+
+    def too_short() -> Tensor:
+        return _too_short(safe, frames(), lengths)
+
+    if not has_frames:
+        raw = raw.masked_fill(frames() <= 0, 0)
+    if not has_frames or not raw.is_cpu:
+        # Only the CPU's kernel is known to give every such row inf. cuDNN's may give it zero.
+        raw = raw.masked_fill(too_short(), float("inf"))
+    infinite = raw.isposinf()
+
+    def reduce(losses: Tensor) -> Tensor:
+        # These are the operations of torch's own reductions, so a clean batch gives the same bits.
+        if reduction == _MEAN:
+            return (losses / lengths.clamp(min=1)).mean()
+        if reduction == _SUM:
+            return losses.sum()
+        return losses if batched else losses.squeeze(0)
+
+    screened = Screened(
+        raw,
+        None if safe is targets else rows_with_bad_tokens(targets, safe, lengths),
+        infinite,
+        INFINITE_CODES,
+        lambda: causes_of(infinite, too_short()),
+        [raw, targets, lengths, *([frames()] if known is None else [])],
+        partial(explain_rows, vocabulary, blank, ctc_frames_needed, known_frames=known),
+        per_row=lambda: reduction == _NONE,
+        zero_infinity=zero_infinity,
+        reduce=reduce,
+    )
+    return leave_out(call, screened, [(alias, 1)])
+
+
+def _are_in_range(targets: Tensor, vocabulary: int) -> bool:
+    """The host can tell that of its own tensors, which saves the device five kernels."""
+    if not targets.is_cpu or not targets.numel():
+        return False
+    low, high = torch.aminmax(targets)
+    return low.item() >= 0 and high.item() < vocabulary
+
+
+def _too_short(targets: Tensor, frames: Tensor, lengths: Tensor) -> Tensor:
+    """The rows with fewer frames than tokens and repeated tokens, counted on the device."""
+    frames = frames.clamp(min=0)
+    if targets.shape[-1] < 2:
+        return frames < lengths
+    repeats = to_device_of(targets[..., 1:] == targets[..., :-1], lengths)
+    if targets.dim() == 2:
+        inside = torch.arange(1, targets.shape[1], device=lengths.device) < lengths[:, None]
+        return frames < lengths + (repeats & inside).sum(1)
+    # Flat targets follow one another, so a row's repeats are a difference of running totals.
+    so_far, ends = torch.constant_pad_nd(repeats.cumsum(0), (1, 0)), lengths.cumsum(0)
+    first, last = (each.clamp(0, len(repeats)) for each in (ends - lengths, ends - 1))
+    return frames < lengths + (so_far[last] - so_far[first]).clamp(min=0)
+
+
+def _on_host(lengths: Any) -> list[int] | None:
+    """`None` for lengths on a device, since reading them would wait for it."""
+    if not isinstance(lengths, Tensor):
+        return list(map(int, lengths))
+    return (
+        (lengths if lengths.dim() == 1 else lengths.flatten()).tolist() if lengths.is_cpu else None
+    )
+
+
+def _at_least_one(lengths: Any) -> Any:
+    return lengths.clamp(min=1) if isinstance(lengths, Tensor) else [max(n, 1) for n in lengths]
+
+
+def _as_vector(lengths: Any, losses: Tensor) -> Tensor:
+    tensor = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)
+    tensor = tensor if tensor.dim() == 1 else tensor.flatten()
+    return tensor if tensor.device == losses.device else to_device_of(tensor, losses)
+
+
+def _is_well_formed(
+    log_probs: Tensor, targets: Any, input_lengths: Any, target_lengths: Any
+) -> bool:
+    """For any other arguments, torch's own error is the clearest."""
+    return (
+        log_probs.dim() in (2, 3)
+        and log_probs.numel() > 0
+        and isinstance(targets, Tensor)
+        and targets.dim() in (1, 2)
+        and isinstance(input_lengths, (Tensor, list, tuple))
+        and isinstance(target_lengths, (Tensor, list, tuple))
+    )

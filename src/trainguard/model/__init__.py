@@ -1,1 +1,0 @@
-"""The model guard: checks shapes, and protects BatchNorm statistics."""

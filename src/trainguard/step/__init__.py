@@ -1,1 +1,0 @@
-"""The step guard: keeps non-finite gradients from the optimizer."""

@@ -1,0 +1,90 @@
+"""Guards the loaders of Accelerate, whether they are wrapped before or after `prepare`.
+
+The guard goes inside Accelerate's loader, around the DataLoader that this one reads from. There a
+batch is still on the host, and Accelerate still knows which batch is the last.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ... import compat
+from ...patching import CodePatch, Patch, SharedPatches
+from .feed import Feed, LoaderOptions, LoaderParts
+from .loader import feed_of, guard_loader
+
+
+def guard_any_loader(loader: Any, parts: LoaderParts, options: LoaderOptions) -> Any:
+    if "accelerate" in sys.modules:
+        _stand_ins.acquire(id(parts))
+    if not _can_guard_inside(loader):
+        return guard_loader(loader, parts, options)
+    loader.base_dataloader = guard_loader(loader.base_dataloader, parts, options, passing=True)
+    return loader
+
+
+def is_guarded(loader: Any) -> bool:
+    return _feed_within(loader) is not None
+
+
+def _feed_within(loader: Any) -> Feed | None:
+    return feed_of(loader) or feed_of(getattr(loader, "__dict__", {}).get("base_dataloader"))
+
+
+def release(parts: LoaderParts) -> None:
+    _stand_ins.release(id(parts))
+
+
+def _can_guard_inside(loader: Any) -> bool:
+    # A dispatcher reads on one rank for all, and cuts equal shares, so it can lose no row inside.
+    kind = type(loader).__name__
+    is_whole = kind == "DataLoaderShard" or (
+        kind == "DataLoaderDispatcher" and compat.world_size() == 1
+    )
+    return is_whole and "base_dataloader" in vars(loader)
+
+
+def _guarded_like(feed: Feed | None, loader: Any) -> Any:
+    return loader if feed is None else guard_any_loader(loader, feed.parts, feed.options)
+
+
+def _inner(value: Any) -> Any:
+    feed = feed_of(value)
+    return value if feed is None else feed.loader
+
+
+def _prepare(original: Callable[..., Any], accelerator: Any, *given: Any, **kwargs: Any) -> Any:
+    """Accelerate shards only what is a DataLoader, and passes anything else on in silence."""
+    result = original(accelerator, *map(_inner, given), **kwargs)
+    if not any(map(feed_of, given)):
+        return result
+    guarded = tuple(map(_guarded_like, map(feed_of, given), result if given[1:] else [result]))
+    return guarded if given[1:] else guarded[0]
+
+
+def _prepare_loader(
+    original: Callable[..., Any], accelerator: Any, data_loader: Any, *args: Any, **kwargs: Any
+) -> Any:
+    prepared = original(accelerator, _inner(data_loader), *args, **kwargs)
+    return _guarded_like(feed_of(data_loader), prepared)
+
+
+def _skip_first_batches(original: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
+    """It builds a new loader for the rest of an epoch."""
+    return _guarded_like(_feed_within(dataloader), original(_inner(dataloader), num_batches))
+
+
+@functools.cache
+def _patches() -> list[Patch]:
+    library = sys.modules["accelerate"]
+    return [
+        Patch(library.Accelerator, "prepare", _prepare, runs_model=True),
+        Patch(library.Accelerator, "prepare_data_loader", _prepare_loader),
+        CodePatch(library.skip_first_batches, _skip_first_batches),
+    ]
+
+
+_stand_ins = SharedPatches(_patches)

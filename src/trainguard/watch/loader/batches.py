@@ -1,0 +1,128 @@
+"""Takes one batch through the screen, and to the full checks if that is not clear."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ... import compat, tree
+from ...batch.cuts.names import Provenance
+from ...batch.utterances import NO_UTTERANCES
+from ...explain.batch.checker import Checker
+from ...incidents.findings import Finding
+from ...incidents.record import UsageError
+from ...incidents.reporter import Reporter
+from ...layouts import read_view
+from ...layouts.view import BatchView
+from ...monitors.protocol import Monitors
+from ..tracker import BatchInfo
+from .checked import Checked, Options
+from .plan import BatchPlan
+from .screen import Screening, screen
+
+_SPANS = "span-mismatch"
+
+
+class BatchGuard:
+    def __init__(self, reporter: Reporter, monitors: Monitors) -> None:
+        self._reporter, self._policy, self._monitors = reporter, reporter.policy, monitors
+        self.checker = Checker(reporter)
+        self._keeps_evaluation_rows = False
+
+    def keep_evaluation_rows(self) -> None:
+        """For a trainer that pairs each row's result with an item of its dataset."""
+        self._keeps_evaluation_rows = True
+
+    def gathers(self, training: bool) -> bool:
+        """Whether a batch must keep its number of rows, as in evaluation on many ranks."""
+        return not training and (self._keeps_evaluation_rows or compat.world_size() > 1)
+
+    def may_read(self, batch: Any, warn: bool = True) -> bool:
+        """Checking a batch that is on a device means waiting for the device."""
+        if self._policy.sync or tree.is_on_host(batch):
+            return True
+        if warn:
+            self._reporter.log.once(
+                "device",
+                "trainguard does not check batches that are already on a device when sync=False. "
+                "Wrap a loader that yields them on the host.",
+            )
+        return False
+
+    def read(
+        self, batch: Any, plan: BatchPlan, provenance: Provenance | None = None
+    ) -> BatchView | None:
+        """`None` unless the layout is certain. Raises `UsageError` if a `Layout` does not fit."""
+        try:
+            view = read_view(batch, self._policy.settings.layout, provenance)
+        except UsageError:
+            raise
+        except Exception as error:
+            self._reporter.log.trouble("read a batch", error)
+            return None
+        return view if view is None or not view.ambiguous or plan.settles(view) else None
+
+    def check(
+        self,
+        batch: Any,
+        view: BatchView | None,
+        info: BatchInfo,
+        plan: BatchPlan,
+        options: Options,
+        screening: Screening | None = None,
+    ) -> Checked:
+        """The utterances of `view` must have their names. `screening` is that of a worker."""
+        advice: list[Finding] = []
+        given = Checked(batch, NO_UTTERANCES if view is None else view.utterances)
+        try:
+            screening = screening or screen(batch, view)
+            if view is None:
+                self._warn_of_layout(batch)
+                is_clear = screening.regular
+            elif is_clear := not view.malformed and plan.fits(view):
+                limits, extremes = self._policy.limits, screening.extremes
+                in_range = (
+                    extremes and -limits.max_abs <= extremes[0] <= extremes[1] <= limits.max_abs
+                )
+                peak = extremes[1] if extremes and in_range and extremes[1] < math.inf else None
+                for monitor in self._monitors.on_batch:
+                    advice += () if monitor.is_idle else monitor.on_batch(view, info, peak)
+                is_clear = not advice and screening.regular and self._is_within(view, screening)
+                if is_clear:
+                    plan.learn(batch, view)
+        except Exception as error:
+            self._reporter.log.trouble("check a batch", error)
+            return given
+        if is_clear:
+            return given
+        return self.checker.check(given, view, screening.extremes, info, plan, options, advice)
+
+    def _is_within(self, view: BatchView, screening: Screening) -> bool:
+        """Whether a regular batch meets the limits, which may have changed since a worker began."""
+        limits, policy = self._policy.limits, self._policy
+        lengths, transcripts, counts, starts, _, _ = view.utterances.columns
+        longest = max(lengths)
+        if not screening.reach <= limits.max_abs or screening.reach == math.inf:
+            return False
+        if not view.lengths_guessed and (
+            min(lengths) < view.kind.fewest_frames(limits)
+            or (limits.max_frames is not None and longest > limits.max_frames)
+        ):
+            return False
+        if limits.max_tokens is not None:
+            sizes = map(len, map(str.split, transcripts)) if view.has_texts else counts
+            if max(sizes, default=0) > limits.max_tokens:
+                return False
+        is_tight = longest >= view.inputs.shape[view.time_axis] and not any(starts)
+        if is_tight or view.fields.starts is None:
+            return True
+        # People pad on purpose, so once that has been mentioned it is nothing to look into.
+        is_settled = self._reporter.has_advised(_SPANS) and not policy.is_requested(_SPANS)
+        return is_settled or policy.ignores(_SPANS)
+
+    def _warn_of_layout(self, batch: Any) -> None:
+        self._reporter.log.once(
+            "layout",
+            f"trainguard does not know the layout of this {type(batch).__name__} batch, and "
+            "checks it only for NaN. Describe it with Guard(layout=trainguard.Layout(...)).",
+        )

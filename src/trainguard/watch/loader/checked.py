@@ -1,0 +1,44 @@
+"""What the check of a batch is told, and what comes of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ...batch.utterances import NO_UTTERANCES, Utterances
+from ...incidents.findings import Utterance
+from ..tracker import BatchInfo
+
+# It stands for a batch of which nothing is left, since `None` could be a user's batch.
+NOTHING: Any = object()
+
+
+class Checked(NamedTuple):
+    # The batch itself, a repaired one, or `NOTHING`.
+    batch: Any
+    utterances: Utterances = NO_UTTERANCES
+
+
+class Options(NamedTuple):
+    """What the caller can do with a faulty batch."""
+
+    # If not, a batch of which nothing would be left runs as it is.
+    can_skip: bool = True
+    # If not, other arguments have a row for each of its rows, so it runs whole or not at all.
+    can_drop: bool = True
+    # This is evaluation on many ranks, which may gather a result for each row.
+    gathers: bool = False
+    # A sentence on what runs in place of a skipped batch.
+    replacement: str = ""
+    # For a batch in an unknown layout: finds the utterances that hold NaN when loaded alone.
+    with_nan: Callable[[], Sequence[Utterance]] = tuple
+
+
+class Loaded(NamedTuple):
+    info: BatchInfo
+    checked: Checked
+    options: Options
+    # How many rows the user's loader meant it to have, if that is known.
+    rows: int | None = None
+    # What the user's loader gave, before any check.
+    original: Any = NOTHING

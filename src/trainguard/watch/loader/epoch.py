@@ -1,0 +1,178 @@
+"""One pass through a guarded loader: counts and screens each batch, and hands it out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from ... import compat, tree
+from ...explain.batch.mishaps import Mishaps
+from ...failures import is_device_error
+from ...incidents.device_errors import note_device_error
+from ...layouts.view import BatchView
+from ...progress import LOADING
+from .. import training
+from ..tracker import Source
+from .checked import NOTHING, Checked, Loaded
+from .feed import Feed
+from .notes import NO_NOTES, Fetched, Notes, Sealed
+from .replacement import BatchQueue
+
+
+class Epoch(Iterator[Any]):
+    """A generator would end the epoch in silence for a user who catches an error."""
+
+    def __init__(self, feed: Feed, batches: Iterator[Any], source: Source) -> None:
+        self.batches = batches
+        self._feed, self._parts, self._source = feed, feed.parts, source
+        self._reporter, self._models = feed.parts.reporter, feed.parts.models
+        self._policy, self._tracker = self._reporter.policy, self._reporter.tracker
+        self._queue = BatchQueue(
+            self._reporter,
+            feed.parts.batches,
+            feed.plan,
+            feed.last_good,
+            feed.keeps_count(),
+            bool(feed.exclusion.ids),
+        )
+        self._mishaps = Mishaps(feed)
+        self._handed_out = 0
+        self._reporter.start_training()
+
+    def __next__(self) -> Any:
+        queue, before_loading = self._queue, self._feed.options.before_loading
+        if not self._policy.active and not queue.ready:
+            return self._unguarded()
+        position = self._tracker.position
+        while not queue.ready:
+            if before_loading is not None:
+                before_loading(self._handed_out + queue.waiting)
+            loaded = self.load()
+            if loaded is not None and loaded.options.replacement:
+                queue.add(loaded)
+            elif loaded is not None:
+                queue.ready += () if loaded.checked.batch is NOTHING else (loaded,)
+            elif not queue.give_up_waiting():
+                self._tracker.end_pass(self._source, position if before_loading else None)
+                raise StopIteration
+        if before_loading is not None:
+            before_loading(self._handed_out)
+        self._handed_out += 1
+        return self.hand_out(queue.ready.popleft())
+
+    def hand_out(self, loaded: Loaded) -> Any:
+        info, (batch, utterances) = loaded.info, loaded.checked
+        try:
+            self._tracker.hand_out(info, batch, utterances)
+        except Exception as error:
+            self._reporter.log.trouble("note which batch is in flight", error)
+        if self._policy.settings.run_dir is not None:
+            self._reporter.note_in_flight(info, utterances)
+        return batch
+
+    def load(self) -> Loaded | None:
+        """The next batch of the user's loader, counted and checked. `None` ends the epoch."""
+        requests = self._feed.rewiring.requests
+        thread = self._reporter.progress.thread
+        outer, thread.activity = thread.activity, (LOADING, requests.awaited)
+        try:
+            try:
+                item = next(self.batches)
+            except StopIteration:
+                return None
+            except Exception as error:
+                if not is_device_error(error):
+                    self._mishaps.stop(error)
+                raise
+            finally:
+                requests.note_answer()
+                thread.activity = outer
+            batch, notes = item if isinstance(item, Fetched) else (item, NO_NOTES)
+            if not isinstance(notes, Sealed):
+                return self._admit(batch, notes)
+            # A cut that has failed to load is looked for among those that load.
+            failing = self._parts.load_errors.failing
+            is_awaited = failing and (notes.loaded is None or not failing.isdisjoint(notes.loaded))
+            if is_awaited or self._mishaps.failed or notes.layout != self._policy.settings.layout:
+                return self._admit(batch, notes.open())
+            return self._admit_sealed(batch, notes)
+        except Exception as error:
+            note_device_error(self._reporter, error, "when the next batch was loaded")
+            raise
+
+    def _unguarded(self) -> Any:
+        while True:
+            item = next(self.batches)
+            self._feed.rewiring.requests.note_answer()
+            if not isinstance(item, Fetched):
+                return item
+            batch, notes = item
+            if isinstance(notes, Notes) and notes.failures:
+                compat.reraise(notes.error)
+            if isinstance(notes, Sealed) or not notes.nothing_left:
+                return batch
+
+    def _admit_sealed(self, batch: Any, sealed: Sealed) -> Loaded:
+        view = sealed.screening.view
+        if view is not None:
+            view.inputs = tree.get(batch, view.fields.inputs)
+        elif not sealed.screening.regular:
+            return self._admit(batch, sealed.open())
+        info = self._tracker.open(sealed.size, *training.of_fetch(self._source, self._models()))
+        options = self._queue.options(info.training)
+        held = self._tracker.identify(info, sealed.utterances)
+        if view is not None:
+            view.utterances = held
+        checked = self._parts.batches.check(
+            batch, view, info, self._feed.plan, options, sealed.screening
+        )
+        rows = len(held.columns.lengths) if view else sealed.count
+        checked = checked if view else Checked(checked.batch, held)
+        return self._queue.loaded(info, checked, batch, options, rows, 0, sealed.excluded)
+
+    def _admit(self, batch: Any, notes: Notes) -> Loaded:
+        """For a batch that no worker has screened, or that did not load whole."""
+        feed, batches = self._feed, self._parts.batches
+        if notes.trouble is not None:
+            self._reporter.log.trouble("name the utterances of a batch", notes.trouble)
+        readable = not notes.nothing_left and batches.may_read(batch)
+        view = batches.read(batch, feed.plan, notes.provenance) if readable else None
+        if view is not None and not view.malformed:
+            try:
+                view.utterances = notes.named(view, feed.row_order, feed.names.suffix)
+                if feed.exclusion.ids:
+                    batch, view, notes = self._mishaps.without_excluded(batch, view, notes)
+            except Exception as error:
+                self._reporter.log.trouble("name the utterances of a batch", error)
+        if notes.nothing_left and not notes.failures:
+            info = self._tracker.open(None, *training.of_fetch(self._source, self._models()))
+            return Loaded(
+                info, Checked(NOTHING), self._queue.options(info.training), notes.excluded
+            )
+        failed = sum(failure.lost for failure in notes.failures) if notes.failures else 0
+        size = view.size() if view else 0 if notes.nothing_left else len(notes.items) or 1
+        info = self._tracker.open(failed + size, *training.of_fetch(self._source, self._models()))
+        options = self._queue.options(info.training)
+        held = self._tracker.identify(info, view.utterances if view else notes.without_layout())
+        rows = failed + _rows(view) if view else notes.count
+
+        checked = Checked(batch)
+        is_quiet = notes.is_uneventful and not (
+            self._parts.load_errors.failing or self._mishaps.failed
+        )
+        if not is_quiet and not self._mishaps.survives_loading(notes, info, options):
+            checked, batch = Checked(NOTHING), NOTHING
+        elif view is not None:
+            view.utterances = held
+            checked = batches.check(batch, view, info, feed.plan, options)
+        elif readable:
+            options = options._replace(with_nan=partial(feed.items_with_nan, notes.items))
+            checked = Checked(batches.check(batch, None, info, feed.plan, options).batch, held)
+        return self._queue.loaded(info, checked, batch, options, rows, failed, notes.excluded)
+
+
+def _rows(view: BatchView) -> int:
+    """The fields of a malformed batch disagree, and then its inputs decide."""
+    is_unsure = view.malformed and view.inputs.dim() > 1
+    return view.row_count if is_unsure else len(view.utterances.columns.lengths)

@@ -1,0 +1,68 @@
+"""The plan of one source of batches: the shape that its earlier ones lead the guard to expect."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import tree
+from ...layouts.view import BatchView, Kind
+
+
+class FirstBatch(NamedTuple):
+    """The first sound batch of a kind."""
+
+    shape: tuple[int, ...]
+    feature_axis: int | None
+    width: int
+    # The shapes of all its tensors, by their paths.
+    tensors: Mapping[tree.Path, torch.Size]
+
+
+class BatchPlan:
+    def __init__(self) -> None:
+        self._first: dict[Kind, FirstBatch] = {}
+        # The kinds whose batches have shown beyond doubt which axis is time.
+        self._certain: set[Kind] = set()
+        # The last batch with sound lengths was exactly as wide as its longest utterance.
+        self.padded_to_longest = False
+
+    def first(self, view: BatchView) -> FirstBatch | None:
+        return self._first.get(view.kind)
+
+    def settles(self, view: BatchView) -> bool:
+        """Whether earlier batches show that an ambiguous one is of this layout, and faulty."""
+        first = self._first.get(view.kind)
+        if first is None:
+            return False
+        # While axis 1 has never changed its size, it may still be the feature axis.
+        return view.kind in self._certain or view.inputs.shape[1:2] != first.shape[1:2]
+
+    def learn(self, batch: Any, view: BatchView) -> None:
+        longest = max(view.utterances.columns.lengths, default=0)
+        width = view.inputs.shape[view.time_axis]
+        self.padded_to_longest = longest == width
+        if view.kind in self._certain:
+            return
+        first = self._first.get(view.kind)
+        features = None if view.feature_axis is None else view.inputs.shape[view.feature_axis]
+        certain = features is None or view.axes_given or longest > features
+        # A square batch cannot show which axis is which.
+        if features == width or not (certain or longest == width):
+            return
+        if first is None:
+            shapes = {path: tensor.shape for path, tensor in tree.find_tensors(batch)}
+            shape = tuple(view.inputs.shape)
+            first = self._first[view.kind] = FirstBatch(shape, view.feature_axis, width, shapes)
+        if first.width != width or certain:
+            self._certain.add(view.kind)
+
+    def fits(self, view: BatchView) -> bool:
+        """Whether the inputs have the rank and the number of features that the first had."""
+        first, shape = self._first.get(view.kind), view.inputs.shape
+        if first is None:
+            return True
+        axis = first.feature_axis
+        return len(shape) == len(first.shape) and (axis is None or shape[axis] == first.shape[axis])

@@ -1,0 +1,210 @@
+"""Puts a `Fetcher` between a DataLoader and its dataset, so that its workers survive a bad item."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from ... import compat, tree
+from ...batch.cuts.manifests import Manifests
+from ...batch.cuts.names import name_of
+from ...incidents.findings import item_named
+from ...tree import is_cut, is_cut_set
+from .exclusion import Exclusion, Request
+from .fetch import Fetcher, FetchOptions, collate_and_screen
+from .notes import Fetched
+
+
+class DatasetStandIn:
+    """It has the attributes of the user's dataset, and passes `isinstance` and pickles as that."""
+
+    __wrapped__: Any
+
+    def __init__(self, dataset: Any) -> None:
+        vars(self)["__wrapped__"] = dataset
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self.__wrapped__.__class__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["__wrapped__"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __len__(self) -> int:
+        return len(self.__wrapped__)
+
+    def __bool__(self) -> bool:
+        return bool(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__wrapped__.__reduce_ex__(protocol)
+
+
+class Rewiring:
+    """There is one for each guarded loader."""
+
+    def __init__(self, loader: Any, exclusion: Exclusion) -> None:
+        self._loader = loader
+        # Such a loader keeps its position on itself, where checkpoints look for it.
+        self.is_in_place = compat.is_resumable_loader(loader)
+        self.is_possible = self.is_in_place or compat.is_plain_loader(loader)
+        self.requests = _Requests(exclusion)
+        self._copy: Any = None
+
+    def fetcher(self, options: FetchOptions) -> Fetcher | None:
+        """It loads in this process. An iterable dataset cannot be asked for an item."""
+        loader = self._loader
+        if not self.is_possible:
+            return None
+        dataset = loader.dataset.dataset if _is_sampled_stream(loader.dataset) else loader.dataset
+        if isinstance(dataset, IterableDataset):
+            return None
+        # A loader may have been built from another guarded loader's dataset.
+        dataset = dataset.__wrapped__ if isinstance(dataset, DatasetStandIn) else dataset
+        return Fetcher(dataset, loader.collate_fn, loader.batch_sampler is not None, options)
+
+    @contextmanager
+    def applied(self, options: FetchOptions) -> Iterator[Any]:
+        """Gives a loader whose iterators yield `Fetched`, where that can be had."""
+        changes = self._changes(options) if self.is_possible else {}
+        if changes and not self.is_in_place:
+            self._copy = compat.altered_loader(self._loader, self._copy, **changes)
+            yield self._copy
+            return
+        attributes = vars(self._loader) if changes else {}
+        originals = {name: attributes[name] for name in changes}
+        try:
+            attributes.update(changes)
+            yield self._loader
+        finally:
+            attributes.update(originals)
+
+    def _changes(self, options: FetchOptions) -> dict[str, Any]:
+        loader = self._loader
+        dataset, batched = loader.dataset, loader.batch_sampler is not None
+        wrapped = {"collate_fn": _unchanged, "worker_init_fn": _WorkerInit(loader.worker_init_fn)}
+        if not isinstance(dataset, IterableDataset):
+            ahead = loader.num_workers * (loader.prefetch_factor or 0)
+            self.requests.follow(loader.batch_sampler if batched else loader.sampler, ahead)
+            fetcher = _with_state_of(dataset, self.fetcher(options))
+            return {"dataset": fetcher, "sampler": self.requests, "batch_sampler": None, **wrapped}
+        if batched:
+            return {"collate_fn": Fetcher(None, loader.collate_fn, batched, options).__getitem__}
+        if _is_sampled_stream(dataset):
+            stream = _SampledStream(dataset, loader.collate_fn, options)
+            return {"dataset": _with_state_of(dataset, stream), **wrapped}
+        # A copy of the loader would not share its persistent workers, and has nothing else to gain.
+        if loader.num_workers and not (loader.persistent_workers or self.is_in_place):
+            return {"collate_fn": partial(collate_and_screen, loader.collate_fn, options)}
+        return {}
+
+
+class _SampledStream(IterableDataset[Fetched]):
+    """Stands in for lhotse's `IterableDatasetWrapper`, whose own state still advances."""
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], options: FetchOptions) -> None:
+        self.dataset = dataset
+        self._fetcher = Fetcher(dataset.dataset, collate, False, options)
+        self._exclusion = Exclusion(options.exclude, Manifests(dataset))
+
+    def __iter__(self) -> Iterator[Fetched]:
+        self._batches = iter(self.dataset)
+        return self
+
+    def __next__(self) -> Fetched:
+        wrapper, inner = self.dataset, self.dataset.dataset
+        wrapper.dataset = _AsItIs()
+        try:
+            cuts = next(self._batches)
+        finally:
+            wrapper.dataset = inner
+        return self._fetcher[self._exclusion.request(cuts)]
+
+
+class _AsItIs:
+    def __getitem__(self, cuts: Any) -> Any:
+        return cuts
+
+
+class _Requests:
+    """Stands in for a sampler, and remembers what it has asked for that has not come back."""
+
+    def __init__(self, exclusion: Exclusion) -> None:
+        self._exclusion = exclusion
+        self._sampler: Any = ()
+        self._open: deque[Any] = deque()
+        self._ahead = 0
+
+    def follow(self, sampler: Any, ahead: int) -> None:
+        """The loader's workers are at most `ahead` batches ahead of the loop."""
+        self._sampler, self._ahead = sampler, ahead
+        _with_state_of(sampler, self)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._open.clear()
+        indexes = iter(self._sampler)
+        return _with_state_of(indexes, _Mapped(self._note, indexes))  # type: ignore[no-any-return]
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def note_answer(self) -> None:
+        if self._open:
+            self._open.popleft()
+        while len(self._open) > self._ahead:
+            self._open.popleft()
+
+    def awaited(self) -> list[str]:
+        """The items of the batch that is next. Another thread may call this."""
+        # A loader that resumes draws batches that it never loads, so only the latest count.
+        index = next(iter(list(self._open.copy())[-max(self._ahead, 1) :]), ())
+        items = index if is_cut_set(index) or isinstance(index, (list, tuple)) else [index]
+        return [(name_of if is_cut(each) else item_named)(each).id for each in items]
+
+    def _note(self, index: Any) -> Any:
+        request = self._exclusion.request(index) if self._exclusion.ids else index
+        self._open.append(request.index if isinstance(request, Request) else index)
+        return request
+
+
+class _Mapped(map):  # type: ignore[type-arg]
+    """A plain `map` cannot be given attributes."""
+
+
+class _WorkerInit:
+    """Shows a worker the user's own dataset in `get_worker_info()`."""
+
+    def __init__(self, users: Callable[[int], None] | None) -> None:
+        self._users = users
+
+    def __call__(self, worker: int) -> None:
+        compat.unwrap_worker_dataset()
+        if self._users is not None:
+            self._users(worker)
+
+
+def _with_state_of(original: Any, stand_in: Any) -> Any:
+    """torchdata saves whatever has these methods, so its state is the same with and without."""
+    for name in ("state_dict", "load_state_dict", "update_state_dict"):
+        if hasattr(original, name):
+            setattr(stand_in, name, getattr(original, name))
+    return stand_in
+
+
+def _is_sampled_stream(dataset: Any) -> bool:
+    return tree.is_lhotse(dataset) and type(dataset).__name__ == "IterableDatasetWrapper"
+
+
+def _unchanged(fetched: Fetched) -> Fetched:
+    return fetched

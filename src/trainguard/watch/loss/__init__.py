@@ -1,0 +1,1 @@
+"""The guarded loss function: one call, from its arguments to its backward pass."""

@@ -1,0 +1,147 @@
+"""The one record of a call of a guarded loss function, and the plan that its calls share."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ... import tree
+from ...device import Values
+from ...explain.loss.naming import RowNames
+from ...explain.model_state import ModelState
+from ...incidents.findings import Finding, Utterance
+from ...incidents.reporter import Reporter
+from ...losses.screened import RowLosses
+from ...parallel.ddp import DdpPasses
+from ...progress import Activity
+from ...randomness import RandomState
+from ..loader.batches import BatchGuard
+from ..loader.plan import BatchPlan
+from ..model.batchnorm import Snapshot
+from ..model.models import ModelGuard
+from ..step.passes import Attachments
+from ..tracker import CallBatch, candidate_ids
+from ..training import Expectation
+from .arguments import Arguments
+
+_NO_ARGUMENTS = Arguments((), {})
+
+
+class CallPlan:
+    """What is known of one loss function. A loss keeps it alive, so it holds no model."""
+
+    def __init__(self, reporter: Reporter, models: ModelGuard, batches: BatchGuard) -> None:
+        self.reporter, self.policy = reporter, reporter.policy
+        self.models, self.batches = models, batches
+        self.key = id(self)
+        # By the place of a batch among the arguments.
+        self.batch_plans: dict[tree.Path, BatchPlan] = defaultdict(BatchPlan)
+        self.names = RowNames()
+        # Whether the function changes its batch in place. It is `None` until the first call shows.
+        self.mutates: bool | None = None
+        self.has_trained_in_eval_mode = False
+        # Whether it has returned in training (True) and in evaluation (False).
+        self.has_worked: set[bool] = set()
+
+
+class Call:
+    """It keeps references, and lets go of the call's graph as soon as the function has returned."""
+
+    # A batch was lost, so the call runs only so that the caller gets a result.
+    dummy = False
+    # The user's own arguments, if the last good batch has taken the place of a lost one.
+    requested: Arguments | None = None
+    # Sound utterances that a monitor wants left out of the losses.
+    unwanted: Sequence[Utterance] = ()
+
+    # What it takes to run it again, and to dump its batches. None of it holds a graph.
+    # There is no `function` if it was given the model's outputs, so that a rerun could not help.
+    function: Callable[..., Any] | None = None
+    kept = _NO_ARGUMENTS
+    random_state: RandomState | None = None
+    autocast: Sequence[tuple[str, torch.dtype]] = ()
+    grad_enabled = True
+    statistics: Snapshot = {}  # noqa: RUF012
+    # It tells which of two calls ran first.
+    order = 0
+    # These two are kept only if the user has asked for retries.
+    model_state: ModelState | None = None
+    ddp_passes: DdpPasses | None = None
+
+    # A second run protects as the first did, and reports nothing.
+    is_silent = False
+    # A trial must not train, so it is stopped if the function calls `backward`.
+    is_trial = False
+
+    # What happens while the function runs.
+    outer_activity: Activity = None
+    attached: Attachments | None = None
+    model_inputs: Sequence[Tensor] = ()
+    # Checkpointing may compute one of its losses again in the backward pass.
+    may_recur = False
+    ran_backward = False
+    stepped = False
+    has_left_out_unwanted = False
+    # For a late report: each model ran on the very tensor that the function was given.
+    has_same_inputs = False
+    # Whether it trains, once it has returned. It stays `None` if the result does not tell.
+    training: bool | None = None
+
+    def __init__(
+        self,
+        plan: CallPlan,
+        arguments: Arguments,
+        located: Sequence[tuple[tree.Path, Tensor]],
+        batches: tuple[CallBatch, ...],
+        expected: Expectation,
+    ) -> None:
+        self.plan, self.arguments, self.batches, self.expected = plan, arguments, batches, expected
+        # The tensors among the arguments, and how often each had been written to before the call.
+        self.paths: Sequence[tree.Path]
+        self.tensors: Sequence[Tensor]
+        self.paths, self.tensors = zip(*located) if located else ((), ())
+        self.writes: list[int] = []
+        self.row_losses: list[RowLosses] = []
+        # Numbers that a loss wants on the host, each group with what turns it into advice.
+        self.probes: list[tuple[list[Tensor], Callable[[Values], list[Finding]]]] = []
+        # For losses that work in two stages.
+        self.scratch: dict[str, Any] = {}
+        # The hooks that mask the gradients of bad rows.
+        self.masks: list[Any] = []
+
+    def release(self) -> None:
+        """Let go of all that may hold a graph."""
+        self.arguments, self.requested = _NO_ARGUMENTS, None
+        self.tensors = self.model_inputs = ()
+        self.row_losses, self.probes, self.scratch, self.masks = [], [], {}, []
+
+    def again(self, is_silent: bool = True) -> Call:
+        """The record for another run of the function, with nothing of what this one computed."""
+        other = copy.copy(self)
+        other.release()
+        other.is_silent, other.attached = is_silent, None
+        other.may_recur = other.ran_backward = other.stepped = other.has_left_out_unwanted = False
+        return other
+
+    def without_arguments(self) -> Call:
+        """For what lasts as long as the user's loss, or until a late report, and keeps no batch."""
+        other = self.again()
+        other.function, other.kept = None, _NO_ARGUMENTS
+        other.random_state = other.model_state = other.ddp_passes = None
+        other.ran_backward, other.has_left_out_unwanted = (
+            self.ran_backward,
+            self.has_left_out_unwanted,
+        )
+        return other
+
+    def modules(self) -> list[nn.Module]:
+        own = [self.function] if isinstance(self.function, nn.Module) else []
+        return [*own, *self.kept.modules()]
+
+    def ids(self) -> list[str]:
+        return candidate_ids(self.batches)

@@ -1,0 +1,229 @@
+"""`@guard.loss`: begins each call of the user's function, and deals with how it ends."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import compat, tree
+from ...explain.errors.failure import Failures
+from ...explain.loss.kept import dump_call
+from ...explain.model_state import ModelState
+from ...incidents.device_errors import note_device_error
+from ...incidents.record import UsageError
+from ...parallel.ddp import DdpPasses
+from ...progress import LOSS
+from ...randomness import RandomState
+from .. import training
+from ..step.passes import Attachments, next_order
+from ..tracker import certain_utterances
+from . import running
+from .arguments import Arguments, Signature, with_batches_copied
+from .call import Call, CallPlan
+from .inputs import CallInputs
+from .outcome import LossGuard
+from .results import find_losses
+
+_graph_of, _loss_of = attrgetter("grad_fn"), itemgetter(1)
+_NO_LOSS = (
+    "trainguard finds no loss in the {} that the function returns. Return a tensor, a tuple that "
+    'holds it, or a mapping with a "loss".'
+)
+
+
+def decorate(function: Callable[..., Any], batch: str | None, guard: LossGuard) -> Any:
+    if not callable(function):
+        raise UsageError('guard.loss takes a function. To name its batch: guard.loss(batch="...").')
+    guarded = _GuardedLoss(function, Signature(function, batch), guard)
+    plain = guarded.begin, guarded.enter, guarded.leave, guarded.finish
+    # If the user compiles the wrapper, only their own function is compiled.
+    shielded: Any = tuple(map(compat.eager, plain))
+    explain, recover = compat.eager(guarded.explain), compat.eager(guarded.recover)
+
+    @functools.wraps(function, updated=("__dict__",) if inspect.isfunction(function) else ())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        compiles = compat.is_compiling() or compat.may_compile()
+        begin, enter, leave, finish = shielded if compiles else plain
+        call = begin(args, kwargs)
+        if call is None:
+            return function(*args, **kwargs)
+        try:
+            try:
+                enter(call)
+                result = function(*call.arguments.args, **call.arguments.kwargs)
+            finally:
+                leave(call)
+        except Exception as error:
+            failure = explain(call, error)
+            if failure is None:
+                raise
+        else:
+            return finish(call, result)
+        # A retry waits until the `except` block is over, since that holds the failed activations.
+        retried = recover(call, failure)
+        if not retried:
+            raise failure.errors.pop()
+        return finish(*retried)
+
+    return wrapper
+
+
+class _GuardedLoss:
+    def __init__(
+        self, function: Callable[..., Any], signature: Signature, guard: LossGuard
+    ) -> None:
+        self._function, self._guard = function, guard
+        self._reporter, self._policy = guard.reporter, guard.reporter.policy
+        self._models, self._steps = guard.models, guard.steps
+        self._plan = CallPlan(guard.reporter, guard.models, guard.batches)
+        self._inputs = CallInputs(function, signature, self._plan, guard.last_good)
+        self._cells = getattr(function, "__closure__", None) or ()
+
+    def begin(self, args: Any, kwargs: Any) -> Call | None:
+        """`None` if this call needs no guarding: the guard is off, or it is inside another."""
+        guard, reporter = self._guard, self._reporter
+        for outer in running.threads and running.running():
+            if outer.plan.reporter is reporter:
+                return None
+        # In a backward pass, checkpointing is running it again, and the first decision stands.
+        if not self._policy.active or self._steps.passes.under_way():
+            return None
+        reporter.progress.loop_thread = threading.get_ident()
+        try:
+            if guard.queue.pending:
+                guard.queue.deliver(in_loop=True)
+            call = self._inputs.begin(Arguments(args, kwargs))
+            batches = call.batches
+            if self._policy.settings.run_dir is not None:
+                reporter.note_in_flight(batches[-1].info, certain_utterances(batches))
+            call.statistics, call.order = self._models.before_forward(), next_order()
+            self._keep(call)
+            guard.backward.watch()
+            if call.expected.training:
+                guard.sizes.note_call(batches)
+                # Rows are masked before the host can tell whose they are, so that takes an order.
+                if self._plan.names.keeps_order and not (
+                    call.dummy or batches[1:] or batches[0].rivals
+                ):
+                    for monitor in guard.monitors.unwanted:
+                        chosen = () if monitor.is_idle else monitor.unwanted(batches[0].utterances)
+                        call.unwanted = (*call.unwanted, *chosen)
+            return call
+        except Exception as error:
+            note_device_error(reporter, error, "before the next loss call")
+            raise
+
+    def _keep(self, call: Call) -> None:
+        """Note what a rerun or a dump would need. Only a function that changes it gets a copy."""
+        policy, kept = self._policy, call.arguments
+        settings = policy.settings
+        looks_back = settings.run_dir is not None or (settings.locate and self._models.references)
+        if policy.retries or (policy.sync and looks_back):
+            call.random_state = RandomState.capture(self._models.accelerators())
+            call.autocast, call.grad_enabled = compat.autocast_state(), torch.is_grad_enabled()
+        given_graph = any(map(_graph_of, call.tensors))
+        clones = policy.retries or (
+            call.random_state is not None and self._plan.mutates is not False
+        )
+        try:
+            kept = _without_graph(call) if given_graph else kept
+            call.kept = with_batches_copied(kept, call.batches, tree.clone if clones else tree.copy)
+        except Exception as error:
+            call.kept = call.kept if given_graph else kept
+            self._reporter.log.trouble("keep a copy of a batch", error)
+        # A function that is given the model's outputs cannot run the model again.
+        if not (given_graph or (self._cells and _hold_graph(self._cells))):
+            call.function = self._function
+        if policy.retries:
+            call.model_state = ModelState([*self._models, *call.modules()])
+            call.ddp_passes = DdpPasses(call.model_state.save)
+
+    def enter(self, call: Call) -> None:
+        """Put in place what is there only while the function runs."""
+        thread = self._reporter.progress.thread
+        call.outer_activity, thread.activity = thread.activity, (LOSS, call.ids)
+        if call.ddp_passes is not None:
+            call.ddp_passes.start_attempt()
+        self._models.enter_loss(call.batches, functools.partial(dump_call, call))
+        self._steps.running = call
+        if call.dummy:
+            # The function may run its own backward pass, as under manual optimization.
+            modules, call.attached = (*self._models, *call.modules()), Attachments()
+            call.attached.zero_gradients({p for module in modules for p in module.parameters()})
+        running.start(call, threading.get_ident())
+
+    def leave(self, call: Call) -> None:
+        running.stop(call)
+        if call.attached is not None:
+            call.attached.end()
+        self._steps.running = None
+        call.model_inputs = self._models.leave_loss()
+        if call.ddp_passes is not None:
+            call.ddp_passes.end_attempt()
+        self._reporter.progress.thread.activity = call.outer_activity
+
+    def finish(self, call: Call, result: Any) -> Any:
+        # On a GPU the host waits for the forward pass here, when it reads the loss.
+        thread = self._reporter.progress.thread
+        outer, thread.activity = thread.activity, (LOSS, call.ids)
+        plan = self._plan
+        try:
+            located = find_losses(result)
+            if not located and result is not None:
+                self._reporter.log.once("no loss", _NO_LOSS.format(type(result).__name__))
+            losses = list(map(_loss_of, located))
+            ran_backward = call.ran_backward = call.ran_backward or call.stepped
+            call.training = training.of_result(call.expected, call.batches, losses, ran_backward)
+            if call.tensors and not plan.mutates:
+                plan.mutates = compat.write_counts(call.tensors) != call.writes
+            if call.requested is not None and not call.training and losses:
+                # It looked like training and was not, and evaluation must score its own batch.
+                return self._function(*call.requested.args, **call.requested.kwargs)
+            result, is_good = self._guard.finish(call, result, located, losses)
+            plan.has_worked.add(call.expected.training)
+            if call.training and is_good and not call.dummy and call.function is not None:
+                self._guard.last_good.keep(self._function, call.kept, call.batches)
+            return result
+        except Exception as error:
+            dump, where = functools.partial(dump_call, call), "when the guard read the loss"
+            note_device_error(self._reporter, error, where, call.batches, dump)
+            raise
+        finally:
+            call.release()
+            thread.activity = outer
+
+    def explain(self, call: Call, error: Exception) -> Any:
+        return self._failures().explain(call, error)
+
+    def recover(self, call: Call, failure: Any) -> tuple[Any, ...]:
+        return self._failures().recover(call, failure)
+
+    def _failures(self) -> Failures:
+        return Failures(self._guard.errors, self._guard.last_good, self.enter, self.leave)
+
+
+def _without_graph(call: Call) -> Arguments:
+    arguments = call.arguments
+    for path, tensor in zip(call.paths, call.tensors):
+        if tensor.grad_fn is not None:
+            arguments = arguments.with_value(path, tensor.detach())
+    return arguments
+
+
+def _hold_graph(cells: Any) -> bool:
+    for cell in cells:
+        try:
+            value = cell.cell_contents
+        except ValueError:
+            # The variable has no value yet.
+            continue
+        if isinstance(value, Tensor) and value.grad_fn is not None:
+            return True
+    return False

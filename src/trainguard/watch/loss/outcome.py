@@ -1,0 +1,253 @@
+"""Screens the result of a loss function, and keeps a bad one from training."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import compat, tree
+from ...device import Flag, HostQueue, Values, all_of
+from ...explain.errors.notes import Errors
+from ...explain.loss import skipping
+from ...explain.loss.kept import dump_call
+from ...explain.loss.report import explain_call
+from ...explain.loss.samples import take_samples
+from ...incidents.findings import Finding
+from ...incidents.reporter import Reporter
+from ...losses.screened import LossRows
+from ...monitors.protocol import Monitors, Trained
+from ..loader.batches import BatchGuard
+from ..loader.replacement import LastGoodArguments
+from ..model.batchnorm import Snapshot, largest_values
+from ..model.models import ModelGuard, are_same
+from ..step.optimizers import Optimizers
+from ..step.passes import BackwardPass, MicroBatch
+from ..step.steps import StepGuard
+from ..training import Purpose
+from . import running
+from .backward import BackwardGuard
+from .call import Call, CallPlan
+from .decision import SKIP, TRAIN, Decision, LossNumbers, decide_loss, zeroed
+from .results import with_loss
+from .sizes import BatchSizes
+from .visits import visits_of
+
+
+class LossGuard:
+    """What all the loss functions of one guard share."""
+
+    def __init__(
+        self,
+        reporter: Reporter,
+        queue: HostQueue,
+        batches: BatchGuard,
+        models: ModelGuard,
+        steps: StepGuard,
+        optimizers: Optimizers,
+        monitors: Monitors,
+    ) -> None:
+        self.reporter, self.queue, self.monitors = reporter, queue, monitors
+        self.batches, self.models, self.steps = batches, models, steps
+        self._policy, self._tracker = reporter.policy, reporter.tracker
+        self._optimizers = optimizers
+        self.last_good = LastGoodArguments(reporter.log)
+        self.sizes = BatchSizes()
+        self.errors = Errors(reporter, models, self.sizes)
+        self.backward = BackwardGuard(reporter, steps, self.errors)
+        self._last_decision = TRAIN
+
+    def finish(
+        self, call: Call, result: Any, located: list[tuple[tree.Path, Tensor]], losses: list[Tensor]
+    ) -> tuple[Any, bool]:
+        """The result to hand to the user, and whether its batches are known to be good."""
+        statistics, found = self.models.statistics, list[Finding]()
+        after = statistics.after_forward()
+        is_dummy = call.dummy and (call.training or not losses)
+        if is_dummy:
+            decision = SKIP
+            statistics.restore(call.statistics)
+        else:
+            decision, found = self._decide(call, losses, after)
+        self._last_decision = decision
+        for batch in call.batches:
+            self._tracker.computed(batch, call.plan.key, call.training)
+        if found:
+            if any(finding.action == "raised" for finding in found):
+                statistics.restore(call.statistics)
+            self.reporter.report(
+                [each.info for each in call.batches], found, partial(dump_call, call)
+            )
+        if self._tracker.budget.is_unchecked:
+            self.reporter.enforce_budget(call.batches[-1].info)
+
+        if call.model_state is not None and self._policy.retries_out_of_memory:
+            self.backward.keep(call, losses, skipped=decision.skip is True)
+        if decision.skip is not False:
+            losses = [zeroed(loss, decision.skip) for loss in losses]
+            for (path, _), loss in zip(located, losses):
+                result = with_loss(result, path, loss)
+        micro_batch = MicroBatch(call.batches, call.order, call.statistics, call.plan.key)
+        micro_batch.grad_masked = decision.grad_masked
+        if call.ran_backward and not call.stepped:
+            self.steps.add(micro_batch)
+        if self.steps.passes.on_backward(losses, micro_batch):
+            if self._policy.sync and not (is_dummy or call.stepped):
+                self.steps.calls.append(call)
+            if decision is not TRAIN or call.may_recur or not call.training:
+                self._prepare_backward(call, micro_batch, losses, decision, found)
+            if not compat.TORCH_2:
+                micro_batch.prepare += (self._optimizers.warn_if_blind,)
+        return result, decision.skip is not True
+
+    def trained_nothing(self, loss: Tensor | None) -> Flag:
+        """Whether the latest call, which gave this loss, was skipped or had no row left."""
+        skip, _, masked = self._last_decision if self._policy.active else TRAIN
+        if skip is True or masked is False or loss is None:
+            return skip
+        flag = all_of([(loss.detach() == 0).all(), masked])
+        return bool(flag) if self._policy.sync or not isinstance(flag, Tensor) else flag.reshape(())
+
+    def close(self) -> None:
+        self.last_good.forget()
+        self.backward.close()
+
+    def _decide(
+        self, call: Call, losses: list[Tensor], after: Snapshot
+    ) -> tuple[Decision, list[Finding]]:
+        """Reads the call's numbers now, or else decides on the device and reports later."""
+        totals = []
+        for loss in losses:
+            totals.append(loss.detach().sum(dtype=torch.float32) if loss.dim() else loss)
+        largest, groups = largest_values(after), []
+        left_out: list[Tensor] = []
+        skips: list[Tensor] = []
+        for each in call.row_losses:
+            groups.append(each.numbers)
+            if each.purpose is not Purpose.SCORING:
+                left_out += () if each.left_out is None else (each.left_out,)
+                skips += () if each.skipping is None else (each.skipping,)
+        samples: list[Tensor] = []
+        if call.plan.names.is_learning:
+            samples = take_samples(call.tensors, call.model_inputs)
+            groups += [tensors for tensors, _ in call.probes]
+        groups = [totals, largest, left_out, skips, samples, *groups]
+        # A NaN gradient that is not masked here must meet a guarded optimizer.
+        if self._policy.sync or (call.training and not self._optimizers):
+            return self._judge(call, after, self.queue.read(groups))
+
+        late = call.without_arguments()
+        late.row_losses = [each.without_tensors() for each in call.row_losses]
+        late.probes = [([], advise) for _, advise in call.probes]
+        late.has_same_inputs = are_same(call.tensors, call.model_inputs)
+        self.queue.send(groups, partial(self._report_late, late, after))
+        # A loss that is returned as it is hides no NaN row, so the device need not look for one.
+        returned = set(map(id, losses))
+        rows = [
+            each.numbers[0]
+            for each in call.row_losses
+            if each.purpose is not Purpose.SCORING and id(each.result) not in returned
+        ]
+        with torch.no_grad():
+            decision = decide_loss(LossNumbers(totals, largest, rows, left_out, skips), call)
+        self.models.statistics.restore(call.statistics, decision.restore_statistics)
+        return decision, []
+
+    def _report_late(
+        self, call: Call, after: Snapshot, values: list[Values], in_loop: bool
+    ) -> None:
+        _, found = self._judge(call, after, values, is_late=True)
+        if found:
+            self.reporter.record([batch.info for batch in call.batches], found)
+
+    def _judge(
+        self, call: Call, after: Snapshot, values: list[Values], is_late: bool = False
+    ) -> tuple[Decision, list[Finding]]:
+        totals, largest, left_out, skips, samples, *of_rows = values
+        total, found, rows = sum(totals), list[Finding](), list[LossRows]()
+        is_clear = math.isfinite(total + sum(chain(*largest))) and not any(chain(*left_out))
+        try:
+            for loss, own in zip(call.row_losses, of_rows):
+                rows.append(loss.explain(own))
+                is_clear = is_clear and not (rows[-1].faults or rows[-1].with_nan)
+        except Exception as error:
+            is_clear = False
+            self.reporter.log.trouble("explain a loss", error)
+        decision, is_sound = TRAIN, True
+        if is_clear:
+            # No row was left out, which saves masking the gradients.
+            for mask in call.masks:
+                mask.remove()
+        elif not is_late:
+            pairs = zip(call.row_losses, of_rows)
+            trained = [own[0] for loss, own in pairs if loss.purpose is not Purpose.SCORING]
+            decision = decide_loss(LossNumbers(totals, largest, trained, left_out, skips), call)
+            # This comes before any rerun, which an interrupt may cut short.
+            self.models.statistics.restore(call.statistics, decision.restore_statistics)
+        first, *others = call.batches
+        if not is_clear or call.plan.names.is_learning or others or first.rivals:
+            is_sound = False
+            with self.reporter.log.survives("explain a loss"):
+                advice = of_rows[len(call.row_losses) :]
+                found, is_sound = explain_call(call, rows, totals, largest, after, samples, advice)
+        if (
+            rows
+            and not first.utterances.columns.lengths
+            and not any(b.utterances for b in call.batches)
+        ):
+            self._tracker.resize(call.batches[0].info, max(len(each.frames) for each in rows))
+        if call.training and is_sound:
+            found += self._from_monitors(call, rows, total if totals else None)
+        can_skip = bool(call.training) and not call.ran_backward
+        return decision, self._policy.decide(found, can_skip) if found else found
+
+    def _from_monitors(
+        self, call: Call, rows: Sequence[LossRows], total: float | None
+    ) -> list[Finding]:
+        left_out = call.unwanted if call.has_left_out_unwanted else ()
+        visits = partial(visits_of, call, rows)
+        trained = Trained(call.plan.key, call.batches[-1].info, total, visits, left_out)
+        found: list[Finding] = []
+        try:
+            for monitor in self.monitors.on_loss:
+                found += () if monitor.is_idle else monitor.on_loss(trained)
+        except Exception as error:
+            self.reporter.log.trouble("watch the losses", error)
+        return found
+
+    def _prepare_backward(
+        self,
+        call: Call,
+        micro_batch: MicroBatch,
+        losses: list[Tensor],
+        decision: Decision,
+        found: list[Finding],
+    ) -> None:
+        """Says what a backward pass must do when it reaches these losses, beyond counting them."""
+        if not call.training:
+            micro_batch.prepare += (partial(_note_training, call.plan),)
+            decision = skipping.skip_if_it_trains(call, micro_batch, found) or decision
+        if decision.skip is True:
+            skipping.zero_gradients(call, micro_batch, losses)
+        if call.may_recur:
+            micro_batch.prepare += (partial(_stand_in_again, call.without_arguments()),)
+        if decision.restore_statistics is not False:
+            when = decision.restore_statistics
+            restore = partial(self.models.statistics.restore_if_run_again, call.statistics, when)
+            micro_batch.prepare += (lambda backward: backward.at_end(restore()),)
+
+
+def _note_training(plan: CallPlan, backward: BackwardPass) -> None:
+    plan.has_trained_in_eval_mode = True
+
+
+def _stand_in_again(call: Call, backward: BackwardPass) -> None:
+    """Checkpointing computes a loss again in the backward pass, and it must be masked as before."""
+    again = call.again()
+    backward.at_end(partial(running.stop, again))
+    running.start(again, None)

@@ -1,0 +1,50 @@
+"""Finds the loss in whatever a loss function returns, and puts another in its place."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+from ... import tree
+
+
+def find_losses(result: Any) -> list[tuple[tree.Path, Tensor]]:
+    """Whatever is named `loss`, or else every scalar that needs a gradient."""
+    if isinstance(result, Tensor):
+        return [((), result)] if result.is_floating_point() else []
+    is_tuple = type(result) is tuple
+    if not is_tuple and (named := _named(result)) is not None:
+        return [(("loss",), named)]
+    # The kinds of candidate, the likeliest first.
+    kinds: tuple[list[tuple[tree.Path, Tensor]], ...] = [], [], [], []
+    training_scalars, training, scalars, others = kinds
+    for key, value in enumerate(result) if is_tuple else tree.children(result, root=True) or ():
+        path: tree.Path = (key,)
+        if not isinstance(value, Tensor):
+            path, value = (key, "loss"), None if value is None else _named(value)
+        elif not (value.is_floating_point() and value.dim() <= 1 and value.numel()):
+            continue
+        if value is not None and value.requires_grad:
+            (training_scalars if value.numel() == 1 else training).append((path, value))
+        elif value is not None:
+            (scalars if value.numel() == 1 else others).append((path, value))
+    return training_scalars or (training or scalars or others)[:1]
+
+
+def with_loss(result: Any, path: tree.Path, loss: Tensor) -> Any:
+    """Changes a mapping in place: the function has just made it, and not all can be copied."""
+    if not path:
+        return loss
+    key = path[0]
+    value = with_loss(tree.get(result, (key,)), path[1:], loss)
+    if not isinstance(result, MutableMapping):
+        return tree.with_value(result, (key,), value)
+    result[key] = value
+    return result
+
+
+def _named(value: Any) -> Tensor | None:
+    loss = value.get("loss") if isinstance(value, (dict, Mapping)) else getattr(value, "loss", None)
+    return loss if isinstance(loss, Tensor) and loss.is_floating_point() else None

@@ -1,0 +1,44 @@
+"""The sizes of the batches that fitted in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...incidents.findings import Utterance
+from ...incidents.text import count
+from ..tracker import CallBatch
+
+
+class BatchSizes:
+    """Remembers the largest training batch that fitted, to compare one that does not with."""
+
+    def __init__(self) -> None:
+        # Each is a number of rows, and the length of the longest.
+        self._largest = self._latest = (0, 0)
+        self._failures = 0
+
+    def note_call(self, batches: Sequence[CallBatch]) -> None:
+        """The call before this one has got through its backward pass by now."""
+        if self._latest[0] * self._latest[1] > self._largest[0] * self._largest[1]:
+            self._largest = self._latest
+        lengths: list[int] = []
+        for batch in batches:
+            lengths += batch.utterances.columns.lengths
+        self._latest = len(lengths), max(lengths, default=0)
+
+    def note_failure(self, held: Sequence[Utterance]) -> str:
+        """Returns the sizes, in sentences to be appended to another."""
+        self._latest, self._failures = (0, 0), self._failures + 1
+        if not held:
+            return ""
+        longest, (rows, length) = max(held, key=lambda each: each.length), self._largest
+        passed = f"The largest batch that passed had {count(rows, 'row')} of up to {length}."
+        return (
+            f" The longest of its {count(len(held), 'row')} is {longest.id}, with a length of "
+            f"{longest.length}. {passed if rows else 'No batch has passed yet.'}"
+        )
+
+    def advice(self) -> str:
+        if self._failures < 2:
+            return ""
+        return f"Memory has run out {self._failures} times, so lower the batch's duration."

@@ -1,0 +1,1 @@
+"""The guarded models: their plans, their shape checks and their BatchNorm statistics."""

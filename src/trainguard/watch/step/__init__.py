@@ -1,0 +1,1 @@
+"""The guarded optimizers: what went into a step, and whether it may be taken."""

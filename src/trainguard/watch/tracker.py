@@ -1,0 +1,351 @@
+"""Knows which batches are in flight, at which stage each is, and how much of each was lost.
+
+Only `BatchTracker` assigns to the fields of a `BatchInfo` or a `Source`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from ..batch.utterances import NO_UTTERANCES, Utterances
+from ..incidents.budget import Budget
+from ..incidents.findings import EVALUATION_SET, Finding, Utterance, ids_of
+from ..incidents.position import Place, Position
+from ..policy import Policy
+from ..tree import Path
+from .handouts import Handout, Handouts
+
+# More than any real accumulation. It bounds memory where no guarded optimizer ever steps.
+_MOST_ACCUMULATED = 1024
+
+
+class Stage:
+    """Plain numbers, since a member of an enum is slow to look up."""
+
+    LOADED = 0
+    # A guarded loss has returned. Evaluation ends here.
+    COMPUTED = 1
+    # A backward pass has reached that loss.
+    ACCUMULATED = 2
+    # Its gradients were used or cleared, or nothing of it passed the checks.
+    DONE = 3
+
+
+@dataclass(eq=False)
+class Source:
+    """One guarded loader."""
+
+    # The user's `training` argument.
+    declared: bool | None
+    # Gives utterances the names that they have in the user's manifest or dataset. It may be slow.
+    look_up: Callable[[Sequence[Utterance]], list[Utterance]]
+    # How often it has been started.
+    passes: int = 0
+    # For each state of (model.training, gradients enabled): whether its last such batch trained.
+    trained: dict[tuple[bool, bool], bool] = field(default_factory=dict)
+
+
+class BatchInfo:
+    """What the guard knows of one batch. It holds no tensor."""
+
+    # Each of these keeps its default through a clean step, or is set once.
+    source: Source | None = None
+    fetched_in = True, True
+    # Those that the loader passed on. It is empty if the layout is unknown.
+    utterances = NO_UTTERANCES
+    stage = Stage.LOADED
+    lost = 0
+    dropped: frozenset[tuple[int, int]] = frozenset()
+    # The code of the fault for which it was skipped.
+    skipped_for: str | None = None
+    # The code and action of each incident, so that a second check of the batch repeats none.
+    reported: tuple[tuple[str, str], ...] = ()
+    # The loss functions whose result for this batch went through a backward pass.
+    trained_by: tuple[int, ...] = ()
+    # It takes the place of a lost batch, and must add no gradient.
+    dummy = False
+    position: Position | None = None
+    replaces: BatchInfo | None = None
+
+    def __init__(self, serial: int, step: int, training: bool, size: int, name: str = "") -> None:
+        self.serial, self.step, self.training = serial, step, training
+        # How many utterances it counts as, those that failed to load included.
+        self.size = size
+        # It leads the ids of rows that have none, as in "batch 12 row 3".
+        self.name = name
+
+    @property
+    def where(self) -> Place:
+        return Place(self.step, self.position, self.training)
+
+
+class CallBatch(NamedTuple):
+    """A batch as one call holds it. The user may have sorted or filtered its rows on the way."""
+
+    info: BatchInfo
+    utterances: Utterances
+    # Where it is in `(args, kwargs)`. It is `None` if its tensors were passed one by one.
+    path: Path | None = None
+    # The call's inputs are known to have their rows in the order of `utterances`.
+    in_order: bool = False
+    # Other batches in flight that it may be instead. If there are any, `info` is a guess.
+    rivals: tuple[BatchInfo, ...] = ()
+
+
+def certain_utterances(batches: Sequence[CallBatch]) -> Utterances:
+    if len(batches) == 1 and not batches[0].rivals:
+        return batches[0].utterances
+    return Utterances.of(each for b in batches if not b.rivals for each in b.utterances)
+
+
+def candidate_ids(batches: Iterable[CallBatch]) -> list[str]:
+    """Every id that the call may hold."""
+    groups = (g for b in batches for g in (b.utterances, *(r.utterances for r in b.rivals)))
+    return list(ids_of(itertools.chain.from_iterable(groups)))
+
+
+def _identified(
+    utterances: Utterances, serial: int, first: int, batch: str, suffix: str
+) -> Iterator[Utterance]:
+    for index, each in enumerate(utterances, first):
+        if not each.id:
+            yield each._replace(key=(serial, index), id=f"{batch} row {each.row}", positional=True)
+        else:
+            yield each._replace(key=(serial, index), id=each.id + suffix * each.is_index)
+
+
+class BatchTracker:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self.handouts: Handouts[BatchInfo] = Handouts()
+        # The number of the latest training batch, and the utterances of the whole run.
+        self.step = self.seen = self.lost = 0
+        self._evaluated = 0
+        self.position: Position | None = None
+        self._serials = itertools.count()
+        # It grows with each batch, loss and step, in evaluation too, and so shows a run's progress.
+        self.events = 0
+        self.budget = Budget()
+        self._accumulated: deque[BatchInfo] = deque(maxlen=_MOST_ACCUMULATED)
+        # A device runs behind the host, so it may still be at work on the batch before the last.
+        self._computed: deque[CallBatch] = deque(maxlen=2)
+        # What the loaders have yielded since the last optimizer step.
+        self._loaded: deque[BatchInfo] = deque(maxlen=64)
+
+    def set_position(self, epoch: Any, step: Any) -> None:
+        position = (self.position or Position()).moved_to(epoch, step)
+        self.position = position if position.numbers() else None
+
+    def place(self, info: BatchInfo) -> None:
+        """A batch is about to be used, and the trainer may have given its number by now."""
+        if self.position is not None:
+            info.position = self.position._replace(is_past=False)
+            if info.training and not self.position.is_past:
+                self.position = self.position._replace(is_past=True)
+
+    # A batch arrives
+
+    def open(
+        self,
+        size: int | None,
+        training: bool,
+        source: Source | None = None,
+        state: tuple[bool, bool] = (True, True),
+    ) -> BatchInfo:
+        """Count a batch. Its `size` is `None` if the user has excluded all that it held.
+
+        `state` is a key of `source.trained`.
+        """
+        counted = 0 if size is None else max(size, 1)
+        info = BatchInfo(next(self._serials), self.step, False, counted)
+        info.source, info.fetched_in = source, state
+        if self.position is not None:
+            info.position = self._position_for(training)
+        self.seen += info.size
+        self.events += 1
+        if training:
+            self._start_training(info)
+        else:
+            self._evaluated += 1
+        info.name = f"batch {self.step}" if training else f"evaluation batch {self._evaluated}"
+        return info
+
+    def _position_for(self, training: bool) -> Position | None:
+        position = self.position
+        return position if training or position is None else position._replace(is_past=False)
+
+    def start_pass(self, source: Source) -> None:
+        source.passes += 1
+        self.handouts.start_epoch(source)
+
+    def end_pass(self, source: Source, position: Position | None) -> None:
+        """`position` takes the place of one that was set for a batch which never came."""
+        self.handouts.end_epoch(source)
+        self.position = position or self.position
+
+    def upcoming(self, training: bool) -> BatchInfo:
+        """For an incident that belongs to no batch. It is not counted."""
+        info = BatchInfo(-1, self.step + training, training, 0)
+        info.position = self._position_for(training)
+        return info
+
+    def identify(self, info: BatchInfo, utterances: Utterances) -> Utterances:
+        """Give each utterance its key, and a name by its row if it has no id."""
+        # Rows that the user rebuilt after the loader must not share keys with the loader's.
+        first = info.size if info.utterances.columns.lengths else 0
+        # A batch may show its own indexes, and with no loader nothing else says of which dataset.
+        suffix = EVALUATION_SET if info.source is None and not info.training else ""
+        make = partial(_identified, utterances, info.serial, first, info.name, suffix)
+        return Utterances(utterances.columns, make, None if suffix else utterances.known_ids)
+
+    def hand_out(self, info: BatchInfo, batch: Any, utterances: Utterances) -> None:
+        info.utterances = utterances
+        self._loaded.append(info)
+        self.handouts.add(info, info.source, batch)
+
+    def replace(self, lost: BatchInfo, dummy: bool) -> BatchInfo:
+        """For another batch that takes the step of a lost one. It has nothing more to lose."""
+        info = BatchInfo(next(self._serials), lost.step, lost.training, 0, lost.name)
+        info.source, info.fetched_in, info.position = lost.source, lost.fetched_in, lost.position
+        info.skipped_for = lost.skipped_for if dummy else None
+        info.dummy, info.replaces = dummy, lost
+        return info
+
+    def count_again(self, handout: Handout[BatchInfo], training: bool) -> None:
+        """A batch that one function trains on twice counts as two."""
+        old = handout.info
+        info = self.open(len(old.utterances), training, old.source, old.fetched_in)
+        info.name = old.name
+        # They are made now, or each pass over a cached batch would lengthen a chain of them.
+        rows = self.identify(info, old.utterances)
+        info.utterances, info.dummy = Utterances.of(rows, rows.columns), old.dummy
+        self.handouts.rebind(handout, info)
+
+    def resize(self, info: BatchInfo, size: int) -> None:
+        """A batch of unknown layout counts as one utterance until a loss shows its rows."""
+        if size > info.size > 0 and not info.lost:
+            more, info.size = size - info.size, size
+            self.seen += more
+            if info.training:
+                self.budget.add(info.step, more, self._policy.limits)
+
+    # It moves on
+
+    def computed(self, batch: CallBatch, function: int, training: bool | None) -> None:
+        """A loss has returned. `training` is `None` if its result does not tell."""
+        info = batch.info
+        self.handouts.use(info, function, certain=not batch.rivals)
+        self._computed.append(batch)
+        self.events += 1
+        if info.stage < Stage.ACCUMULATED:
+            if training is not None:
+                self._set_training(info, training)
+            info.stage = Stage.COMPUTED
+
+    def read_ahead(self) -> list[BatchInfo]:
+        """The training batches that have been loaded and counted, and that no loss has had yet."""
+        infos = (each.info for each in self.handouts.in_flight if not each.used_by)
+        return [info.replaces or info for info in infos if info.training]
+
+    def recently_computed(self) -> list[CallBatch]:
+        return list(self._computed)
+
+    def last_computed_ids(self) -> list[str]:
+        return candidate_ids(self.recently_computed()[-1:])
+
+    def accumulated(self, info: BatchInfo, function: int | None = None) -> None:
+        if not info.training:
+            self._set_training(info, True)
+        if info.stage < Stage.ACCUMULATED:
+            info.stage = Stage.ACCUMULATED
+        if function is not None and function not in info.trained_by:
+            info.trained_by += (function,)
+        if info not in self._accumulated:
+            self._accumulated.append(info)
+
+    def gradients_cleared(self) -> None:
+        for info in self._accumulated:
+            info.stage = Stage.DONE
+        self._accumulated.clear()
+
+    def finish_step(self) -> tuple[BatchInfo, ...]:
+        """The batches whose gradients an optimizer is about to use."""
+        if not self._accumulated:
+            for info in self._presumably_accumulated():
+                self.accumulated(info)
+                self.place(info)
+        batches = tuple(self._accumulated)
+        self.budget.step_size = sum(info.size for info in batches) if len(batches) > 1 else 0
+        self.gradients_cleared()
+        self._loaded.clear()
+        self.events += 1
+        return batches
+
+    def loaded_since_step(self) -> bool:
+        return bool(self._loaded)
+
+    def _presumably_accumulated(self) -> list[BatchInfo]:
+        """With neither a loss nor a model guarded, no backward pass is seen."""
+        waiting = [info for info in list(self._loaded) if info.stage < Stage.DONE]
+        return [info for info in waiting if info.training] or waiting[-1:] or [self.open(1, True)]
+
+    def _set_training(self, info: BatchInfo, training: bool) -> None:
+        if info.source is not None:
+            if not training and info.source.declared:
+                return
+            info.source.trained[info.fetched_in] = training
+        if training and not info.training:
+            self._start_training(info)
+        elif info.training and not training and info.step == self.step and info.size:
+            # An earlier batch keeps its number, since later ones have been given theirs.
+            self.budget.remove(info.step)
+            self.step -= 1
+            info.step, info.training = self.step, False
+
+    def _start_training(self, info: BatchInfo) -> None:
+        self.step += 1
+        info.step, info.training = self.step, True
+        self.budget.add(info.step, info.size, self._policy.limits)
+
+    # Some of it is lost
+
+    def charge(self, finding: Finding, owner: BatchInfo, batches: Sequence[BatchInfo]) -> int:
+        """Count what a finding's action loses, and return that. A skip loses all of `batches`."""
+        owner.reported += ((finding.code, finding.action),)
+        if finding.action == "dropped":
+            keys = {each.key for each in finding.drops if each.key is not None} - owner.dropped
+            owner.dropped |= keys
+            unknown = sum(each.key is None for each in finding.drops)
+            return self._lose(owner, finding, len(keys) + unknown + finding.lost)
+        if finding.action != "skipped":
+            return 0
+        losing = [info for info in batches if info.lost < info.size]
+        lost = sum(self._lose(info, finding, info.size) for info in losing)
+        self.budget.count_as_one([info.step for info in losing if info.training])
+        for info in batches:
+            info.skipped_for = info.skipped_for or finding.code
+            if info.stage == Stage.LOADED:
+                info.stage = Stage.DONE
+        return lost
+
+    def _lose(self, info: BatchInfo, finding: Finding, number: int) -> int:
+        number = min(number, info.size - info.lost)
+        info.lost += number
+        self.lost += number
+        if number and info.training and finding.spends_budget:
+            self.budget.lose(info.step, finding.code, number)
+        return number
+
+    def budget_state(self) -> dict[str, Any]:
+        return self.budget.state(self._policy.limits)
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        """Changes nothing if `state` is malformed."""
+        totals = int(state["steps"]), int(state["seen"]), int(state["lost"])
+        self.budget = Budget.from_state(state["budget"])
+        self.step, self.seen, self.lost = totals

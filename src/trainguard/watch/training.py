@@ -1,0 +1,112 @@
+"""The one place that says whether a batch, a call or a loss trains.
+
+Only a backward pass makes it certain. Until then the user's own word counts first, then what
+happened the last time in the same state, and last `model.training` and the gradient mode.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import compat
+from .tracker import CallBatch, Source
+
+
+class Expectation(NamedTuple):
+    """What is known of a call before it runs."""
+
+    training: bool
+    # It trains if its loss needs a gradient. The function may switch gradients on by itself.
+    may_train: bool
+    has_model: bool
+
+
+class Purpose(Enum):
+    """What one loss within a call is for."""
+
+    # Bad rows are left out.
+    TRAINING = 1
+    # Only rows whose data is at fault are left out, and if none is left the loss is infinite.
+    VALIDATION = 2
+    # The caller compares rows, so an infinite loss is the right answer and stays.
+    SCORING = 3
+
+
+def in_training(models: Sequence[nn.Module]) -> bool:
+    """With no model, all is training. A frozen teacher does not make it evaluation."""
+    for model in models:
+        if model.training:
+            return True
+    return not models
+
+
+def of_fetch(source: Source, models: Sequence[nn.Module]) -> tuple[bool, Source, tuple[bool, bool]]:
+    """Whether a batch that is fetched now will train, with its source and the state it goes by."""
+    state = in_training(models), torch.is_grad_enabled()
+    if source.declared is not None:
+        return source.declared, source, state
+    return source.trained.get(state, state[0] and state[1]), source, state
+
+
+def of_forward(models: Sequence[nn.Module]) -> bool:
+    """For a forward pass outside any guarded loss."""
+    return torch.is_grad_enabled() and in_training(models)
+
+
+def of_call(
+    models: Sequence[nn.Module],
+    batches: Sequence[CallBatch],
+    declared: bool | None,
+    has_trained_in_eval_mode: bool,
+) -> Expectation:
+    """`declared` is the function's `is_training` argument. `batches` are those found so far."""
+    if declared is not None:
+        return Expectation(declared, declared, bool(models))
+    # A validation loop may forget `no_grad`, but hardly `eval`.
+    mode, answers = in_training(models), []
+    for batch in batches:
+        source = batch.info.source
+        if source is not None:
+            by_mode = mode or source.trained.get((False, True), False)
+            answers.append(by_mode if source.declared is None else source.declared)
+    may_train = any(answers) if answers else mode or has_trained_in_eval_mode
+    return Expectation(may_train and torch.is_grad_enabled(), may_train, bool(models))
+
+
+def of_result(
+    expected: Expectation,
+    batches: Sequence[CallBatch],
+    losses: Sequence[Tensor],
+    ran_backward: bool,
+) -> bool | None:
+    """For a call that has returned. It is `None` if the result does not tell."""
+    if ran_backward:
+        return True
+    for loss in losses:
+        if loss.requires_grad and expected.may_train:
+            return True
+    # With no model in sight, a loader's word counts for more than a loss without a gradient.
+    is_loaded = any(batch.info.source is not None for batch in batches)
+    is_evident = expected.has_model or not expected.training or not is_loaded
+    return False if losses and is_evident else None
+
+
+def of_loss(expected: Expectation, losses: Tensor, per_row: Callable[[], bool]) -> Purpose:
+    """`per_row` says whether the caller gets each row's loss, and not their sum or mean."""
+    trains = losses.requires_grad or gets_gradient(losses)
+    if not expected.training:
+        return Purpose.SCORING if not trains and per_row() else Purpose.VALIDATION
+    # With no model in sight, nothing says that scores without a gradient were detached.
+    if trains or (torch.is_grad_enabled() and not expected.has_model):
+        return Purpose.TRAINING
+    return Purpose.SCORING
+
+
+def gets_gradient(tensor: Tensor) -> bool:
+    # Reentrant checkpointing computes a loss without gradients first, and with them in backward.
+    return tensor.requires_grad or (not torch.is_grad_enabled() and compat.in_autograd_function())
