@@ -124,7 +124,7 @@ class BareLoop(Loop):
         return loss
 
     def update(self):
-        self.numbers = self.gradients.squares(self.optimizer, each=False).tolist()
+        self.numbers = self.gradients.squares(self.optimizer, each=False)[0].tolist()
         super().update()
 
 

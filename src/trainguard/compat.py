@@ -390,6 +390,11 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
             target.copy_(source)
 
 
+# Before torch 2.1 a tensor does not tell its bytes, and nothing is zeroed at once there.
+size_of: Callable[[Tensor], int]
+size_of = operator.attrgetter("nbytes") if VERSION >= (2, 1) else Tensor.numel
+
+
 def can_zero_at_once(tensor: Tensor) -> bool:
     if VERSION < (2, 4) or not tensor.is_floating_point():
         return False

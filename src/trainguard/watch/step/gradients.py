@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import chain
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -19,7 +20,7 @@ from ...parallel import fsdp
 # Most parameters are biases and scales. Those up to this size are measured in one temporary copy.
 _LONGEST_JOINED = 8192
 _gradient_of, _dtype_of = attrgetter("grad"), attrgetter("dtype")
-_type_of, _form_of = attrgetter("dtype", "is_sparse"), attrgetter("shape", "dtype", "device")
+_type_of = attrgetter("dtype", "is_sparse")
 
 
 class _Stale(Exception):
@@ -78,7 +79,7 @@ class _Group:
     def zero(self, gradients: list[Any], unless: Tensor, may_fuse: bool) -> None:
         own = list(self.all(gradients))
         # The fused kernel writes raw memory, so it must never meet a tensor it was not made for.
-        made_for = list(map(Tensor.stride, own)), list(map(_form_of, own))
+        made_for = list(map(Tensor.stride, own)), list(map(compat.size_of, own))
         if made_for != self._zeros_made_for:
             self._zeros, self._zeros_made_for = _zeros_like(own) if may_fuse else [], made_for
         keep = to_device_of(unless, own[0])
@@ -125,40 +126,43 @@ class Gradients:
 
     @staticmethod
     def parameters_of(optimizer: Any) -> list[Tensor]:
-        return [each for group in optimizer.param_groups for each in group["params"]]
+        return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
 
     @property
     def order(self) -> Sequence[int]:
         """For each of the last `squares(each=True)`, its index in `parameters_of`."""
         return range(self._plan.count) if self._is_fsdp1 else self._plan.order
 
-    def squares(self, optimizer: Any, each: bool) -> Tensor | None:
-        """Squared float32 norms, the same on every rank. Unless `each`, they may come summed."""
+    def squares(self, optimizer: Any, each: bool) -> tuple[Tensor | None, list[Any]]:
+        """Squared float32 norms, the same on every rank, and the gradients to give to `zero`.
+
+        Unless `each`, the squares may come summed.
+        """
         if self._is_fsdp1 is None:
             self._shard_groups = fsdp.flattened_groups(self.parameters_of(optimizer))
             self._is_fsdp1 = bool(self._shard_groups)
         each |= self._is_fsdp1
         try:
-            squares = self._plan.squares(self._gradients(optimizer), each)
+            gradients = self._gradients(optimizer)
+            squares = self._plan.squares(gradients, each)
         except (_Stale, TypeError, AttributeError, LookupError, RuntimeError) as error:
             if is_fatal(error):
                 raise
-            squares = self._plan_anew(optimizer, each)
+            gradients = self._plan_anew(optimizer)
+            squares = self._plan.squares(gradients, each)
         if self._is_fsdp1:
             squares = self._for_every_parameter(squares, self.parameters_of(optimizer)[0])
         if squares is None:
-            return None
+            return None, gradients
         # This is the guard's only collective. Every rank steps a sharded model, so none waits.
         for ranks, device in self._shard_groups.items():
             # With CPU offload the gradients are on the host, and NCCL takes nothing from there.
             shared = squares if squares.device.type == device.type else squares.to(device)
             dist.all_reduce(shared, group=ranks)
             squares = to_device_of(shared, squares)
-        return squares
+        return squares, gradients
 
-    def zero(self, optimizer: Any, unless: Tensor) -> None:
-        """It follows `squares`, which has brought the plan up to date."""
-        gradients = self._gradients(optimizer)
+    def zero(self, gradients: list[Any], unless: Tensor) -> None:
         for group in self._plan.groups:
             group.zero(gradients, unless, may_fuse=not self._plan.special)
 
@@ -170,12 +174,12 @@ class Gradients:
             gradients[index] = self._dense_and_local(gradients[index])
         return gradients
 
-    def _plan_anew(self, optimizer: Any, each: bool) -> Tensor | None:
+    def _plan_anew(self, optimizer: Any) -> list[Any]:
         found = enumerate(map(_gradient_of, self.parameters_of(optimizer)))
         self._plan.special = [at for at, g in found if g is not None and _is_special(g)]
         gradients = self._gradients(optimizer)
         self._plan = _Plan(gradients, self._plan.special)
-        return self._plan.squares(gradients, each)
+        return gradients
 
     def _for_every_parameter(self, local: Tensor | None, like: Tensor) -> Tensor:
         """Under FSDP1 each rank has gradients for other parameters, and some rank may have none."""

@@ -94,7 +94,7 @@ class StepGuard:
         try:
             reads_now = self._reads_now(optimizer) if fused else self._policy.sync
             # A late report needs each gradient's norm, since by then the gradients have changed.
-            squares = gradients.squares(optimizer, each=not reads_now)
+            squares, measured = gradients.squares(optimizer, each=not reads_now)
             if squares is None:
                 return True
             scaled, self._scaled = self._scaled, None
@@ -115,7 +115,8 @@ class StepGuard:
             step = Step(inputs, optimizer, parameters, order, statistics, not (reads_now or fused))
             with torch.no_grad():
                 if values is None:
-                    return self._decide_on_device(step, numbers, gradients, fused)
+                    zero = None if fused else partial(gradients.zero, measured)
+                    return self._decide_on_device(step, numbers, zero)
                 return self._decide_now(step, values, gradients)
         except Exception as error:
             self.note_error(error)
@@ -204,7 +205,7 @@ class StepGuard:
                 "that is how it knows that every rank lost its batch.",
             )
         if not is_sound(sum(squares)) and len(squares) < len(step.order):
-            each = gradients.squares(step.optimizer, each=True)
+            each, _ = gradients.squares(step.optimizer, each=True)
             (squares,) = (
                 [squares] if each is None else read_lists([scaler.unscaled(each, step.optimizer)])
             )
@@ -213,8 +214,9 @@ class StepGuard:
         return not decision.skip
 
     def _decide_on_device(
-        self, step: Step, numbers: list[list[Tensor]], gradients: Gradients, fused: bool
+        self, step: Step, numbers: list[list[Tensor]], zero: Callable[[Tensor], None] | None
     ) -> bool:
+        """`zero` clears the gradients unless its flag is set. A fused optimizer needs none."""
         (squares,), largest = numbers
         self._queue.send(numbers, partial(self._report_late, step))
         skip = self._decide(step, squares, largest).skip
@@ -223,10 +225,10 @@ class StepGuard:
         self._reporter.enforce_budget(step.inputs.batches[-1])
         if not isinstance(skip, Tensor):
             return not skip
-        if fused:
+        if zero is None:
             scaler.skip_on_device(step.optimizer, skip)
         else:
-            gradients.zero(step.optimizer, unless=~skip)
+            zero(~skip)
         return True
 
     def _report_late(self, step: Step, values: list[Values], in_loop: bool) -> None:
