@@ -14,8 +14,12 @@ from . import __version__
 from .incidents.record import GuardError, Incident, UsageError
 from .incidents.text import count, printable
 from .settings import Limits
+from .tools.sources import FLAG
 
 _PATH = click.Path(path_type=Path)
+_allow_commands = click.option(
+    FLAG, is_flag=True, help="Run the commands, and fetch the URLs, that a manifest holds."
+)
 _POSITIVE = click.IntRange(min=1)
 _ROWS_FOR_EACH_CODE = 20
 
@@ -92,6 +96,7 @@ def demo(digits: Path | None, out: Path | None, epochs: int) -> None:
     help="The share of a transcript's tokens that may be unknown.",
 )
 @click.option("--read-data", is_flag=True, help="Also open the audio and the features.")
+@_allow_commands
 @click.option("--jobs", "-j", type=_POSITIVE, default=1, help="Processes to use.")
 @click.option("--write-clean", type=_PATH, metavar="OUT", help="Write the good cuts here.")
 @click.option("--json", "as_json", is_flag=True, help="Print one incident a line, as the journal.")
@@ -103,6 +108,7 @@ def scan(
     frame_shift: float,
     max_unknown: float,
     read_data: bool,
+    allow_commands: bool,
     jobs: int,
     write_clean: Path | None,
     as_json: bool,
@@ -123,7 +129,14 @@ def scan(
         require_other_file(write_clean, manifests)
     seconds = frame_shift / 1000 if frame_shift >= 1 else frame_shift
     options = Options(
-        tokens, subsampling or "1", seconds, read_data, max_unknown, Limits(**limits), loss
+        tokens,
+        subsampling or "1",
+        seconds,
+        read_data,
+        max_unknown,
+        Limits(**limits),
+        loss,
+        allow_commands,
     )
     result = Scan(manifests, options, jobs)
     codes: Counter[str] = Counter()
@@ -143,6 +156,9 @@ def scan(
         _show_scan(shown, codes, len(manifests) > 1)
         findings = count(sum(codes.values()), "finding")
         terminal.say(f"{count(result.cuts, 'cut')} scanned: {findings}, {result.bad} to leave out.")
+    if result.unread:
+        unread = f"The data of {count(result.unread, 'cut')} was not read, since that would run a"
+        click.echo(f"{unread} command or fetch a URL. If you trust them, add {FLAG}.", err=True)
     if write_clean is not None:
         result.write_clean(write_clean)
         if not as_json:
@@ -182,15 +198,20 @@ def _show_scan(shown: list[Incident], codes: Counter[str], many_files: bool) -> 
     metavar="MANIFEST",
     help="For the suspects' texts and audio.",
 )
+@_allow_commands
 @click.option("--json", "as_json", is_flag=True, help="Print everything as one JSON object.")
 def report(
-    run_dirs: tuple[Path, ...], html: Path | None, cuts: tuple[Path, ...], as_json: bool
+    run_dirs: tuple[Path, ...],
+    html: Path | None,
+    cuts: tuple[Path, ...],
+    allow_commands: bool,
+    as_json: bool,
 ) -> None:
     """Summarise what the guard did in a run, over all ranks. Each node may have a folder."""
     from .tools.report.report import Report
     from .tools.terminal import say
 
-    merged = Report(*run_dirs, cuts=cuts)
+    merged = Report(*run_dirs, cuts=cuts, allow_commands=allow_commands)
     if not as_json:
         merged.show()
     if html is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import os
+import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -85,6 +86,11 @@ class DumpFolder:
 
 def load(path: str | os.PathLike[str], live: bool = False) -> Dump:
     try:
+        # Even torch's safe loader can run code, from a TorchScript archive or its oldest format.
+        with zipfile.ZipFile(path) as archive, open(path, "rb") as file:
+            is_scripted = any(name.lower().endswith("constants.pkl") for name in archive.namelist())
+            if is_scripted or file.read(4) != b"PK\x03\x04":
+                raise ValueError
         stored = torch.load(path, map_location="cpu", weights_only=True)
         require_version(stored["version"], VERSION, path)
         parts = json.loads(stored["json"])

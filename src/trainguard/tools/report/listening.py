@@ -18,9 +18,11 @@ from ...incidents.record import UsageError
 from ...incidents.suspects import Suspect
 from ...incidents.text import count, describe_error
 from ..scan import manifest
+from ..sources import FLAG, runs_or_fetches
 from ..wav import as_wav
 
 MOST_SHOWN = 20
+REFUSED = f"Reading it would run a command or fetch a URL. If you trust the manifest, add {FLAG}."
 # So many bytes of audio go into one page, and so many seconds of one cut.
 MOST_AUDIO_BYTES, _MOST_SECONDS = 24 * 2**20, 30
 _FEWEST_TO_GATHER = 3
@@ -36,7 +38,9 @@ class Gathering(NamedTuple):
 
 
 class Listening:
-    def __init__(self, suspects: Sequence[Suspect], paths: Sequence[Path]) -> None:
+    def __init__(
+        self, suspects: Sequence[Suspect], paths: Sequence[Path], allow_commands: bool = False
+    ) -> None:
         # lhotse adds suffixes to a cut's id, so the manifest may know it by an earlier one.
         wanted: dict[str, list[str]] = {}
         for suspect in suspects:
@@ -56,6 +60,9 @@ class Listening:
                     self._groups[name] = groups
                     self._cuts.update({name: cut} if name in shown else {})
         self.missing = len(suspects) - len(self._groups)
+        self.refused = {
+            name for name, cut in self._cuts.items() if not allow_commands and runs_or_fetches(cut)
+        }
         self._room = MOST_AUDIO_BYTES
 
     def text_of(self, name: str) -> str | None:
@@ -78,6 +85,8 @@ class Listening:
         """A data URI if the cut can be played, and a remark."""
         if name not in self._cuts:
             return None, "It is not in the manifest."
+        if name in self.refused:
+            return None, REFUSED
         from lhotse.serialization import deserialize_item
 
         try:

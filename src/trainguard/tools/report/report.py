@@ -19,7 +19,7 @@ from ...incidents.record import Incident
 from ...incidents.suspects import judge, score_files
 from ...incidents.text import count, some
 from ..terminal import say, show_table
-from .listening import MOST_SHOWN, Listening
+from .listening import MOST_SHOWN, REFUSED, Listening
 from .losses import loss_curve
 from .restarts import Restarts
 from .stops import Stops
@@ -67,7 +67,9 @@ class Recording:
 class Report:
     """Totals only, so that a journal of any length fits in memory."""
 
-    def __init__(self, *run_dirs: Path, cuts: Sequence[Path] = ()) -> None:
+    def __init__(
+        self, *run_dirs: Path, cuts: Sequence[Path] = (), allow_commands: bool = False
+    ) -> None:
         """Nodes that share no file system each have a folder of their own."""
         self.run_dirs = list({each.resolve(): each for each in run_dirs}.values())
         self.warnings: list[str] = []
@@ -89,10 +91,13 @@ class Report:
             self._add(to_incident(shared, "step 1", step=1), self.run_dirs[0], 0.0, 1)
         self.has_scores = bool(score_files(self.run_dirs))
         self.suspects, self.why_no_suspects = judge(self.run_dirs)
-        self.listening = Listening(self.suspects, cuts) if cuts else None
+        self.listening = Listening(self.suspects, cuts, allow_commands) if cuts else None
         self.gatherings = self.listening.gatherings() if self.listening else []
         if self.listening and self.listening.missing:
             self.warnings.append(f"{count(self.listening.missing, 'suspect')} not found in --cuts.")
+        if self.listening and self.listening.refused:
+            whose = count(len(self.listening.refused), "suspect")
+            self.warnings.append(f"The audio of {whose} is not read. {REFUSED}")
 
     def _add(self, incident: Incident, run_dir: Path, time: float, step: int) -> None:
         code, details = incident.code, incident.details

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,7 @@ from ...layouts.lhotse import LHOTSE_AUDIO, LHOTSE_FEATURES
 from ...layouts.view import BatchView, Fields
 from ...losses.rows import ctc_frames_needed, unalignable
 from ...settings import Limits
+from ..sources import runs_or_fetches
 from . import tokens
 from .headers import header_faults
 from .records import Checked, build, with_wrong_type
@@ -37,6 +39,7 @@ class Options:
     max_unknown: float = 0.3
     limits: Limits = field(default_factory=Limits)
     loss: str = "ctc"
+    allow_commands: bool = False
 
 
 def check_records(texts: Sequence[str], options: Options) -> list[Checked]:
@@ -74,9 +77,11 @@ class _Checker:
         objection = None if known_valid else _objection([cut])
         findings: list[Finding] = []
         rate = features = None
+        is_refused = self._options.read_data and not self._options.allow_commands
+        is_refused = is_refused and runs_or_fetches(json.loads(text))
         try:
             rate, features = cut.sampling_rate, cut.num_features
-            findings = self._findings(cut, rate)
+            findings = self._findings(cut, rate, self._options.read_data and not is_refused)
         except Exception as error:
             objection = objection or describe_error(error)
         if objection is not None:
@@ -87,11 +92,10 @@ class _Checker:
                 0, _finding(cut, Fault("load-error", "dropped", f"cannot be loaded: {objection}"))
             )
         rate, features = (value if isinstance(value, int) else None for value in (rate, features))
-        return Checked(
-            cut.id, findings, rate, features, None if objection else len(cut.supervisions)
-        )
+        supervisions = None if objection else len(cut.supervisions)
+        return Checked(cut.id, findings, rate, features, supervisions, is_unread=is_refused)
 
-    def _findings(self, cut: Any, rate: int) -> list[Finding]:
+    def _findings(self, cut: Any, rate: int, reads_data: bool) -> list[Finding]:
         rules, supervisions = self._rules, cut.supervisions
         shift = cut.frame_shift or self._options.frame_shift
         width = cut.num_frames or compute_num_frames(cut.duration, shift, rate)
@@ -110,7 +114,7 @@ class _Checker:
             if self._tokenize is not None and supervision.text and not any(faults):
                 faults += self._token_faults(*self._tokenize(supervision.text), length)
             findings += [_finding(cut, fault, supervision) for fault in faults if fault]
-        if self._options.read_data:
+        if reads_data:
             findings += self._data_findings(cut, spans)
         if len(spans) > 1:
             names = some(each.id for each in supervisions)

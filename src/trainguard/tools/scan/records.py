@@ -42,6 +42,8 @@ class Checked(NamedTuple):
     supervisions: int | None = None
     # If it is another kind of manifest's record, that kind.
     other_kind: str | None = None
+    # Its data was asked for, and only a command or a download could give it.
+    is_unread: bool = False
 
 
 def build(text: str) -> Any:

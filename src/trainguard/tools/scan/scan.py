@@ -33,7 +33,7 @@ class Scan:
         checker_for(options)
         self._paths, self._options, self._jobs = paths, options, jobs
         self.advance: Callable[[int], object] = lambda size: None
-        self.cuts = 0
+        self.cuts = self.unread = 0
         # One entry for each record, as small as can be: a manifest may have millions.
         self._ids: list[str | None] = []
         self._lines = array("Q")
@@ -90,6 +90,7 @@ class Scan:
             is_speech |= bool(checked.supervisions)
             if checked.id is not None:
                 self.cuts += 1
+                self.unread += checked.is_unread
                 if checked.id in seen:
                     found = f"cut {checked.id} has the id of an earlier cut."
                     named = (Utterance(checked.id),)
