@@ -7,9 +7,26 @@ import sys
 import traceback
 from typing import Any
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|_ALLOC_FAILED", re.IGNORECASE)
-_DEVICE = re.compile(r"(CUDA|HIP) (driver )?error|CU(BLAS|DNN)_STATUS|device-side assert", re.I)
-_PROCESSES = re.compile(r"NCCL|gloo/transport|DataLoader worker \(pid", re.IGNORECASE)
+
+def _beginning(*starts: str) -> re.Pattern[str]:
+    """A worker's or TorchScript's error quotes the first one, on a line of its own.
+
+    C++ code may lead its message with its place in the source, in brackets.
+    """
+    return re.compile(rf"^([\w.]*Error: )?(?=\S)(\[[^]]*\] )*?({'|'.join(starts)})", re.MULTILINE)
+
+
+_OUT_OF_MEMORY = _beginning(
+    r"\w+ (backend |driver error: |error: )?out of memory",
+    r"(\[enforce fail at [^]]*\].*)?DefaultCPUAllocator: (can't allocate|not enough) memory",
+    r"\w+ error: \w+_ALLOC_FAILED",
+)
+_DEVICE = _beginning(r"(CUDA|HIP|cuDNN) (driver )?error", r"\w+ error: device-side assert")
+_PROCESSES = _beginning(
+    r"NCCL (error|communicator|operation)",
+    r"\[[^]]*gloo/transport/",
+    r"DataLoader worker \(pid",
+)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
