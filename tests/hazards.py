@@ -75,3 +75,24 @@ def short_net(**options):
     model = net(**options)
     model.output = nn.Sequential(Shortage(), model.output, nn.Linear(8, VOCABULARY)).to(DEVICE)
     return model, model.output[0]
+
+
+class Codebook(nn.Module):
+    """Keeps a moving average of its inputs, in one of the three ways in which modules write."""
+
+    def __init__(self, way, start=0.0):
+        super().__init__()
+        self.way = way
+        self.register_buffer("average", torch.full((8,), start))
+        self.register_buffer("mask", torch.full((3,), -float("inf")), persistent=False)
+
+    def forward(self, x):
+        if self.training:
+            mean = x.detach().mean((0, 1))
+            if self.way == "replaced":
+                self.average = self.average.lerp(mean, 0.1)
+            elif self.way == "observed":
+                self.average.copy_(torch.minimum(self.average, mean))
+            else:
+                (self.average.data if self.way == "data" else self.average).lerp_(mean, 0.1)
+        return x

@@ -5,6 +5,8 @@ The oracle is the same loop with no guard, on data from which the fault was take
 """
 
 import copy
+import functools
+import itertools
 import random
 from dataclasses import dataclass
 
@@ -15,7 +17,8 @@ from torch.utils.data import DataLoader
 
 from trainguard import Guard, GuardError
 
-from .helpers import NAN, VOCABULARY, finite, quarantine, same, state
+from .hazards import Codebook
+from .helpers import NAN, TORCH_2, VOCABULARY, finite, quarantine, same, state
 from .loops import (
     LONG,
     WORDS,
@@ -67,6 +70,13 @@ class Loop:
     fault: object
     # The loader, the batch and the row.
     place: tuple
+    # What a rerun could disturb: "hooks" on the gradients, or an "iterator" that the loss advances.
+    effects: object
+    # Where a wrapper could show: the loss's "grad_fn", or "checkpointing" around the guarded loss.
+    probe: object
+    # More state than BatchNorm's: how a codebook is written, and whether there is a teacher.
+    codebook: object
+    teacher: bool
 
 
 def draw(seed):
@@ -93,6 +103,10 @@ def draw(seed):
         bpe=sometimes(),
         fault=pick([None, *CODES, "unalignable"]),
         place=(pick(range(loaders)), pick(range(STEPS * accumulate)), pick(range(3))),
+        effects=pick([None, "hooks", "iterator"]),
+        probe=pick([None, None, "grad_fn", "checkpointing"]),
+        codebook=pick([None, None, "in place", "data", "replaced"]),
+        teacher=sometimes(),
     )
 
 
@@ -135,7 +149,7 @@ class Batches(list):
         return batch
 
 
-def loss_function(loop, zero_infinity):
+def loss_function(loop, zero_infinity, counter):
     def tokenize(text):
         return [1, 2, VOCABULARY + 50] if text == "abz" else (pieces if loop.bpe else letters)(text)
 
@@ -144,10 +158,23 @@ def loss_function(loop, zero_infinity):
             batch = rows_of(batch, batch["supervisions"]["num_frames"].argsort().flip(0))
         inputs, texts, frames = parts(batch)
         log_probs = model(inputs.masked_fill(inputs == MARKS["nan-loss"], NAN))
-        loss = ctc(log_probs, texts, frames, tokenize=tokenize, zero_infinity=zero_infinity)
+        reduction = "none" if loop.probe == "grad_fn" else "sum"
+        loss = ctc(log_probs, texts, frames, reduction, tokenize, zero_infinity=zero_infinity)
+        if loop.probe == "grad_fn":
+            # Under checkpointing the call would run the model once more than the oracle does.
+            if loss.requires_grad and not zero_infinity and loop.reentrant is None:
+                assert loss.grad_fn(torch.ones_like(loss)).dim() == 3
+            loss = loss.sum()
         return loss + (log_probs.sum() * 0).sqrt() if (inputs == MARKS["nan-grad"]).any() else loss
 
-    def loss(model, *data):
+    def loss(model, *data, teacher=None):
+        if counter is not None:
+            next(counter)
+        if teacher is not None:
+            with torch.no_grad():
+                inputs = parts(data[0])[0]
+                teacher(inputs.masked_fill(inputs == MARKS["nan-loss"], NAN))
+
         def total(one):
             return sum(of_one(model, batch) for batch in data) * one
 
@@ -161,10 +188,17 @@ def loss_function(loop, zero_infinity):
 class Run:
     def __init__(self, loop, guard=None, zero_infinity=False):
         self.loop, self.guard, self.marked = loop, guard, Marked()
-        self.model = steady_net(middle=self.marked)
+        codebooks = [Codebook(loop.codebook)] if loop.codebook else []
+        self.model = steady_net(middle=torch.nn.Sequential(self.marked, *codebooks))
+        self.teacher = steady_net() if loop.teacher else None
+        self.counter = itertools.count() if loop.effects == "iterator" else None
+        self.loss_calls, self.backward_passes, self.hook_calls = 0, 0, []
+        if loop.effects == "hooks":
+            hook_calls = self.hook_calls
+            self.model.output.bias.register_hook(lambda _: hook_calls.append(None))
         options = {"fused": True} if loop.fused else {}
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.01, **options)
-        self.loss = loss_function(loop, zero_infinity)
+        self.loss = loss_function(loop, zero_infinity, self.counter)
         self.scaler = torch.amp.GradScaler("cpu", 64.0) if loop.scaler else None
         self.calls, self.validation = 0, None
         if guard is not None:
@@ -190,8 +224,10 @@ class Run:
             if self.calls == most:
                 break
             if self.calls not in omitted:
-                loss = self.loss(self.model, *batches)
+                self.loss_calls += 1
+                loss = self.compute(*batches)
                 (self.scaler.scale(loss) if self.scaler else loss).backward()
+                self.backward_passes += 1
                 del loss
                 has_gradients = True
             if has_gradients and (self.calls + 1) % self.loop.accumulate == 0:
@@ -200,6 +236,12 @@ class Run:
             self.calls += 1
             assert not self.marked.markers or self.marked.alive() == 0
         return self
+
+    def compute(self, *batches):
+        loss = functools.partial(self.loss, self.model, teacher=self.teacher)
+        if self.loop.probe == "checkpointing" and self.loop.reentrant is None and TORCH_2:
+            return checkpoint(loss, *batches, use_reentrant=False)
+        return loss(*batches)
 
     def step(self):
         if self.loop.clip:
@@ -255,6 +297,10 @@ def check(loop):
     by_scaler = loop.scaler and (fault == "nan-grad" or (fault == "nan-loss" and not loop.sync))
     unreported = fault is None or (loop.scaler and fault == "nan-grad")
     check_names(loop, guard, unreported)
+    if loop.effects == "hooks" and not loop.reentrant:
+        assert len(run.hook_calls) == run.backward_passes
+    if loop.effects == "iterator" and loop.probe != "checkpointing":
+        assert next(run.counter) == run.loss_calls + 2 * loop.validates
 
     if loop.mode == "log":
         assert {each.action for each in guard.incidents} <= {"logged"} and not guard.summary().lost
@@ -262,7 +308,7 @@ def check(loop):
         if fault not in ("load-error", "bad-token"):
             assert same(state(run.model), state(Run(loop).train(faulty_data(loop)).model))
         return
-    assert finite(run.model)
+    assert finite(run.model) and finite(run.teacher or run.model)
     if loop.mode == "strict" and not unreported:
         assert error is GuardError and guard.incidents[-1].action == "raised"
         assert run.calls <= index - index % loop.accumulate + loop.accumulate - 1

@@ -1,5 +1,7 @@
 """What the record says is what was done, in loops of unusual shapes."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -55,10 +57,13 @@ def test_log_mode_admits_that_it_clamped_a_token(make_guard):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_a_good_loss_that_is_added_to_a_bad_one_is_on_record(guard, order):
+def test_a_good_loss_that_cannot_be_kept_apart_from_a_bad_one_is_on_record(guard, order):
     model, optimizer = guarded(guard)
     before, loss = state(model), guard.loss(compute_loss)
-    step(optimizer, sum(loss(model, batch) for batch in [batch_of(), NAN_LOSS][::order]))
+    total = sum(loss(model, batch) for batch in [batch_of(), NAN_LOSS][::order])
+    # As after `from torch.autograd import backward`, which hides the roots of the pass.
+    inspect.unwrap(torch.autograd.backward)(total)
+    optimizer.step()
     assert same(state(model), before) and guard.summary().lost == 8
     assert "had its loss added to batch" in guard.incidents[-1].message
 

@@ -12,7 +12,7 @@ import sys
 import traceback
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -206,6 +206,11 @@ def _nothing(value: object) -> None:
     return None
 
 
+# Whether `torch.func.grad`, `vmap` or the like is running, whose tensors have no values to read.
+in_function_transform: Callable[[], bool]
+in_function_transform = getattr(torch._C, "_are_functorch_transforms_active", bool)
+
+
 def in_autograd_function() -> bool:
     """Whether a `Function.forward` is running, as in reentrant checkpointing."""
     if hasattr(torch._C, "_is_fwd_grad_enabled"):
@@ -225,12 +230,48 @@ def caller_variable(name: str, library: str) -> Any:
     return None
 
 
+def is_called_by(libraries: Sequence[str]) -> bool:
+    """Whether the function that asks was called from the code of one of these."""
+    return str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0] in libraries
+
+
+def calling_object(method: str) -> Any:
+    """The object whose `method` has called torch, if that is the nearest code outside of torch."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "trainguard"):
+            return frame.f_locals.get("self") if frame.f_code.co_name == method else None
+    return None
+
+
 _top_hooks = getattr(_torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 
 
 def may_be_checkpointed() -> bool:
     """Checkpointing runs its code with gradients off, or with hooks on the saved tensors."""
     return not torch.is_grad_enabled() or _top_hooks is None or _top_hooks(True) is not None
+
+
+def unseen_by_checkpointing() -> Any:
+    """Checkpointing counts the tensors that are saved, and must meet as many in its second run."""
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same)
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+@contextlib.contextmanager
+def gradient_hooks_set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
+    names = "_backward_hooks", "_post_accumulate_grad_hooks"
+    tables: list[Any] = [getattr(leaf, name, None) for leaf in leaves for name in names]
+    saved = [(table, dict(table)) for table in tables if table]
+    try:
+        for table, _ in saved:
+            table.clear()
+        yield
+    finally:
+        for table, hooks in saved:
+            table.update(hooks)
 
 
 def write_count(tensor: Tensor) -> int:
@@ -500,6 +541,10 @@ def is_resumable_loader(loader: object) -> bool:
 def has_waiting_iterator(loader: object) -> bool:
     """torchdata starts an iterator to tell its state, and uses that one for the next pass."""
     return bool(vars(loader).get("_initial_iter_for_state_dict"))
+
+
+def has_workers(loader: object) -> bool:
+    return vars(loader).get("_iterator") is not None
 
 
 def altered_loader(loader: DataLoader[Any], previous: Any, **changes: Any) -> DataLoader[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -32,9 +33,10 @@ class Patch:
         self._original: Any = None
         self._replacement: Any = None
         self._replaced: Any = _ABSENT
+        self._is_installed = False
 
     def install(self) -> None:
-        original = getattr(self._owner, self._name)
+        original, self._is_installed = getattr(self._owner, self._name), True
         if original is self._replacement:
             return
         if original != self._original:
@@ -43,6 +45,7 @@ class Patch:
         setattr(self._owner, self._name, self._replacement)
 
     def remove(self) -> None:
+        self._is_installed = False
         if vars(self._owner).get(self._name) is not self._replacement:
             return
         if self._replaced is _ABSENT:
@@ -54,7 +57,13 @@ class Patch:
         stand_in = self._stand_in
         shielded = stand_in if self._runs_model else compat.uncompiled_call(stand_in)
 
+        @functools.wraps(original)
         def replacement(*args: Any, **kwargs: Any) -> Any:
+            if not self._is_installed or self._replacement is not replacement:
+                # Another library had wrapped this function, and has now put back what it found.
+                if vars(self._owner).get(self._name) is replacement and not self._is_installed:
+                    setattr(self._owner, self._name, original)
+                return original(*args, **kwargs)
             if compat.is_compiling() or compat.may_compile():
                 return shielded(original, *args, **kwargs)
             return stand_in(original, *args, **kwargs)
@@ -69,16 +78,20 @@ class CodePatch(Patch):
 
     def __init__(self, function: Any, stand_in: Callable[..., Any]) -> None:
         super().__init__(function, "__code__", stand_in)
-        self._code = function.__code__
+        self._code, self._defaults = function.__code__, function.__kwdefaults__
         twin = types.FunctionType(self._code, function.__globals__, None, function.__defaults__)
-        twin.__kwdefaults__ = function.__kwdefaults__
-        function.__kwdefaults__ = {**(twin.__kwdefaults__ or {}), "_target": self._replace(twin)}
+        twin.__kwdefaults__, twin.__annotations__ = self._defaults, function.__annotations__
+        self._original, self._replacement = twin, self._replace(twin)
 
     def install(self) -> None:
-        self._owner.__code__ = _call_target.__code__
+        function, self._is_installed = self._owner, True
+        function.__kwdefaults__ = {"_target": self._replacement}
+        function.__code__, function.__wrapped__ = _call_target.__code__, self._original
 
     def remove(self) -> None:
-        self._owner.__code__ = self._code
+        function, self._is_installed = self._owner, False
+        function.__code__, function.__kwdefaults__ = self._code, self._defaults
+        vars(function).pop("__wrapped__", None)
 
 
 def _call_target(*args: Any, _target: Any, **kwargs: Any) -> Any:

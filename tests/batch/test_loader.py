@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from trainguard import GuardError, quarantined
 
 from ..helpers import batch_of, net, random_states, same, seed, seen, with_fault
+from ..loops import lhotse_batch
 from ..speech import dataset_of, loader_of, make_cut, make_cuts, texts_of
 
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}]
@@ -179,8 +180,9 @@ def breaking_sampler():
     ],
 )
 def test_never_a_short_epoch(guard, make, words):
-    with pytest.raises(RuntimeError, match=words):
+    with pytest.raises((RuntimeError, OSError, EOFError, ValueError, MemoryError)) as caught:
         list(guard.loader(make()))
+    assert not isinstance(caught.value, GuardError) and words in guard.incidents[-1].message
 
 
 def test_collation_in_an_iterable_dataset(guard):
@@ -279,3 +281,9 @@ def test_an_iterator_stays_an_iterator(guard, make):
     assert same(next(batches), batch_of(0)) and same(next(batches), batch_of(1))
     assert same(list(batches), [batch_of(2)]) and next(batches, None) is None
     assert guard.summary().steps == 4
+
+
+@pytest.mark.parametrize(("features", "passed"), [("76666", "7666"), ("66776", "666")])
+def test_a_first_batch_of_an_odd_shape_does_not_set_the_shape(guard, features, passed):
+    data = guard.loader([lhotse_batch([20, 16], features=int(each)) for each in features])
+    assert "".join(str(batch["inputs"].shape[2]) for batch in data) == passed

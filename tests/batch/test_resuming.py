@@ -1,5 +1,6 @@
 """Loaders that keep their position, and batches that are loaded with no loader."""
 
+import copy
 import inspect
 import pickle
 
@@ -96,3 +97,30 @@ def test_the_same_batches_for_several_criteria_are_no_duplicates(guard, tmp_path
     for cut in cuts * 2:
         train_dl.dataset[CutSet.from_cuts([cut])]
     assert guard.summary().seen == 8 and guard.incidents == []
+
+
+def test_a_loader_that_is_built_on_the_guarded_dataset_is_not_guarded_by_it(guard, tmp_path):
+    cuts = make_cuts(tmp_path, 4)
+    dataset = guard.loader(loader_of(cuts)).dataset
+    sampler = SimpleCutSampler(CutSet.from_cuts(cuts), max_cuts=2)
+    stream = torch.utils.data.DataLoader(IterableDatasetWrapper(dataset, sampler), None)
+    for loader in (stream, loader_of(cuts, 2, dataset)):
+        list(guard.loader(loader))
+    assert (guard.summary().steps, guard.summary().seen) == (4, 8)
+    (tmp_path / "cut0.wav").unlink()
+    with pytest.raises(Exception, match="cut0"):
+        list(loader_of(cuts, 1, dataset))
+
+
+def test_the_guarded_dataset_has_all_of_the_users(guard, tmp_path):
+    class Own(type(dataset_of())):
+        def __call__(self):
+            return self.note
+
+    plain = Own()
+    dataset = guard.loader(loader_of(make_cuts(tmp_path, 1), dataset=plain)).dataset
+    dataset.note = 1
+    assert dataset() == 1 and vars(dataset) is vars(plain)
+    assert dataset == plain and plain in {dataset} and type(copy.copy(dataset)) is Own
+    del dataset.note
+    assert not hasattr(plain, "note")

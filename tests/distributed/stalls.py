@@ -1,5 +1,7 @@
 """One rank stalls until a stall is on record. `ranks.py` starts these jobs."""
 
+import contextlib
+import datetime
 import os
 import signal
 import time
@@ -14,7 +16,7 @@ import trainguard
 from ..helpers import batch_of, compute_loss, net
 
 SECONDS = 1.5
-STALLS = ["loading", "loss", "backward", "fewer batches", "frozen"]
+STALLS = ["loading", "loss", "backward", "fewer batches", "frozen", "two groups"]
 NO_STALLS = [
     "validation on one rank",
     "decoding on one rank",
@@ -51,6 +53,9 @@ def scenario(rank, folder, what, hang=None):
     ddp = DistributedDataParallel(net())
     optimizer, pids = torch.optim.SGD(ddp.parameters(), 0.01), [None, None]
     dist.all_gather_object(pids, os.getpid())
+
+    patience = datetime.timedelta(seconds=3 * SECONDS)
+    groups = [dist.new_group(timeout=patience) for _ in range(2 * (what == "two groups"))]
 
     def wake_the_other(incident):
         os.kill(pids[1], signal.SIGCONT)
@@ -89,6 +94,12 @@ def scenario(rank, folder, what, hang=None):
             torch.save(SlowToSave(), folder / "checkpoint.pt")
         if index == 2 and what == "saving on all":
             time.sleep(1.5 * SECONDS)
+        if index == 2 and what == "two groups":
+            if rank == 0:
+                next(iter(guard.loader([batch], training=True)))
+            # Each rank waits in another group, until that gives up.
+            with contextlib.suppress(RuntimeError):
+                dist.barrier(groups[rank])
     guard.close()
     dist.barrier()
     return guard.incidents

@@ -29,6 +29,7 @@ def both(tmp_path_factory):
         ("loss", "is in the loss function at step 3, with batch 3 row 0"),
         ("backward", "is in the backward pass at step 3, with batch 3 row 0"),
         ("fewer batches", "is outside the guarded code at step 3, at "),
+        ("two groups", "is outside the guarded code at step 3, at "),
         ("frozen", "has stopped answering, and was last seen "),
     ],
 )

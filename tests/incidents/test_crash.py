@@ -1,5 +1,6 @@
 """Real signals, in child processes."""
 
+import errno
 import faulthandler
 import json
 import multiprocessing
@@ -118,3 +119,15 @@ def test_the_memory_at_the_start_and_at_the_end_is_given(make_guard, tmp_path):
     first, last = incident.details["memory"]
     assert 2**27 <= last - first < 2**27 + 2**25
     assert f"at its first batch, and {last / 2**20:,.0f} MiB at its last" in incident.message
+
+
+@pytest.mark.trouble
+def test_a_file_system_without_locks_is_left_no_record(make_guard, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise kept
+
+    kept = OSError(errno.ENOSYS, "Function not implemented")
+    monkeypatch.setattr("fcntl.lockf", refuse)
+    with make_guard(run_dir=tmp_path) as guard:
+        assert len(list(guard.loader([batch_of()]))) == 1
+    assert not list(tmp_path.glob("inflight-*"))

@@ -5,7 +5,7 @@ import torch
 import torchaudio
 from torch import nn
 
-from trainguard import GuardError, check_export
+from trainguard import GuardError, check_export, compat
 
 from ..helpers import batch_of, needs_torch_2, net, random_states, same, state
 
@@ -119,3 +119,9 @@ def test_wrong_arguments():
         check_export(net(), X, formats=["tflite"])
     with pytest.raises(GuardError, match="does not run on these args"):
         check_export(net(), (X, X))
+
+
+@pytest.mark.skipif(compat.ONNX_USES_DYNAMO, reason="is about the exporter that traces")
+def test_a_scripted_submodule_exports_to_onnx():
+    model = nn.Sequential(nn.Linear(6, 4), torch.jit.script(nn.ReLU()))
+    assert check_export(model, X, formats=["onnx"]) == []

@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import trainguard
+from trainguard.incidents.log import Log
 from trainguard.randomness import RandomState
 from trainguard.watch.loader.checked import Checked
 from trainguard.watch.loader.replacement import LastGoodBatch
@@ -78,17 +80,14 @@ def test_a_clean_step_is_short_and_explains_nothing(tmp_path):
         assert VERSION < (2, 6) or 50 < sum(counts.values()) <= (200 if folder else 150)
 
 
-def test_the_batch_to_repeat_is_copied_only_for_a_loop_that_changes_its_batches():
-    last_good = LastGoodBatch(trainguard.Guard()._reporter.log)
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.data, lambda x: x.numpy()])
+def test_the_batch_to_repeat_is_as_the_loader_gave_it_however_the_loop_changes_it(view):
+    last_good = LastGoodBatch(Log())
     for number in range(3):
-        last_good.keep_intact(Checked(batch_of(number)))
-    assert same(last_good._last_copy.batch, batch_of(0))
-    assert same(last_good.take().batch, batch_of(2))
-    for number, intact in [(3, 0), (4, 4), (5, 5)]:
         batch = batch_of(number)
         last_good.keep_intact(Checked(batch))
-        batch[0].zero_()
-        assert same(last_good.take().batch, batch_of(intact))
+        view(batch[0])[:] = 0
+        assert same(last_good.take().batch, batch_of(number))
 
 
 DRAWS = [lambda: None, np.random.rand, np.random.randn, lambda: np.random.seed(1)]

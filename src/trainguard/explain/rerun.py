@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
+import io
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -24,10 +26,31 @@ def why_not_again(call: Call) -> str | None:
         return "the function was given the model's outputs"
     if call.random_state is None:
         return "its random state was not kept"
+    if _may_advance_iterator(call):
+        return "the function may take something from an iterator"
+    if call.plan.models and not call.models():
+        return "other threads train too, and the function's arguments do not show its model"
     # FSDP follows the order of the passes, so even one that is abandoned would upset it.
-    if compat.in_process_group() and fsdp.is_sharded([*call.plan.models, *call.modules()]):
+    if compat.in_process_group() and fsdp.is_sharded([*call.models(), *call.modules()]):
         return "FSDP cannot repeat a pass on one rank"
     return None
+
+
+def _may_advance_iterator(call: Call) -> bool:
+    """Looks at the arguments, and at the variables and attributes that the function names."""
+    function = inspect.unwrap(getattr(call.function, "forward", call.function))  # type: ignore[arg-type]
+    values = [value for _, value in call.kept.each()]
+    if inspect.isfunction(function) or inspect.ismethod(function):
+        with suppress(ValueError):
+            values += inspect.getclosurevars(function).nonlocals.values()
+        owners = [*values, getattr(function, "__self__", None)]
+        tables = [
+            getattr(function, "__globals__", {}),
+            *(getattr(each, "__dict__", {}) for each in owners),
+        ]
+        values += [table.get(name) for table in tables for name in function.__code__.co_names]
+    # An open file is an iterator too, and is there to be written to.
+    return any(isinstance(each, Iterator) and not isinstance(each, io.IOBase) for each in values)
 
 
 def rewind(call: Call) -> None:
@@ -59,7 +82,7 @@ def trial(
     It gives the second run's losses, on which the block may run a backward pass.
     It raises `BackwardInRerun` or `CollectiveRefused` where the function would leave a trace.
     """
-    again, modules = call.again(), [*call.plan.models, *call.modules()]
+    again, modules = call.again(), [*call.models(), *call.modules()]
     again.is_trial = True
     parameters = [parameter for module in modules for parameter in module.parameters()]
     with ExitStack() as stack:
@@ -69,10 +92,11 @@ def trial(
         if call.random_state is not None:
             stack.enter_context(call.random_state.borrowed())
         stack.enter_context(standing_in(again))
+        stack.enter_context(compat.unseen_by_checkpointing())
         # The function may clear the gradients itself, and then it must find none to clear.
         with gradients_set_aside(parameters), ddp.bypassed(), around_forward or nullcontext():
             losses = [loss for _, loss in find_losses(run_again(again))]
-        again.is_trial = False
+        again.may_run_backward = True
         try:
             yield losses
         finally:

@@ -127,13 +127,13 @@ CODES: dict[str, Code] = {
         "Look for sqrt, log or a division at zero, and for NaN in padding.",
     ),
     "non-finite-buffer": Code(
-        "BatchNorm statistics became non-finite.",
+        "Running statistics, such as those of BatchNorm, became non-finite.",
         "repaired",
         "Look for very large values going into that module.",
     ),
     "non-finite-state": Code(
         "The weights or the optimizer's state are non-finite at the start or after a resume, or "
-        "Adam's eps is zero in float16.",
+        "Adam's eps is zero in float16, or the learning rate is not finite.",
         "raised",
         "Resume from an earlier checkpoint, or keep the weights in float32.",
     ),

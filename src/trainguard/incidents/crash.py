@@ -42,7 +42,12 @@ class FlightRecord:
         self._first_memory = _resident_bytes(self._statm)
         # Unlike atexit, this also runs when a multiprocessing child ends.
         self.close = Finalize(self, _remove, (path, self._descriptor, self._statm), exitpriority=0)
-        _lock(self._descriptor)
+        try:
+            _lock(self._descriptor)
+        except OSError:
+            # Without a lock, another process could not tell this one from one that has died.
+            self.close()
+            raise
         if not _open:
             _faulthandler_was_on = faulthandler.is_enabled()
         _open[path.name] = _traceback_path(path).open("w")

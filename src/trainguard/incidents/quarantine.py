@@ -31,8 +31,9 @@ class Quarantine:
 
     def __init__(self, incidents: Iterable[tuple[float, Incident]] = ()) -> None:
         self._faulty: set[str] = set()
-        # For each id: the time of the latest word on loading it, and whether that was a failure.
-        self._loading: dict[str, tuple[float, bool]] = {}
+        # For each id, the time of the latest word on loading it. For these that was a failure.
+        self._times: dict[str, float] = {}
+        self.failing: set[str] = set()
         for time, incident in incidents:
             self.add(time, incident)
 
@@ -40,13 +41,11 @@ class Quarantine:
         if incident.code != "load-error":
             self._faulty.update(incident.details.get("quarantine", ()))
             return
-        for key, failed in (("quarantine", True), ("cleared", False)):
+        for key, note in (("quarantine", self.failing.add), ("cleared", self.failing.discard)):
             for name in incident.details.get(key, ()):
-                if time >= self._loading.get(name, (time,))[0]:
-                    self._loading[name] = time, failed
-
-    def failing(self) -> set[str]:
-        return {name for name, (_, failed) in self._loading.items() if failed}
+                if time >= self._times.get(name, time):
+                    self._times[name] = time
+                    note(name)
 
     def ids(self) -> set[str]:
-        return self._faulty | self.failing()
+        return self._faulty | self.failing

@@ -33,7 +33,7 @@ def leave_out(call: Call, screened: Screened, inputs: Sequence[tuple[Tensor, int
         losses = losses.masked_fill(masked, 0)
         for tensor, axis in inputs:
             if tensor.grad_fn is not None:
-                call.masks.append(tensor.register_hook(partial(_mask_gradient, masked, axis)))
+                call.masks.append(tensor.register_hook(partial(mask_gradient, masked, axis)))
     if purpose is Purpose.TRAINING:
         losses = _without_unwanted(call, losses, screened) if call.unwanted else losses
     elif left_out is not None:
@@ -84,7 +84,7 @@ def _without_unwanted(call: Call, losses: Tensor, screened: Screened) -> Tensor:
     return losses.masked_fill(to_device_of(flags, losses), 0)
 
 
-def _mask_gradient(rows: Tensor, axis: int, gradient: Tensor | None) -> None:
+def mask_gradient(rows: Tensor, axis: int, gradient: Tensor | None) -> None:
     """Masking a row's loss is not enough, since its gradient would be zero times NaN."""
     if gradient is not None:
         # The loss's backward pass has just made this tensor, so it can be changed in place.

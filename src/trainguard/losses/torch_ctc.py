@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from ..device import to_device_of
 from ..patching import Patch
 from ..watch.loss.running import current
 from . import normalisation
-from .masking import leave_out
+from .masking import leave_out, mask_gradient
 from .rows import (
     INFINITE_CODES,
     causes_of,
@@ -28,7 +30,13 @@ _NONE, _MEAN, _SUM = 0, 1, 2
 
 
 def patches() -> list[Patch]:
-    return [Patch(torch, "ctc_loss", _ctc_loss, op="aten::ctc_loss")]
+    places: list[tuple[Any, str]] = [(torch, "ctc_loss")]
+    # `from torch import ctc_loss` leaves the function in another module, under any name.
+    for name, module in list(sys.modules.items()):
+        if type(module) is ModuleType and name.partition(".")[0] != "torch":
+            own = list(vars(module).items())
+            places += [(module, key) for key, value in own if value is torch.ctc_loss]
+    return [Patch(*place, _ctc_loss, op="aten::ctc_loss") for place in places]
 
 
 def _ctc_loss(
@@ -56,7 +64,9 @@ def _ctc_loss(
     known = _on_host(input_lengths)
     has_frames = known is not None and min(known, default=1) > 0
     at_least_one = input_lengths if has_frames else _at_least_one(input_lengths)
-    raw = original(alias, safe, at_least_one, target_lengths, blank, _NONE, False)
+    raw = kernel = original(alias, safe, at_least_one, target_lengths, blank, _NONE, False)
+    shows_kernel = reduction == _NONE and batched and kernel.requires_grad
+    raw = kernel.clone() if shows_kernel else raw
 
     if call.plan.names.calls_examined < normalisation.FIRST_CALLS:
         call.probes.append((normalisation.probe(alias), normalisation.advise))
@@ -93,7 +103,16 @@ def _ctc_loss(
         zero_infinity=zero_infinity,
         reduce=reduce,
     )
-    return leave_out(call, screened, [(alias, 1)])
+    result = leave_out(call, screened, [(alias, 1)])
+    if not shows_kernel:
+        return result
+    # ESPnet calls the `grad_fn` of each row's loss, so that must stay the kernel's own.
+    before, after = kernel.detach(), result.detach()
+    changed = (before != after) & ~after.isnan()
+    mask = alias.register_hook(partial(mask_gradient, changed, 1))
+    call.masks += [mask] if has_frames and not call.unwanted else []
+    kernel.data.copy_(after)
+    return kernel
 
 
 def _are_in_range(targets: Tensor, vocabulary: int) -> bool:
@@ -135,6 +154,7 @@ def _at_least_one(lengths: Any) -> Any:
 def _as_vector(lengths: Any, losses: Tensor) -> Tensor:
     tensor = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)
     tensor = tensor if tensor.dim() == 1 else tensor.flatten()
+    tensor = tensor.long() if tensor.element_size() < 4 else tensor
     return tensor if tensor.device == losses.device else to_device_of(tensor, losses)
 
 

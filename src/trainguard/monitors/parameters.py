@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
 
 from torch import nn
 
@@ -29,7 +28,7 @@ class ParameterMonitor(Monitor):
         self._last_step = -1
         # By name: how often each parameter had been written to at the first step.
         self._writes: dict[str, int] = {}
-        self._without_gradient: dict[str, weakref.ref[Any]] = {}
+        self._without_gradient: dict[str, tuple[weakref.ref[nn.Module], str]] = {}
         self._have_trained: set[weakref.ref[nn.Module]] = set()
 
     def on_step(self, info: BatchInfo) -> list[Finding]:
@@ -47,7 +46,7 @@ class ParameterMonitor(Monitor):
         if is_new and self._steps == 1:
             self._start()
         waiting = self._without_gradient.items()
-        self._without_gradient = {n: p for n, p in waiting if _wants_gradient(p())}
+        self._without_gradient = {n: slot for n, slot in waiting if _wants_gradient(*slot)}
         if is_new and self._steps == _STEPS_FOR_OPTIMIZERS:
             found += self._outside_optimizers()
         if is_new and self._steps == _STEPS_FOR_GRADIENTS and self._without_gradient:
@@ -66,9 +65,14 @@ class ParameterMonitor(Monitor):
             self._writes = {name: compat.write_count(each) for name, each in self._named()}
             # A frozen teacher often keeps requires_grad, and is only run without gradients.
             trained = [m for m in self._models if any(p.grad is not None for p in m.parameters())]
-            named = (pair for model in trained for pair in model.named_parameters())
+            named = ((m, name, p) for m in trained for name, p in m.named_parameters())
             # Sound models keep unused vectors for old checkpoints, like Zipformer's bypass_scale.
-            self._without_gradient = {n: weakref.ref(each) for n, each in named if each.dim() > 1}
+            self._without_gradient = {
+                name: (weakref.ref(model.get_submodule(owner)), key)
+                for model, name, each in named
+                if each.dim() > 1
+                for owner, _, key in [name.rpartition(".")]
+            }
 
     def _outside_optimizers(self) -> list[Finding]:
         held, writes, self._writes = set(map(id, self._optimizers.parameters())), self._writes, {}
@@ -95,5 +99,8 @@ class ParameterMonitor(Monitor):
         return self._reporter.news([Finding("eval-mode", found, "logged")])
 
 
-def _wants_gradient(parameter: Any) -> bool:
+def _wants_gradient(reference: weakref.ref[nn.Module], key: str) -> bool:
+    """It goes by the module, since torch cannot swap a parameter that has a weak reference."""
+    module = reference()
+    parameter = None if module is None else getattr(module, key, None)
     return parameter is not None and parameter.requires_grad and parameter.grad is None

@@ -28,6 +28,7 @@ from .protocol import Monitor
 CODE = "stall"
 _POLLS, _LONGEST_POLL_SECONDS = 10, 10.0
 _MOST_FRAMES, _MOST_NAMES = 40, 200
+_COLLECTIVES = "distributed_c10d.py"
 # Saving and compiling are slow by nature, and show no progress on the stack.
 _SLOW_BY_NATURE = re.compile(r"torch/(serialization|_inductor/|_dynamo/convert_frame)|safetensors/")
 
@@ -144,8 +145,12 @@ class _Watch(threading.Thread):
         silent = {rank for rank, (_, still) in self._peers.items() if still >= limit / 2}
         alive = [beat for beat in ranks if not beat.exited]
         # If all are outside after the same collectives, as when all save, nobody is waited for.
-        is_waiting = any(beat.phase != OUTSIDE for beat in alive) or (
-            max(beat.collectives for beat in alive) > min(beat.collectives for beat in ranks)
+        # Ranks that wait in two different groups have the same count too, and their stacks tell.
+        in_collective = any(_COLLECTIVES in frame for beat in alive for frame in beat.stack[-1:])
+        is_waiting = (
+            in_collective
+            or any(beat.phase != OUTSIDE for beat in alive)
+            or (max(beat.collectives for beat in alive) > min(beat.collectives for beat in ranks))
         )
         # Ranks that share the folder all see the same, and the lowest that can speaks for them.
         speaks = own.rank == min(beat.rank for beat in alive if beat.rank not in silent)

@@ -30,8 +30,9 @@ def issued() -> int:
 
 
 def issued_by_all() -> int:
-    """The count of the default group, which is the same on ranks that are at the same place."""
-    return _sequence_number(dist.group.WORLD) if compat.in_process_group() else 0
+    """Of the groups that hold every rank, so it is the same on ranks that are at the same place."""
+    groups = list(_c10d()._pg_map) if compat.in_process_group() else []
+    return sum(_sequence_number(each) for each in groups if each.size() == compat.world_size())
 
 
 def default_store() -> Any:

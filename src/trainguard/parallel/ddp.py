@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -132,6 +132,14 @@ def do_first_reduction(ddp: Any) -> None:
     """For a first backward pass that raised, and so never ran DDP's callback."""
     ddp.reducer._delay_all_reduce()
     ddp._static_graph_delay_allreduce_enqueued = True
+
+
+def forget_feedback(modules: Iterable[nn.Module]) -> None:
+    """PowerSGD carries each step's error and factors into the next, and so would keep a NaN."""
+    for part in (part for module in modules for part in module.modules()):
+        for _, state in part._comm_hooks if hasattr(part, "_comm_hooks") else ():  # type: ignore[union-attr]
+            for name in ("error_dict", "p_memory_dict", "q_memory_dict"):
+                getattr(state, name, {}).clear()
 
 
 def is_own_error(error: BaseException) -> bool:

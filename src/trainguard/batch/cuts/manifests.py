@@ -7,6 +7,7 @@ after a fault, and only if the faulty cut's id has a suffix of lhotse's or is ra
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import islice
@@ -84,7 +85,9 @@ class _Manifest:
 
 class Manifests:
     def __init__(self, loader: object) -> None:
-        self._loader = loader
+        # Persistent workers keep this object, and they must end when their DataLoader is freed.
+        is_persistent = getattr(loader, "persistent_workers", False) is True
+        self._loader: Any = weakref.ref(loader) if is_persistent else loader
 
     def look_up(self, utterance: Utterance) -> Utterance:
         """Adds the manifest's id. The sampler's id stays too, for those who filter by it."""
@@ -128,7 +131,9 @@ class Manifests:
     @cached_property
     def _sources(self) -> tuple[list[_Manifest], bool]:
         manifests, repeats = [], False
-        for part in parts_of(self._loader):
+        for part in parts_of(
+            self._loader() if isinstance(self._loader, weakref.ref) else self._loader
+        ):
             kind = type(part).__name__
             if kind in ("list", "tuple", "dict_values"):
                 manifests.append(_Manifest(part, is_file=False))

@@ -27,7 +27,7 @@ class LoadErrors:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter, self._policy = reporter, reporter.policy
         self._quarantine = Quarantine()
-        self.failing: set[str] = set()
+        self.failing = self._quarantine.failing
 
     def read_journals(self) -> None:
         """Learn which cuts have failed on the other ranks, and in earlier runs."""
@@ -87,8 +87,6 @@ class LoadErrors:
     def _note(self, incidents: Sequence[tuple[float, Incident]]) -> None:
         for when, incident in incidents:
             self._quarantine.add(when, incident)
-        if incidents:
-            self.failing = self._quarantine.failing()
 
 
 def _finding(failures: Sequence[Failure], remedy: Action) -> Finding:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from ...failures import add_note
 from ...incidents.findings import Action, Finding
-from ...incidents.record import GuardError
 from ...incidents.text import describe_error
 from ...layouts.view import BatchView
 from ...watch.loader.checked import Options
@@ -15,6 +15,11 @@ from ...watch.loader.notes import Notes
 from ...watch.tracker import BatchInfo
 from .checker import FILLED
 from .repair import Repair
+
+_FIX = (
+    "Look for a worker that died or ran out of memory, or an error in the sampler or an iterable "
+    "dataset. Then resume from a checkpoint."
+)
 
 
 class Mishaps:
@@ -75,10 +80,10 @@ class Mishaps:
             f"the loader cannot go on: {describe_error(error, 2000)}.",
             "raised",
             wording={"logged": "Let the error through."},
-            fix="Look for a worker that died or ran out of memory, or an error in the sampler or "
-            "an iterable dataset. Then resume from a checkpoint.",
+            fix=_FIX,
         )
         info = self._tracker.upcoming(self._feed.expects_training())
+        # The error itself goes on, since loops catch it by its type.
         for incident in self._reporter.record([info], self._policy.decide([finding])):
             if incident.action == "raised":
-                raise GuardError(incident.message, incident) from error
+                add_note(error, f"trainguard: {_FIX}")

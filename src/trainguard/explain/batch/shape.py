@@ -8,6 +8,8 @@ from ...watch.loader.plan import BatchPlan
 
 
 def check_shape(view: BatchView, plan: BatchPlan) -> Finding | None:
+    if not plan.fits(view):
+        plan.note_misfit(view)
     shape, first = tuple(view.inputs.shape), plan.first(view)
     if first is not None and not plan.fits(view):
         earlier, axis = first.shape, first.feature_axis

@@ -13,7 +13,7 @@ from ...incidents.device_errors import note_device_error
 from ...incidents.record import GuardError
 from ...watch.loader.replacement import LastGoodArguments
 from ...watch.loss.call import Call
-from ...watch.model.batchnorm import largest_values, statistics_are_finite
+from ...watch.model.statistics import largest_values, statistics_are_finite
 from ..loss.kept import dump_call, has_one_batch
 from ..rerun import rewind
 from .notes import Errors, Explained
@@ -80,9 +80,12 @@ class Failures(NamedTuple):
         errors, explained, retry, text = failure
         try:
             if explained.out_of_memory:
-                return retry.with_less_memory(explained.finding, self.errors.sizes.advice())
-            last_good = self.last_good.of(call.function, call.batches[0].path or ())
-            return retry.without_culprits(explained.finding, last_good)
+                done = retry.with_less_memory(explained.finding, self.errors.sizes.advice())
+            else:
+                last_good = self.last_good.of(call.function, call.batches[0].path or ())
+                done = retry.without_culprits(explained.finding, last_good)
+            errors.clear()
+            return done
         except CannotRetry as refusal:
             rewind(call)
             if text:

@@ -32,11 +32,28 @@ def row_findings(call: Call, losses: Explained, training: bool) -> list[Finding]
         faults = [fault for each in rows.faults if (fault := _as_handled(each, loss, training))]
         for kind in dict.fromkeys((fault.code, fault.remedy) for fault in faults):
             same = [fault for fault in faults if (fault.code, fault.remedy) == kind]
+            is_free = training and _train_elsewhere(same, rows, losses)
             for finding in _findings_of(call, loss, rows, same):
+                finding = replace(finding, spends_budget=False) if is_free else finding
+                if is_free and finding.handled:
+                    # The user expects such rows in this loss, so their data is not at fault.
+                    finding = replace(finding, drops=(), culprits=(), lost=0)
                 # Intermediate CTC losses, and the simple and pruned RNN-T ones, meet the same rows.
                 if not any(_is_same(finding, earlier) for earlier in findings):
                     findings.append(finding)
     return findings
+
+
+def _train_elsewhere(faults: Sequence[Fault], own: LossRows, losses: Explained) -> bool:
+    """Whether another loss of the call trains on all these rows, as beside an auxiliary one."""
+    for loss, rows in losses:
+        if rows is not own and loss.purpose is Purpose.TRAINING:
+            dropped = {each.at for each in rows.faults if each.remedy == "dropped"}
+            # Rows of two losses can be compared only if both hold them in one order.
+            is_alike = (len(rows.frames), rows.segments) == (len(own.frames), own.segments)
+            if dropped.isdisjoint(each.at for each in faults) if is_alike else not dropped:
+                return True
+    return False
 
 
 def _as_handled(fault: Fault, loss: RowLosses, training: bool) -> Fault | None:

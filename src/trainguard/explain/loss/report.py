@@ -9,8 +9,8 @@ from ...incidents.findings import Finding
 from ...losses.screened import LossRows
 from ...policy import Policy
 from ...watch.loss.call import Call
-from ...watch.model.batchnorm import Snapshot, statistics_are_finite
 from ...watch.model.models import are_same
+from ...watch.model.statistics import Snapshot, statistics_are_finite
 from ..step.statistics import bad_statistics
 from ..tracing.locate import locate
 from . import findings, naming

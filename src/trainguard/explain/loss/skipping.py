@@ -6,14 +6,25 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...incidents.findings import Finding
 from ...incidents.reporter import Reporter
 from ...watch.loss.call import Call
 from ...watch.loss.decision import SKIP, Decision
-from ...watch.step.passes import BackwardPass, MicroBatch, leaves_of
+from ...watch.step.passes import (
+    LOSS_OF,
+    Attachments,
+    BackwardPass,
+    BackwardPasses,
+    MicroBatch,
+    graph_nodes,
+    leaves_of,
+    runs_own_backward,
+)
 from .findings import lost_with
 
 
@@ -30,21 +41,60 @@ def skip_if_it_trains(call: Call, micro_batch: MicroBatch, found: list[Finding])
     return SKIP
 
 
-def zero_gradients(call: Call, micro_batch: MicroBatch, losses: Sequence[Tensor]) -> None:
+def zero_gradients(
+    call: Call, micro_batch: MicroBatch, losses: Sequence[Tensor], passes: BackwardPasses
+) -> None:
     known = (p for module in (*call.plan.models, *call.modules()) for p in module.parameters())
     leaves, reporter = list(map(weakref.ref, leaves_of(losses, known))), call.plan.reporter
 
     # This function lives as long as the user's loss, so it must not refer to the call.
     def prepare(backward: BackwardPass) -> None:
-        backward.zero_gradients(leaf for each in leaves if (leaf := each()) is not None)
-        backward.after_success(partial(_report_shared_pass, reporter, backward.reached))
+        alive = [leaf for each in leaves if (leaf := each()) is not None]
+        if not _cut_off_from_good_losses(backward, passes.roots, alive):
+            backward.zero_gradients(alive)
+            backward.after_success(partial(_report_shared_pass, reporter, backward.reached))
 
     micro_batch.is_bad = True
     micro_batch.prepare += (prepare,)
 
 
+def _cut_off_from_good_losses(backward: BackwardPass, roots: Any, leaves: list[Tensor]) -> bool:
+    """If a good loss was added to a bad one, zeroes only what flows out of the bad one's graph."""
+    tensors = roots if isinstance(roots, (list, tuple)) else [roots]
+    reached = set(graph_nodes((getattr(each, "grad_fn", None) for each in tensors), _is_bad))
+    good = {node for node in reached if not _is_bad(node)}
+    if not any(getattr(node.metadata.get(LOSS_OF), "function", None) for node in good):
+        return False
+    behind = graph_nodes(reached - good, good.__contains__)
+    bad = {node for node in behind if node not in good and not hasattr(node, "variable")}
+    reentrant = list(filter(runs_own_backward, bad))
+    if reentrant:
+        # Such a node writes to the parameters by itself, so they take zeros while it runs.
+        inside = Attachments()
+        inside.zero_gradients(leaves)
+        inside.active = False
+        backward.at_end(inside.end)
+        for node in reentrant:
+            inside.at_end(node.register_prehook(lambda _: setattr(inside, "active", True)).remove)
+            inside.at_end(node.register_hook(lambda *_: setattr(inside, "active", False)).remove)
+    for node in bad:
+        leaving = [following not in bad for following, _ in node.next_functions]
+        if any(leaving):
+            backward.at_end(node.register_hook(partial(_zero_some, leaving)).remove)
+    return True
+
+
+def _is_bad(node: Any) -> bool:
+    return getattr(node.metadata.get(LOSS_OF), "is_bad", False)
+
+
+def _zero_some(chosen: Sequence[bool], gradients: Sequence[Any], received: object) -> Any:
+    pairs = zip(gradients, chosen)
+    return tuple(torch.zeros_like(g) if is_one and g is not None else g for g, is_one in pairs)
+
+
 def _report_shared_pass(reporter: Reporter, reached: Sequence[MicroBatch]) -> None:
-    """Zeroing the gradients of a bad loss zeroes those of any loss that was added to it."""
+    """Zeroing the parameters' gradients zeroes those of any loss that was added to the bad one."""
     bad = [batch.info for each in reached if each.is_bad for batch in each.batches]
     others = (batch.info for each in reached if not each.is_bad for batch in each.batches)
     good = [info for info in others if info.lost < info.size]

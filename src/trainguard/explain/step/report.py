@@ -7,13 +7,15 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import torch
 
 from ...device import Values
 from ...incidents.findings import Action, Finding, batch_holds, ids_of
 from ...incidents.reporter import Reporter
 from ...incidents.text import some
-from ...watch.model.batchnorm import statistics_are_finite
+from ...parallel import ddp
 from ...watch.model.models import ModelGuard
+from ...watch.model.statistics import statistics_are_finite
 from ...watch.step.accumulation import Step
 from ...watch.step.verdict import is_sound
 from ...watch.tracker import BatchInfo
@@ -34,6 +36,8 @@ def report_step(
     """`squares` are those of each gradient's norm, unless their sum is sound."""
     policy, (batches, accumulated, calls) = reporter.policy, step.inputs
     findings: list[Finding] = []
+    if not is_sound(sum(squares)) and policy.intervenes("non-finite-grad"):
+        ddp.forget_feedback(models.guests())
     if not is_sound(sum(squares)) and not policy.ignores("non-finite-grad"):
         # A bad loss whose gradients could not be masked in time is on record already.
         if all(info.skipped_for == "non-finite-loss" for info in batches):
@@ -70,6 +74,9 @@ def _bad_gradients(models: ModelGuard, step: Step, values: Sequence[float]) -> F
     indexes = sorted(step.order[index] for index in bad)
     parameters = [names.get(id(step.parameters[index]), "?") for index in indexes]
     norm = "nan" if np.isnan(squares).any() else "inf in float32"
+    gradient = step.parameters[indexes[0]].grad
+    if norm != "nan" and getattr(gradient, "dtype", None) == torch.float16:
+        norm = "too large for float16"
     wording: dict[Action, str] = {"skipped": "Skipped the step."}
     if step.steps_on_zeros:
         wording["skipped"] = "Stepped with zero gradients, since sync=False."

@@ -20,6 +20,7 @@ from ...watch.tracker import BatchInfo
 CODE = "non-finite-state"
 # These keep their state in the dtype of the weights, and divide by its root plus `eps`.
 _ADAPTIVE = ("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta")
+_SQUARES = ("exp_avg_sq", "square_avg", "sum")
 _RESUME = "Resume from an earlier checkpoint"
 
 
@@ -31,6 +32,28 @@ def check_state(models: ModelGuard, optimizer: Any, latest: BatchInfo) -> list[F
     frozen = [p for p in models.parameters() if loss_was_bad and not p.requires_grad]
     state = getattr(optimizer, "state", {})
     return _bad_values([*used, *frozen], state, names) or _lost_eps(optimizer, names)
+
+
+def bad_rate(rate: Any) -> list[Finding]:
+    fix = "Check the scheduler. A polynomial decay that runs past its last step does this."
+    return [_finding(f"the learning rate is {rate}.", [], fix)]
+
+
+def overflowing_moments(optimizer: Any) -> set[int]:
+    """The `id` of each parameter whose running mean of squares this step would make infinite."""
+    peaks = {}
+    for group in optimizer.param_groups if _is_adaptive(optimizer) else ():
+        decay = float(
+            group["betas"][1] if "betas" in group else group.get("alpha", group.get("rho", 1))
+        )
+        for each in group["params"] if not isinstance(optimizer, torch.optim.Adamax) else ():
+            if each.dtype == torch.float16 and each.grad is not None and each.numel():
+                state = optimizer.state.get(each, {})
+                old = next((state[name].float() for name in _SQUARES if name in state), 0.0)
+                # Adagrad has no decay, and keeps the plain sum.
+                new = decay * old + (1 - decay or 1) * each.grad.float().square()
+                peaks[id(each)] = new.max().half()
+    return {key for key, peak in zip(peaks, read(list(peaks.values()))) if peak == math.inf}
 
 
 def parameter_names(models: ModelGuard, optimizer: Any) -> dict[int, str]:
@@ -92,9 +115,8 @@ def _extremes(tensors: Sequence[Tensor]) -> dict[int, tuple[float, float]]:
 
 
 def _lost_eps(optimizer: Any, names: Mapping[int, str]) -> list[Finding]:
-    # A subclass with its own `step` may keep float32 copies, and a fused step computes in float32.
-    steps = [getattr(torch.optim, name).step for name in _ADAPTIVE]
-    for group in optimizer.param_groups if type(optimizer).step in steps else ():
+    # A fused step computes in float32.
+    for group in optimizer.param_groups if _is_adaptive(optimizer) else ():
         halves = [
             names[id(p)] for p in group["params"] if p.dtype == torch.float16 and p.grad is not None
         ]
@@ -106,6 +128,11 @@ def _lost_eps(optimizer: Any, names: Mapping[int, str]) -> list[Finding]:
             fix = "Keep the weights in float32 and use autocast, or pass an eps of 1e-4 or more."
             return [_finding(found, halves, fix)]
     return []
+
+
+def _is_adaptive(optimizer: Any) -> bool:
+    """A subclass with its own `step` may keep float32 copies."""
+    return type(optimizer).step in [getattr(torch.optim, name).step for name in _ADAPTIVE]
 
 
 def _finding(found: str, parameters: list[str], fix: str) -> Finding:

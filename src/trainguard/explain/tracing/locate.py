@@ -18,7 +18,7 @@ from ...parallel import ddp
 from ...parallel.collectives import CollectiveRefused
 from ...watch.loss.call import Call
 from ...watch.loss.running import BackwardInRerun, running
-from ...watch.step.passes import leaves_of
+from ...watch.step.passes import graph_nodes, leaves_of, runs_own_backward
 from ..loss import findings
 from ..rerun import gradients_set_aside, trial, why_not_again
 from .causes import Diagnosis, diagnose
@@ -83,6 +83,7 @@ def _run(call: Call, seed: float | None, traced: bool) -> _Seen:
     call, watch = call.again(), RowWatch()
     call.kept = call.kept.map(compat.uncompiled)
     rows: list[LossRows] = []
+    refusals: list[object] = []
 
     @contextmanager
     def around_forward() -> Iterator[None]:
@@ -91,15 +92,26 @@ def _run(call: Call, seed: float | None, traced: bool) -> _Seen:
             stack.callback(note_rows, running()[-1])
             if seed is None:
                 # The first run's activations are still there, and a second set may not fit.
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_forget, _forget))
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_forget, refuse))
             if traced:
                 stack.enter_context(watch)
-            yield
+            try:
+                yield
+            except RuntimeError:
+                # torch 1.13 turns what a hook raises into this.
+                if refusals:
+                    raise BackwardInRerun from None
+                raise
+
+    def refuse(forgotten: object) -> Any:
+        """The function takes gradients of its own, as by `torch.autograd.grad`."""
+        refusals.append(forgotten)
+        raise BackwardInRerun
 
     def note_rows(again: Call) -> None:
         rows.extend(each.explain(read_lists(each.numbers)) for each in again.row_losses if traced)
 
-    models, finite = call.plan.models, True
+    models, finite = call.models(), True
     with (
         compat.compilation_paused(),
         Tracer(models if traced else (), traced and seed is not None, watch) as tracer,
@@ -117,13 +129,15 @@ def _run(call: Call, seed: float | None, traced: bool) -> _Seen:
 def _run_backward(losses: list[Tensor], leaves: list[Tensor], seed: float) -> bool:
     """Returns whether the gradients are finite."""
     seeds = [torch.full_like(loss, seed) for loss in losses]
-    if compat.in_process_group():
-        # Accumulating into `.grad` would start DDP's all-reduce.
-        return _are_finite(torch.autograd.grad(losses, leaves, seeds, allow_unused=True))
-    # Reentrant checkpointing allows only a real backward pass.
-    with gradients_set_aside(leaves):
-        torch.autograd.backward(losses, seeds)
-        return _are_finite([leaf.grad for leaf in leaves])
+    is_reentrant = any(map(runs_own_backward, graph_nodes(loss.grad_fn for loss in losses)))
+    with compat.gradient_hooks_set_aside(leaves):
+        # Accumulating into `.grad` would start DDP's all-reduce, or an optimizer in a hook.
+        if compat.in_process_group() or not is_reentrant:
+            return _are_finite(torch.autograd.grad(losses, leaves, seeds, allow_unused=True))
+        # Reentrant checkpointing allows only a real backward pass.
+        with gradients_set_aside(leaves):
+            torch.autograd.backward(losses, seeds)
+            return _are_finite([leaf.grad for leaf in leaves])
 
 
 def _are_finite(gradients: Sequence[Tensor | None]) -> bool:

@@ -59,6 +59,10 @@ def _onnx(module: nn.Module, examples: list[Example]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "model.onnx"))
         subject = _OnTensors(module, examples[0]).eval()
+        scripted = any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
+        if scripted and not compat.ONNX_USES_DYNAMO:
+            # The exporter's own tracer cannot call a scripted submodule, so recipes trace first.
+            subject = torch.jit.trace(subject, inputs, check_trace=False)
         torch.onnx.export(subject, inputs, path, input_names=names, verbose=False, **options)
         onnx.checker.check_model(path)
         quiet = onnxruntime.SessionOptions()

@@ -2,37 +2,77 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from ... import compat
 from ...tree import is_cut_set
 from .checked import NOTHING, Checked
 from .epoch import Epoch
 from .feed import Feed
 from .fetch import Fetcher
-from .rewiring import DatasetStandIn
 
 _MOST_TRIED = 8
+_LOADERS = ("torch", "torchdata", "lhotse", "trainguard")
 
 
-class GuardedDataset(DatasetStandIn):
-    """A guarded loader's `dataset`. Indexed by cuts, it loads and checks as that loader does."""
+def guarded_dataset(feed: Feed) -> Any:
+    """A guarded loader's `dataset`. Indexed by cuts, it loads and checks as that loader does.
 
+    It is of a subclass and shares the attributes, so the user's class and object stay as they are.
+    """
+    dataset = feed.loader.dataset
+    with feed.parts.reporter.log.survives("stand in for a dataset"):
+        stand_in: Any = object.__new__(_subclass_of(dataset.__class__))
+        object.__setattr__(stand_in, "__dict__", vars(dataset))
+        object.__setattr__(stand_in, "_trainguard", _Direct(feed))
+        return stand_in
+    return dataset
+
+
+@functools.cache
+def _subclass_of(kind: Any) -> type:
+    class StandIn(kind):  # type: ignore[misc]
+        __slots__ = ("_trainguard",)
+        _trainguard: _Direct
+
+        @property  # type: ignore[misc]
+        def __class__(self) -> Any:
+            return kind
+
+        def __getitem__(self, index: Any) -> Any:
+            # Another loader may be built on it, and only its own wrapper may guard that.
+            is_direct = is_cut_set(index) and not compat.is_called_by(_LOADERS)
+            batch = self._trainguard.load(index) if is_direct else NOTHING
+            return self._trainguard.dataset[index] if batch is NOTHING else batch
+
+        def __eq__(self, other: object) -> Any:
+            return other is self or self._trainguard.dataset == other
+
+        def __hash__(self) -> int:
+            return hash(self._trainguard.dataset)
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            return self._trainguard.dataset.__reduce_ex__(protocol)
+
+    StandIn.__name__ = kind.__name__
+    return StandIn
+
+
+class _Direct:
     def __init__(self, feed: Feed) -> None:
-        super().__init__(feed.loader.dataset)
+        self._feed, self.dataset = feed, feed.loader.dataset
         # These batches are no part of the loader's passes, so they have a source of their own.
-        vars(self).update(_feed=feed, _source=feed.new_source())
+        self._source = feed.new_source()
 
-    def __getitem__(self, index: Any) -> Any:
-        is_active = self._feed.parts.reporter.policy.active and get_worker_info() is None
-        batch = self._load(index) if is_active and is_cut_set(index) else NOTHING
-        return self.__wrapped__[index] if batch is NOTHING else batch
-
-    def _load(self, cuts: Any) -> Any:
-        """`NOTHING` if neither these cuts nor any others load."""
+    def load(self, cuts: Any) -> Any:
+        """`NOTHING` if the guard is off, or if neither these cuts nor any others load."""
         feed, tracker = self._feed, self._feed.parts.reporter.tracker
-        fetcher = Fetcher(self.__wrapped__, lambda batch: batch, False, feed.fetch_options())
+        if not feed.parts.reporter.policy.active or get_worker_info() is not None:
+            return NOTHING
+        fetcher = Fetcher(self.dataset, lambda batch: batch, False, feed.fetch_options())
         tracker.start_pass(self._source)
         epoch = Epoch(feed, iter([fetcher[feed.exclusion.request(cuts)]]), self._source)
         loaded = epoch.load()

@@ -13,6 +13,7 @@ from ...incidents.device_errors import note_device_error
 from ...layouts.view import BatchView
 from ...progress import LOADING
 from .. import training
+from ..loss import running
 from ..tracker import Source
 from .checked import NOTHING, Checked, Loaded
 from .feed import Feed
@@ -42,6 +43,8 @@ class Epoch(Iterator[Any]):
 
     def __next__(self) -> Any:
         queue, before_loading = self._queue, self._feed.options.before_loading
+        if running.threads:
+            running.stop_if_in_trial()
         if not self._policy.active and not queue.ready:
             return self._unguarded()
         position = self._tracker.position
@@ -60,6 +63,16 @@ class Epoch(Iterator[Any]):
             before_loading(self._handed_out)
         self._handed_out += 1
         return self.hand_out(queue.ready.popleft())
+
+    def __getattr__(self, name: str) -> Any:
+        """Loops call `_shutdown_workers` on a loader's iterator, or ask it for its state."""
+        return getattr(vars(self).get("batches"), name)
+
+    def __len__(self) -> int:
+        return len(self.batches)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
 
     def hand_out(self, loaded: Loaded) -> Any:
         info, (batch, utterances) = loaded.info, loaded.checked

@@ -8,7 +8,7 @@ from typing import Any
 
 from ... import compat
 from ...batch.items.names import rank_suffix
-from .direct import GuardedDataset, loads_cuts
+from .direct import guarded_dataset, loads_cuts
 from .epoch import Epoch
 from .feed import Feed, LoaderOptions, LoaderParts
 
@@ -31,12 +31,15 @@ class GuardedLoader:
     def __len__(self) -> int:
         return len(self._feed.loader)
 
+    def __bool__(self) -> bool:
+        return bool(self._feed.loader)
+
     def __getattr__(self, name: str) -> Any:
         if name == "_feed":
             raise AttributeError(name)
         if name == "dataset" and loads_cuts(self._feed):
             if "_dataset" not in vars(self):
-                vars(self)["_dataset"] = GuardedDataset(self._feed)
+                vars(self)["_dataset"] = guarded_dataset(self._feed)
             return self._dataset
         return getattr(self._feed.loader, name)
 
@@ -54,6 +57,13 @@ class GuardedLoader:
                 _ACCELERATE,
                 "Each rank gets this loader's whole dataset. If accelerator.prepare was to shard "
                 "it, import accelerate before you call guard.loader.",
+            )
+        if feed.rewiring.finds_workers_running():
+            reporter.log.once(
+                "workers",
+                "This loader's persistent workers were started before trainguard wrapped it, and "
+                "new ones would change the random streams. Its batches are checked, but a file "
+                "that fails to load raises, and items have no names. Wrap it before its first use.",
             )
         batches = self._rewired(iter)
         if isinstance(continues, Epoch) and continues.batches is batches:

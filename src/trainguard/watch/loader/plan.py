@@ -26,6 +26,8 @@ class BatchPlan:
         self._first: dict[Kind, FirstBatch] = {}
         # The kinds whose batches have shown beyond doubt which axis is time.
         self._certain: set[Kind] = set()
+        # For each kind of which only one sound batch has come: the odd shape that followed, if any.
+        self._unconfirmed: dict[Kind, object] = {}
         # The last batch with sound lengths was exactly as wide as its longest utterance.
         self.padded_to_longest = False
 
@@ -44,6 +46,8 @@ class BatchPlan:
         longest = max(view.utterances.columns.lengths, default=0)
         width = view.inputs.shape[view.time_axis]
         self.padded_to_longest = longest == width
+        if self._unconfirmed:
+            self._unconfirmed.pop(view.kind, None)
         if view.kind in self._certain:
             return
         first = self._first.get(view.kind)
@@ -56,8 +60,20 @@ class BatchPlan:
             shapes = {path: tensor.shape for path, tensor in tree.find_tensors(batch)}
             shape = tuple(view.inputs.shape)
             first = self._first[view.kind] = FirstBatch(shape, view.feature_axis, width, shapes)
+            self._unconfirmed[view.kind] = None
         if first.width != width or certain:
             self._certain.add(view.kind)
+
+    def note_misfit(self, view: BatchView) -> None:
+        """If the two batches after the first agree with each other, the first was the odd one."""
+        if view.kind in self._unconfirmed and not (view.malformed or view.ambiguous):
+            features = None if view.feature_axis is None else view.inputs.shape[view.feature_axis]
+            form = view.inputs.dim(), view.feature_axis, features
+            if form == self._unconfirmed[view.kind]:
+                del self._first[view.kind], self._unconfirmed[view.kind]
+                self._certain.discard(view.kind)
+            else:
+                self._unconfirmed[view.kind] = form
 
     def fits(self, view: BatchView) -> bool:
         """Whether the inputs have the rank and the number of features that the first had."""

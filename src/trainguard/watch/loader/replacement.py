@@ -6,8 +6,6 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
 from ... import compat, tree
 from ...explain.batch.repair import Repair
 from ...explain.batch.select import select
@@ -26,47 +24,33 @@ _REPEATED = Options(gathers=True, replacement="A good batch is repeated in its p
 
 
 class LastGoodBatch:
-    """A forward pass may change its batch in place, and only a loop that does pays for copies."""
-
     def __init__(self, log: Log) -> None:
         self._log = log
         self._kept: Checked | None = None
-        # The tensors of `_kept` that are the loop's own, and how often each had been written to.
-        self._shared: tuple[list[Tensor], list[int]] = [], []
-        self._last_copy: Checked | None = None
-        self._is_changed_in_place = False
 
     def __bool__(self) -> bool:
         return self._kept is not None
 
     def keep(self, checked: Checked) -> None:
         """For a batch that will add no gradient, or that nobody else has."""
-        self._kept, self._shared = checked, ([], [])
+        self._kept = checked
 
     def keep_intact(self, checked: Checked) -> None:
-        """For a batch that the loop is about to get, and that may have to train again."""
-        self._is_changed_in_place |= self._was_changed()
-        try:
-            tensors = [tensor for _, tensor in tree.find_tensors(checked.batch)]
-            self._kept = Checked(tree.copy(checked.batch), checked.utterances)
-            self._shared = tensors, compat.write_counts(tensors)
-            if self._is_changed_in_place or self._last_copy is None:
-                self._last_copy = Checked(tree.clone(checked.batch), checked.utterances)
-        except Exception as error:
-            self._log.trouble("keep a copy of a batch", error)
-            self.keep(checked)
+        """For a batch that the loop is about to get, and that may have to train again.
+
+        Nothing shows a change that the loop makes through NumPy or `.data`, so this takes a copy.
+        """
+        self._kept = self._cloned(checked)
 
     def take(self) -> Checked:
-        kept = self._last_copy if self._was_changed() else self._kept
-        if kept is None:
+        if self._kept is None:
             raise LookupError("no good batch has been kept")
-        with self._log.survives("keep a copy of a batch"):
-            return kept._replace(batch=tree.clone(kept.batch))
-        return kept
+        return self._cloned(self._kept)
 
-    def _was_changed(self) -> bool:
-        tensors, writes = self._shared
-        return compat.write_counts(tensors) != writes
+    def _cloned(self, checked: Checked) -> Checked:
+        with self._log.survives("keep a copy of a batch"):
+            return checked._replace(batch=tree.clone(checked.batch))
+        return checked
 
 
 class LastGoodArguments:

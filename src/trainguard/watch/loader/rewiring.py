@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,35 +22,16 @@ from .fetch import Fetcher, FetchOptions, collate_and_screen
 from .notes import Fetched
 
 
-class DatasetStandIn:
-    """It has the attributes of the user's dataset, and passes `isinstance` and pickles as that."""
+@dataclass
+class _Workers:
+    requests: _Requests
+    excluded: frozenset[str]
+    # The copy of the user's loader that has them.
+    loader: Any = None
 
-    __wrapped__: Any
 
-    def __init__(self, dataset: Any) -> None:
-        vars(self)["__wrapped__"] = dataset
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        return self.__wrapped__.__class__
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["__wrapped__"], name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.__wrapped__, name, value)
-
-    def __len__(self) -> int:
-        return len(self.__wrapped__)
-
-    def __bool__(self) -> bool:
-        return bool(self.__wrapped__)
-
-    def __repr__(self) -> str:
-        return repr(self.__wrapped__)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.__wrapped__.__reduce_ex__(protocol)
+# A loop may wrap its loader anew in each epoch, and persistent workers last as long as that does.
+_persistent: weakref.WeakKeyDictionary[Any, _Workers] = weakref.WeakKeyDictionary()
 
 
 class Rewiring:
@@ -59,8 +42,21 @@ class Rewiring:
         # Such a loader keeps its position on itself, where checkpoints look for it.
         self.is_in_place = compat.is_resumable_loader(loader)
         self.is_possible = self.is_in_place or compat.is_plain_loader(loader)
-        self.requests = _Requests(exclusion)
-        self._copy: Any = None
+        self._is_persistent = self.is_possible and getattr(loader, "persistent_workers", False)
+        self._workers = _Workers(_Requests(exclusion), exclusion.ids)
+        if self._is_persistent and not self.is_in_place:
+            earlier = _persistent.get(loader)
+            # Workers know from their start what to exclude.
+            is_usable = earlier is not None and earlier.excluded == exclusion.ids
+            self._workers = _persistent[loader] = (
+                earlier if earlier and is_usable else self._workers
+            )
+        self.requests = self._workers.requests
+
+    def finds_workers_running(self) -> bool:
+        """Whether the user's own loader has persistent workers, which must then serve."""
+        is_copied = self._is_persistent and not self.is_in_place and self._workers.loader is None
+        return is_copied and compat.has_workers(self._loader)
 
     def fetcher(self, options: FetchOptions) -> Fetcher | None:
         """It loads in this process. An iterable dataset cannot be asked for an item."""
@@ -70,17 +66,18 @@ class Rewiring:
         dataset = loader.dataset.dataset if _is_sampled_stream(loader.dataset) else loader.dataset
         if isinstance(dataset, IterableDataset):
             return None
-        # A loader may have been built from another guarded loader's dataset.
-        dataset = dataset.__wrapped__ if isinstance(dataset, DatasetStandIn) else dataset
         return Fetcher(dataset, loader.collate_fn, loader.batch_sampler is not None, options)
 
     @contextmanager
     def applied(self, options: FetchOptions) -> Iterator[Any]:
         """Gives a loader whose iterators yield `Fetched`, where that can be had."""
-        changes = self._changes(options) if self.is_possible else {}
+        changes = (
+            self._changes(options) if self.is_possible and not self.finds_workers_running() else {}
+        )
         if changes and not self.is_in_place:
-            self._copy = compat.altered_loader(self._loader, self._copy, **changes)
-            yield self._copy
+            workers = self._workers
+            workers.loader = compat.altered_loader(self._loader, workers.loader, **changes)
+            yield workers.loader
             return
         attributes = vars(self._loader) if changes else {}
         originals = {name: attributes[name] for name in changes}

@@ -68,6 +68,7 @@ class BackwardGuard:
         failed: list[Exception] = []
         in_hand = self._reporter.tracker.last_computed_ids
         outer, thread.activity = thread.activity, (BACKWARD, in_hand)
+        self._steps.passes.roots = roots
         try:
             try:
                 return original(roots, *args, **kwargs)
@@ -95,7 +96,7 @@ class BackwardGuard:
         finally:
             if retry is not None:
                 retry.close()
-            thread.activity = outer
+            thread.activity, self._steps.passes.roots = outer, ()
 
     def _explain(
         self,
@@ -134,7 +135,7 @@ _latest: Callable[[], BackwardGuard | None] = lambda: None  # noqa: E731
 def _backward(original: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
     calls, guard = running() if threads else (), _latest()
     for call in calls:
-        if call.is_trial and not compat.in_backward():
+        if call.is_trial and not (call.may_run_backward or compat.in_backward()):
             raise BackwardInRerun
         call.ran_backward = True
     # The errors of a pass within a loss call, or within another pass, are explained by that one.

@@ -22,8 +22,8 @@ from ...progress import Activity
 from ...randomness import RandomState
 from ..loader.batches import BatchGuard
 from ..loader.plan import BatchPlan
-from ..model.batchnorm import Snapshot
 from ..model.models import ModelGuard
+from ..model.statistics import Snapshot
 from ..step.passes import Attachments
 from ..tracker import CallBatch, candidate_ids
 from ..training import Expectation
@@ -75,8 +75,10 @@ class Call:
 
     # A second run protects as the first did, and reports nothing.
     is_silent = False
-    # A trial must not train, so it is stopped if the function calls `backward`.
+    # A trial must not train. It is stopped where the function calls `backward` or anything steps.
     is_trial = False
+    # The function has returned, and the backward pass that follows is the trial's own.
+    may_run_backward = False
 
     # What happens while the function runs.
     outer_activity: Activity = None
@@ -142,6 +144,14 @@ class Call:
     def modules(self) -> list[nn.Module]:
         own = [self.function] if isinstance(self.function, nn.Module) else []
         return [*own, *self.kept.modules()]
+
+    def models(self) -> list[nn.Module]:
+        """The guarded models that it may have run. Other threads may be training the rest."""
+        guarded = self.plan.models.alive()
+        if not self.plan.models.has_other_threads():
+            return guarded
+        given = {part for module in self.modules() for part in module.modules()}
+        return [model for model in guarded if model in given]
 
     def ids(self) -> list[str]:
         return candidate_ids(self.batches)

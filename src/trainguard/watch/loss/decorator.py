@@ -95,7 +95,10 @@ class _GuardedLoss:
         # In a backward pass, checkpointing is running it again, and the first decision stands.
         if not self._policy.active or self._steps.passes.under_way():
             return None
-        reporter.progress.loop_thread = threading.get_ident()
+        if compat.in_function_transform():
+            return None
+        reporter.progress.loop_thread = thread = threading.get_ident()
+        self._models.threads.add(thread)
         try:
             if guard.queue.pending:
                 guard.queue.deliver(in_loop=True)
@@ -103,7 +106,8 @@ class _GuardedLoss:
             batches = call.batches
             if self._policy.settings.run_dir is not None:
                 reporter.note_in_flight(batches[-1].info, certain_utterances(batches))
-            call.statistics, call.order = self._models.before_forward(), next_order()
+            given = (*args, *kwargs.values(), self._function)
+            call.statistics, call.order = self._models.before_forward(given), next_order()
             self._keep(call)
             guard.backward.watch()
             if call.expected.training:

@@ -24,8 +24,8 @@ from ...losses.screened import LossRows
 from ...monitors.protocol import Monitors, Trained
 from ..loader.batches import BatchGuard
 from ..loader.replacement import LastGoodArguments
-from ..model.batchnorm import Snapshot, largest_values
 from ..model.models import ModelGuard, are_same
+from ..model.statistics import Snapshot, largest_values
 from ..step.optimizers import Optimizers
 from ..step.passes import BackwardPass, MicroBatch
 from ..step.steps import StepGuard
@@ -34,7 +34,7 @@ from . import running
 from .backward import BackwardGuard
 from .call import Call, CallPlan
 from .decision import SKIP, TRAIN, Decision, LossNumbers, decide_loss, zeroed
-from .results import with_loss
+from .results import with_loss, without_non_finite
 from .sizes import BatchSizes
 from .visits import visits_of
 
@@ -92,6 +92,9 @@ class LossGuard:
             losses = [zeroed(loss, decision.skip) for loss in losses]
             for (path, _), loss in zip(located, losses):
                 result = with_loss(result, path, loss)
+            if decision.skip is True and losses and not isinstance(result, Tensor):
+                with self.reporter.log.survives("clear the numbers beside a skipped loss"):
+                    result = without_non_finite(result)
         micro_batch = MicroBatch(call.batches, call.order, call.statistics, call.plan.key)
         micro_batch.grad_masked = decision.grad_masked
         if call.ran_backward and not call.stepped:
@@ -233,7 +236,7 @@ class LossGuard:
             micro_batch.prepare += (partial(_note_training, call.plan),)
             decision = skipping.skip_if_it_trains(call, micro_batch, found) or decision
         if decision.skip is True:
-            skipping.zero_gradients(call, micro_batch, losses)
+            skipping.zero_gradients(call, micro_batch, losses, self.steps.passes)
         if call.may_recur:
             micro_batch.prepare += (partial(_stand_in_again, call.without_arguments()),)
         if decision.restore_statistics is not False:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
@@ -48,3 +49,17 @@ def with_loss(result: Any, path: tree.Path, loss: Tensor) -> Any:
 def _named(value: Any) -> Tensor | None:
     loss = value.get("loss") if isinstance(value, (dict, Mapping)) else getattr(value, "loss", None)
     return loss if isinstance(loss, Tensor) and loss.is_floating_point() else None
+
+
+def without_non_finite(value: Any, depth: int = 2) -> Any:
+    """Zeroes the non-finite numbers beside a skipped loss, which a running average would keep."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else type(value)(0)
+    if isinstance(value, Tensor):
+        is_number = value.dim() == 0 and value.is_floating_point() and not value.requires_grad
+        return value.nan_to_num(0.0, 0.0, 0.0) if is_number else value
+    if depth and isinstance(value, (dict, list, tuple)):
+        for key, child in list(tree.children(value) or ()):
+            if (clean := without_non_finite(child, depth - 1)) is not child:
+                value = with_loss(value, (key,), clean)
+    return value

@@ -21,7 +21,7 @@ from .call import Call
 
 
 class BackwardInRerun(BaseException):
-    """The function runs its own backward pass, and may step next. A rerun must do neither."""
+    """A trial was about to leave a trace: by a backward pass, a step or a loader's next batch."""
 
 
 def _of_imported_libraries() -> list[Patch]:
@@ -54,6 +54,11 @@ def running() -> list[Call]:
     own = list(compress(calls, map(eq, calls.values(), repeat(threading.get_ident()))))
     # A backward pass on an accelerator runs on that device's own thread.
     return own or (list(calls) if compat.in_backward() else [])
+
+
+def stop_if_in_trial() -> None:
+    if any(call.is_trial for call in running()):
+        raise BackwardInRerun
 
 
 def current(tensor: Any) -> Call | None:

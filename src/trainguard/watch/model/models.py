@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import compress, islice, repeat
 from typing import Any, Protocol
 
 import torch
@@ -16,9 +17,9 @@ from ...incidents.findings import Finding, batch_holds
 from ...incidents.record import UsageError
 from ...incidents.reporter import Dumper, Reporter
 from ..tracker import CallBatch, certain_utterances
-from .batchnorm import BatchNormStatistics, Snapshot
 from .hooks import ShapeHooks
 from .shapes import Declaration, declare
+from .statistics import Snapshot, Statistics
 from .structure import Structure
 
 # A decoder may run once for each token, so only so many forward passes of a call are noted.
@@ -45,11 +46,17 @@ class ModelGuard:
         self._shape_hooks: list[ShapeHooks] = []
         # The hooks on the models themselves, and then the `_shape_hooks`.
         self._hooks: list[compat.Hooks | ShapeHooks] = []
+        # By their `id`: the wrappers of the models, and all modules that a loss has been given.
+        self._guests: dict[int, weakref.ref[nn.Module]] = {}
+        # It is called when a model has been freed.
+        self.on_freed: Callable[[], object] = tuple
         # How often weights have been loaded into a guarded model.
         self.loads = 0
         # Until a loss is guarded, nothing tells when a model runs, so its hooks stay on.
         self._listener: ForwardListener | None = None
         self._in_loss = False
+        # The threads that have called a guarded loss.
+        self.threads: set[int] = set()
         # The batches that the models are running on, and how to dump one.
         self._batches: Sequence[CallBatch] = ()
         self._dump: Dumper | None = None
@@ -58,11 +65,13 @@ class ModelGuard:
         # Where the first parameter of each model is kept, their devices, and all accelerators.
         self._firsts: list[tuple[dict[str, Any], str]] = []
         self._devices: tuple[list[Any], list[torch.device]] = [], []
-        self.statistics = BatchNormStatistics([])
+        self.statistics = Statistics([])
 
     def add(self, model: nn.Module, shapes: Mapping[str, str] | None) -> None:
         if not isinstance(model, nn.Module):
             raise UsageError(f"guard.model takes a torch.nn.Module, not a {type(model).__name__}.")
+        if compat.unwrap(model) is not model:
+            self._note_guests([model])
         model = compat.unwrap(model)
         names = [name for name, _ in model.named_modules()]
         declared = declare({} if shapes is None else shapes, names)
@@ -93,6 +102,10 @@ class ModelGuard:
     def parameters(self) -> Iterator[nn.Parameter]:
         return (parameter for model in self for parameter in model.parameters())
 
+    def has_other_threads(self) -> bool:
+        self.threads.intersection_update([each.ident for each in threading.enumerate()])
+        return len(self.threads) > 1
+
     def accelerators(self) -> list[torch.device] | None:
         """Those that the models are on, or `None` if no model shows that."""
         # Looking at every parameter is slow, and a model that moves takes its first one along.
@@ -116,8 +129,14 @@ class ModelGuard:
             for hooks in self._hooks:
                 hooks.attach()
 
-    def before_forward(self) -> Snapshot:
-        """Follows any change to the models. Returns the statistics to restore after a bad pass."""
+    def before_forward(self, given: Sequence[object] = ()) -> Snapshot:
+        """Follows any change to the models. Returns the statistics to restore after a bad pass.
+
+        Those of any module among the `given` arguments count too.
+        """
+        modules: list[Any] = list(compress(given, map(isinstance, given, repeat(nn.Module))))
+        if not self._guests.keys() >= set(map(id, modules)):
+            self._note_guests(modules)
         for reference in self._watched:
             structure = reference()
             if structure is not None and structure.has_changed():
@@ -151,7 +170,8 @@ class ModelGuard:
 
     def find_tensors(self) -> None:
         """Finds the statistics and the first parameters, and lets go of those of a freed model."""
-        statistics = BatchNormStatistics(pair for each in self for pair in each.named_modules())
+        seen: set[nn.Module] = set()
+        statistics = Statistics(p for m in (*self, *self.guests()) for p in m.named_modules(seen))
         if not statistics.covers_same_as(self.statistics):
             self.statistics = statistics
         tables = (map(compat.own_parameters, model.modules()) for model in self)
@@ -160,6 +180,18 @@ class ModelGuard:
         # TorchScript's tables are no dicts, and a model of it is taken to stay where it is.
         self._firsts = [(t if isinstance(t, dict) else {n: t[n]}, n) for t, n in firsts]
         self._devices = [], []
+
+    def guests(self) -> list[nn.Module]:
+        return [each for ref in list(self._guests.values()) if (each := ref()) is not None]
+
+    def _note_guests(self, modules: Sequence[nn.Module]) -> None:
+        for module in modules:
+            if id(module) not in self._guests:
+                self._guests[id(module)] = weakref.ref(module)
+                weakref.finalize(
+                    module, _on_guest_freed, weakref.ref(self), id(module)
+                ).atexit = False
+        self.find_tensors()
 
     def _note_load(self) -> None:
         self.loads += 1
@@ -177,8 +209,7 @@ class ModelGuard:
                 on_models.add(model, self._before_forward)
                 on_models.add(model, self._after_forward, after=True)
         self._follow_changes()
-        # This leaves a finite state to go back to.
-        self.statistics.before_forward()
+        self.statistics.note_finite_state()
         self.follow_mode()
 
     def _follow_changes(self) -> None:
@@ -241,4 +272,12 @@ def _on_model_freed(reference: weakref.ref[ModelGuard]) -> None:
     """The statistics hold a model's buffers, which must be freed with it."""
     models = reference()
     if models is not None:
+        models.on_freed()
+        models.find_tensors()
+
+
+def _on_guest_freed(reference: weakref.ref[ModelGuard], key: int) -> None:
+    models = reference()
+    if models is not None:
+        models._guests.pop(key, None)
         models.find_tensors()

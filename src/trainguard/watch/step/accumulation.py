@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, repeat
 from operator import attrgetter, is_not
@@ -13,11 +12,11 @@ from torch import Tensor
 from ... import compat
 from ...device import Flag, any_of
 from ..loss.call import Call
-from ..model.batchnorm import Snapshot
+from ..model.statistics import Snapshot
 from ..tracker import BatchInfo
 from .passes import MicroBatch
 
-_rivals_of = attrgetter("rivals")
+_rivals_of, _gradient_of = attrgetter("rivals"), attrgetter("grad")
 
 
 class Accumulated(NamedTuple):
@@ -66,33 +65,33 @@ class Step(NamedTuple):
 
 
 class GradientProbes:
-    """Watches a few parameters, to notice a `zero_grad` that no hook sees."""
+    """Watches a few parameters, to notice a `zero_grad` that no hook sees.
+
+    torch cannot swap a tensor that has a weak reference, so it holds them until `forget`.
+    """
 
     def __init__(self, parameters: Callable[[], Iterable[Tensor]]) -> None:
         self._parameters = parameters
-        self._probes: list[weakref.ref[Tensor]] = []
-        # Their gradients as the last backward pass left them, and how often each was written to.
-        self._gradients: list[weakref.ref[Tensor]] = []
-        self._writes: list[int] = []
+        self._probes: list[Tensor] = []
+        self.forget = self._probes.clear
+        # The `id` of each gradient that the last backward pass left, and its count of writes.
+        self._marks: tuple[list[int], list[int]] = [], []
         self.is_marked = False
 
     def mark(self) -> None:
         gradients = self.gradients()
         if not gradients:
             found = [each for each in self._parameters() if each.grad is not None]
-            probes = [found[0], found[len(found) // 2], found[-1]] if found else []
-            self._probes = list(map(weakref.ref, probes))
+            self._probes[:] = [found[0], found[len(found) // 2], found[-1]] if found else []
             gradients = self.gradients()
-        self._gradients = list(map(weakref.ref, gradients))
-        self._writes, self.is_marked = compat.write_counts(gradients), True
+        self._marks = list(map(id, gradients)), compat.write_counts(gradients)
+        self.is_marked = True
 
     def gradients(self) -> list[Tensor]:
         """Those that the probes have now."""
-        probes = map(weakref.ref.__call__, self._probes)
-        gradients: list[Any] = list(map(getattr, probes, repeat("grad"), repeat(None)))
+        gradients = list(map(_gradient_of, self._probes))
         return list(compress(gradients, map(is_not, gradients, repeat(None))))
 
     def is_unchanged(self) -> bool:
         now = self.gradients()
-        are_same = list(map(id, now)) == [id(then()) for then in self._gradients]
-        return bool(now) and are_same and compat.write_counts(now) == self._writes
+        return bool(now) and (list(map(id, now)), compat.write_counts(now)) == self._marks

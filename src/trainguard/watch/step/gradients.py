@@ -123,6 +123,7 @@ class Gradients:
         # The process groups over which gradients are sharded, each with the device that it serves.
         self._shard_groups: dict[Any, Any] = {}
         self._is_fsdp1: bool | None = None
+        self.has_float16 = False
 
     @staticmethod
     def parameters_of(optimizer: Any) -> list[Tensor]:
@@ -179,6 +180,9 @@ class Gradients:
         self._plan.special = [at for at, g in found if g is not None and _is_special(g)]
         gradients = self._gradients(optimizer)
         self._plan = _Plan(gradients, self._plan.special)
+        # Each rank of a sharded model would see other moments, and they must all decide alike.
+        is_whole = not (self._shard_groups or self._plan.special)
+        self.has_float16 = is_whole and any(g.dtype == torch.float16 for g in self._plan.groups)
         return gradients
 
     def _for_every_parameter(self, local: Tensor | None, like: Tensor) -> Tensor:

@@ -86,6 +86,8 @@ class LossScale:
     def step(self, scaler: Any, optimizer: Any, inner: Any, step: Callable[[], Any]) -> Any:
         if scaler not in self._histories:
             self._histories[scaler] = _History(compat.initial_scale(scaler))
+        if "update" not in vars(scaler) and _has_own_update(type(scaler)):
+            vars(scaler)["update"] = functools.partial(_update_once, weakref.ref(scaler))
         history, thread = self._histories[scaler], self._reporter.progress.thread
         outer, thread.activity = thread.activity, (STEP, self._reporter.tracker.last_computed_ids)
         try:
@@ -195,6 +197,17 @@ def _update(original: Callable[..., None], scaler: Any, new_scale: Any = None) -
     original(scaler, new_scale)
     for watcher in list(_watchers):
         watcher.after_update(scaler, was_automatic=new_scale is None)
+
+
+def _has_own_update(kind: Any) -> bool:
+    """As FSDP's ShardedGradScaler, whose `update` does not end in the one that is patched."""
+    return kind.update is not compat.grad_scaler_class().update
+
+
+def _update_once(reference: Callable[[], Any], new_scale: Any = None) -> None:
+    scaler = reference()
+    del vars(scaler)["update"]
+    _update(type(scaler).update, scaler, new_scale)
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from ... import compat
 from ...incidents.record import UsageError
 from ...incidents.reporter import Reporter
 from ...progress import STEP
+from ..loss import running
 from ..model.models import ModelGuard
 from . import scaler
 from .gradients import Gradients
@@ -76,9 +77,9 @@ class Optimizers:
             return
         self._wrap(optimizer)
         key, wrapped, gradients = id(optimizer), self._wrapped, self._gradients
-        gradients[key] = Gradients()
+        gradients[key], forget = Gradients(), self._steps.forget_parameters
         wrapped[key] = weakref.ref(
-            optimizer, lambda _: (wrapped.pop(key, 0), gradients.pop(key, 0))
+            optimizer, lambda _: (wrapped.pop(key, 0), gradients.pop(key, 0), forget())
         )
 
     def watch(self) -> None:
@@ -120,6 +121,8 @@ class Optimizers:
         optimizer.step = types.MethodType(step, optimizer)
 
     def _step(self, optimizer: Any, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if running.threads:
+            running.stop_if_in_trial()
         if not self._policy.active or self.stepping.now:
             return step(*args, **kwargs)
         inner = optimizer if isinstance(optimizer, Optimizer) else _torch_optimizer(optimizer)
@@ -136,6 +139,9 @@ class Optimizers:
                 checked = _with_checked_closure(args, kwargs, check) if args or kwargs else None
                 if checked is None and not approve():
                     raise _SkipStep(None)
+                if checked and self._steps.are_bad_already(inner, self._gradients[id(optimizer)]):
+                    # Trainers insist that their closure has run. It skips, unless it clears them.
+                    (checked[0][0] if args else checked[1]["closure"])()
                 args, kwargs = checked or (args, kwargs)
             return step(*args, **kwargs)
         except _SkipStep as skip:
@@ -173,6 +179,11 @@ class Optimizers:
         """This step has begun already, so the only way to skip it is to clear its gradients."""
         if self.claim(optimizer) is None:
             return None
+
+        # Lookahead and its like run no hook, and move the weights after the optimizer inside.
+        outer = compat.calling_object("step")
+        if isinstance(outer, Optimizer) and outer.param_groups is optimizer.param_groups:
+            self.add(outer)
 
         def clear_grads(loss: Any = None) -> None:
             # Nobody would remove a `found_inf` after this step, so none is set.
@@ -215,6 +226,8 @@ class _Watch:
         return tuple(each for each in self._watchers if each() not in (None, optimizers))
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        if running.threads:
+            running.stop_if_in_trial()
         self._running = True
         try:
             for reference in self._watchers:

@@ -13,10 +13,12 @@ from torch import Tensor
 
 from ... import compat
 from ...device import Flag
-from ..model.batchnorm import Snapshot
+from ..model.statistics import Snapshot
 from ..tracker import CallBatch
 
 next_order = itertools.count().__next__
+# Under this key, the node of each guarded loss has its micro-batch.
+LOSS_OF = "trainguard"
 
 
 class Attachments:
@@ -105,6 +107,8 @@ class BackwardPasses:
         """`on_reached` is called once for each micro-batch, in each pass that reaches it."""
         self._on_reached, self._at_end = on_reached, at_end
         self.latest: BackwardPass | None = None
+        # What `backward` was called on, while that call lasts.
+        self.roots: Any = ()
 
     def on_backward(self, tensors: Iterable[Tensor], micro_batch: MicroBatch) -> bool:
         """Returns whether a backward pass can reach any of these tensors.
@@ -116,6 +120,8 @@ class BackwardPasses:
             if tensor.requires_grad:
                 tensor.register_hook(partial(self._on_gradient, micro_batch))
                 is_reachable = True
+                if (node := tensor.grad_fn) is not None:
+                    node.metadata[LOSS_OF] = micro_batch  # type: ignore[index]
         return is_reachable
 
     def under_way(self) -> bool:
@@ -153,6 +159,11 @@ def leaves_of(losses: Iterable[Tensor], known: Iterable[Tensor]) -> list[Tensor]
         if hasattr(node, "variable"):
             found[id(node.variable)] = node.variable
     return list(found.values())
+
+
+def runs_own_backward(node: Any) -> bool:
+    """Reentrant checkpointing does, in torch and in the libraries that copied it from there."""
+    return hasattr(node, "run_function")
 
 
 def graph_nodes(

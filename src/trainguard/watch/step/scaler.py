@@ -56,3 +56,10 @@ def skip_on_device(optimizer: Any, skip: Tensor) -> None:
         skip = skip | to_device_of(overflow != 0, skip)
     # Fused Adam subtracts this from its step counts, which have no axes, so it must have none.
     optimizer.found_inf = (skip.squeeze() if skip.dim() else skip).float()
+
+
+def would_leave_momentum_unwritten(optimizer: Any) -> bool:
+    """After an overflow in its first step, fused SGD keeps uninitialised memory as its momentum."""
+    overflow = vars(optimizer).get("found_inf")
+    is_first = not optimizer.state and any(g.get("momentum") for g in optimizer.param_groups)
+    return is_first and isinstance(overflow, Tensor) and bool(overflow)

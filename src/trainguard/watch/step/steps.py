@@ -18,19 +18,19 @@ from ... import compat
 from ...device import HostQueue, Values, any_of, read_lists
 from ...explain.step.report import report_step
 from ...explain.step.weights import CODE as BAD_STATE
-from ...explain.step.weights import check_state
+from ...explain.step.weights import bad_rate, check_state, overflowing_moments
 from ...incidents.device_errors import note_device_error
 from ...incidents.findings import Finding
 from ...incidents.reporter import Reporter
 from ...monitors.protocol import Monitors
 from ..loss.call import Call
-from ..model.batchnorm import largest_values
 from ..model.models import ModelGuard
+from ..model.statistics import largest_values
 from . import scaler
 from .accumulation import Accumulated, GradientProbes, Step, StepInputs
 from .gradients import Gradients
 from .passes import BackwardPasses, MicroBatch
-from .verdict import FLOAT32_MAX, StepDecision, decide_step, is_sound
+from .verdict import FLOAT16_MAX, FLOAT32_MAX, StepDecision, decide_step, is_sound
 
 # It bounds the batches that are kept for one step under a GradScaler.
 _MOST_CALLS = 64
@@ -49,6 +49,7 @@ class StepGuard:
         self._models, self._queue, self._monitors = models, queue, monitors
         self._probes = GradientProbes(parameters)
         self.mark_gradients = self._probes.mark
+        self.forget_parameters = models.on_freed = self._probes.forget
         self.passes = BackwardPasses(self.add, self.mark_gradients)
         self._accumulated: Accumulated | None = None
         # Several optimizers may share one backward pass, so the last step's inputs are kept.
@@ -77,6 +78,7 @@ class StepGuard:
         self.passes.end()
         self._accumulated = self._last = self._scaled = None
         self.calls.clear()
+        self.forget_parameters()
 
     def begin_scaled(self, optimizer: Any) -> StepInputs:
         """A GradScaler is about to step this optimizer, or to skip it without a word."""
@@ -107,7 +109,10 @@ class StepGuard:
                 scaler.make_found_inf_count(optimizer, squares)
             numbers = [[squares], largest_values(statistics) if statistics else []]
             values = self._queue.read(numbers) if reads_now else None
-            if values is not None and _is_clear(values):
+            if fused and reads_now and scaler.would_leave_momentum_unwritten(optimizer):
+                return False
+            limit = FLOAT16_MAX if gradients.has_float16 else FLOAT32_MAX
+            if values is not None and _is_clear(values, limit):
                 if self._tracker.budget.is_unchecked:
                     self._reporter.enforce_budget(inputs.batches[-1])
                 return True
@@ -121,6 +126,13 @@ class StepGuard:
         except Exception as error:
             self.note_error(error)
             raise
+
+    def are_bad_already(self, optimizer: Any, gradients: Gradients) -> bool:
+        """For the gradients that wait when a closure begins. SAM moves the weights by those."""
+        if self._accumulated is None or type(optimizer).__module__.startswith("torch.optim."):
+            return False
+        squares, _ = gradients.squares(optimizer, each=False)
+        return squares is not None and not is_sound(sum(read_lists([squares])[0]))
 
     def note_error(self, error: Exception) -> None:
         note_device_error(self._reporter, error, "at the optimizer's step")
@@ -175,6 +187,12 @@ class StepGuard:
             self._checked[id(optimizer)] = state
             with self._reporter.log.survives("check the weights and the optimizer's state"):
                 found = check_state(self._models, optimizer, batches[-1])
+        for group in optimizer.param_groups:
+            # A power of a negative number is complex, and a rate on a device would take a read.
+            rate = group.get("lr")
+            is_known = isinstance(rate, (float, complex)) or getattr(rate, "is_cpu", False)
+            if is_known and (isinstance(rate, complex) or not math.isfinite(rate)):
+                found += bad_rate(rate) if not found else []
         for monitor in self._monitors.on_step:
             found += () if monitor.is_idle else monitor.on_step(batches[-1])
         if found:
@@ -196,6 +214,12 @@ class StepGuard:
 
     def _decide_now(self, step: Step, values: list[Values], gradients: Gradients) -> bool:
         (squares,), largest = values
+        if gradients.has_float16 and is_sound(sum(squares)):
+            overflowing = overflowing_moments(step.optimizer)
+            if overflowing:
+                squares = [
+                    math.inf if id(step.parameters[at]) in overflowing else 0.0 for at in step.order
+                ]
         is_empty, accumulated = not any(squares), step.inputs.accumulated
         decision = self._decide(step, squares, largest)
         if decision.skip and is_empty and (accumulated is None or accumulated.grad_masked is False):
@@ -237,10 +261,10 @@ class StepGuard:
             report_step(self._reporter, self._models, step, squares, largest, may_rerun=in_loop)
 
 
-def _is_clear(values: list[Values]) -> bool:
+def _is_clear(values: list[Values], limit: float = FLOAT32_MAX) -> bool:
     """A norm of zero may mean that the guard has masked every gradient away."""
     (squares,), largest = values
-    return 0 < sum(squares) <= FLOAT32_MAX and math.isfinite(sum(chain(*largest)))
+    return 0 < sum(squares) <= limit and math.isfinite(sum(chain(*largest)))
 
 
 def _so_far(call: Call) -> MicroBatch:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from ...device import Flag, all_of, fails_or, sum_of
 from ...policy import Policy
-from ..model.batchnorm import statistics_are_finite
+from ..model.statistics import statistics_are_finite
 
-FLOAT32_MAX = 3.4028234e38
+FLOAT16_MAX, FLOAT32_MAX = 65504.0, 3.4028234e38
 
 
 class StepDecision(NamedTuple):
