@@ -120,3 +120,16 @@ def test_a_repaired_exception_frees_its_graph_at_once(make_guard):
             [batch_of(), with_fault(batch_of(), "exception")], guard, net(middle=marked), loss=loss
         )
         assert marked.alive() == 0 and seen(guard)[0][:2] == ("exception", "dropped")
+
+
+def test_a_buffer_that_the_first_graph_holds_is_not_written_to(guard):
+    class Counts(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("gain", torch.ones(()))
+
+        def forward(self, x):
+            return x * self.gain.add_(1)
+
+    model, _ = train([batch_of(), BAD_LOSS, batch_of()], guard, net(middle=Counts()))
+    assert model.middle.gain == 3 and "cause" in guard.incidents[0].details

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import compat
+from ..watch.model.candidates import LARGEST, is_plain
 
 
 class ModelState:
@@ -29,6 +30,13 @@ class ModelState:
             for name, buffer in (buffers := compat.buffers_of(module)).items():
                 if buffer is not None and not isinstance(buffer, nn.UninitializedBuffer):
                     self._buffers[id(module), name] = buffers, name, buffer, buffer.detach().clone()
+
+    def lend_copies(self) -> None:
+        """Until `restore`. A write in place would make a graph that holds the buffer raise."""
+        copies: dict[int, Tensor] = {}
+        for buffers, name, buffer, _ in self._buffers.values():
+            if is_plain(buffer) and buffer.numel() <= LARGEST and buffers[name] is buffer:
+                buffers[name] = copies.setdefault(id(buffer), buffer.clone())
 
     def restore(self) -> None:
         for attributes, saved in self._attributes.values():

@@ -86,9 +86,11 @@ def trial(
     again.is_trial = True
     parameters = [parameter for module in modules for parameter in module.parameters()]
     with ExitStack() as stack:
-        stack.callback(ModelState(modules).restore)
+        present = ModelState(modules)
+        stack.callback(present.restore)
         if call.model_state is not None:
             call.model_state.restore()
+        present.lend_copies()
         if call.random_state is not None:
             stack.enter_context(call.random_state.borrowed())
         stack.enter_context(standing_in(again))

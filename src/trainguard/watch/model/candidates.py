@@ -14,7 +14,7 @@ from ... import compat
 from ...device import read_lists
 
 # A larger buffer is taken for a frozen weight, which a copy might not find room beside.
-_LARGEST = 2**22
+LARGEST = 2**22
 # A cache may be written in each pass, so each buffer's values are compared only so often.
 _MOST_COMPARISONS = 3
 _TYPES: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -141,7 +141,7 @@ def _may_come(buffer: Any) -> bool:
 
 
 def _may_count(buffer: Any) -> bool:
-    return is_plain(buffer) and buffer.dtype in _TYPES and buffer.numel() <= _LARGEST
+    return is_plain(buffer) and buffer.dtype in _TYPES and buffer.numel() <= LARGEST
 
 
 def _form(tensor: Tensor) -> object:
