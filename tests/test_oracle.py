@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from trainguard import Guard, GuardError
+from trainguard.explain.loss import naming
 
 from .hazards import Codebook
 from .helpers import NAN, TORCH_2, VOCABULARY, finite, quarantine, same, state
@@ -343,18 +344,21 @@ def check_names(loop, guard, unreported):
     # In log mode the fault goes on to spoil the weights, and then every later row is affected.
     for incident in incidents[:1] if loop.mode == "log" else incidents:
         assert set(incident.ids) <= ({item} if fault == "load-error" else bad)
-    is_plain = not loop.sorts and loop.loaders == 1
+    # One examined call, if its rows were sorted by chance, does not show that the order is kept.
+    is_plain = not loop.sorts and loop.loaders == 1 and (loop.sync or naming._CALLS_EXAMINED > 1)
     if fault in IN_LOADER or (is_plain and fault in ("unalignable", "bad-token")):
         assert incidents[0].ids
 
 
 @pytest.mark.parametrize("share", range(SHARES))
 def test_a_guarded_run_equals_one_that_never_saw_the_bad_data(request, monkeypatch, share):
-    if share % 2:
-        # These loops are short, and would otherwise never get past the calls that are all examined.
-        monkeypatch.setattr("trainguard.explain.loss.naming._CALLS_EXAMINED", 1)
+    examined = naming._CALLS_EXAMINED
     for seed in range(share, request.config.getoption("--draws"), SHARES):
         loop = draw(seed)
+        # These loops are short, and would never get past the calls that are all examined. One
+        # that sorts needs those calls, since its first batch may happen to be in order.
+        is_cut_short = share % 2 and not loop.sorts
+        monkeypatch.setattr(naming, "_CALLS_EXAMINED", 1 if is_cut_short else examined)
         try:
             check(loop)
         except Exception as error:
