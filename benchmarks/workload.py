@@ -66,7 +66,7 @@ def stored_cuts(size, folder):
     for row, (values, frames, tokens, count) in enumerate(zip(*make_batch(size))):
         name, frames = f"cut{row}", int(frames)
         where = writer.name, folder, writer.write(name, values[:frames].numpy())
-        stored = Features("fbank", frames, FEATURES, 0.01, 16000, 0, frames / 100, *where)
+        stored = Features("fbank", frames, FEATURES, 0.01, 16000, 0, frames / 100, *where, name, 0)
         text = " ".join(map(str, tokens[:count].tolist()))
         said = SupervisionSegment(name, name, 0, frames / 100, text=text)
         cuts.append(MonoCut(name, 0, frames / 100, 0, [said], stored))
