@@ -58,7 +58,9 @@ def overflowing_module(call: Call, scale: float) -> str | None:
 
 
 def _may_run(call: Call) -> bool:
-    return call.plan.policy.settings.locate and why_not_again(call) is None
+    # A gradient hook holds its parameter's lock, for which a second backward pass would wait.
+    is_wanted = call.plan.policy.settings.locate and not compat.in_backward()
+    return is_wanted and why_not_again(call) is None
 
 
 def _located(call: Call, finding: Finding, seen: _Seen | None) -> list[Finding]:
