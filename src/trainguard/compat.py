@@ -221,28 +221,6 @@ def in_autograd_function() -> bool:
     return any(code.co_name == "forward" and code.co_varnames[:1] == ("ctx",) for code in codes)
 
 
-def caller_variable(name: str, library: str) -> Any:
-    """A variable of the nearest function of `library` that is running, or `None`."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        inside = str(frame.f_globals.get("__name__")).startswith(f"{library}.")
-        if inside and name in frame.f_code.co_varnames:
-            return frame.f_locals.get(name)
-    return None
-
-
-def is_called_by(libraries: Sequence[str]) -> bool:
-    """Whether the function that asks was called from the code of one of these."""
-    return str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0] in libraries
-
-
-def calling_object(method: str) -> Any:
-    """The object whose `method` has called torch, if that is the nearest code outside of torch."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "trainguard"):
-            return frame.f_locals.get("self") if frame.f_code.co_name == method else None
-    return None
-
-
 _top_hooks = getattr(_torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 
 

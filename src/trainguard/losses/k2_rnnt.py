@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import compat
+from ..callers import caller_variable
 from ..device import Values
 from ..explain.loss.refusal import refuse
 from ..patching import CodePatch, Patch
@@ -192,7 +192,7 @@ def _recursion(
         causes,
         [raw, first.symbols, lengths, frames],
         partial(_explain, *first[2:]),
-        per_row=lambda: compat.caller_variable("reduction", "k2") == "none",
+        per_row=lambda: caller_variable("reduction", "k2") == "none",
     )
     scores = -leave_out(call, screened, [(px, 0), (py, 0)])
     if not return_grad:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
+from ..callers import caller_variable
 from ..device import to_device_of
 from ..explain.loss.refusal import refuse
 from ..patching import Patch
@@ -72,7 +72,7 @@ def _rnnt_loss(
         partial(causes_of, infinite, no_frames),
         [raw, targets, target_lengths, logit_lengths],
         partial(explain_rows, vocabulary, blank, lambda tokens: 1),
-        per_row=lambda: compat.caller_variable("reduction", "torchaudio") == "none",
+        per_row=lambda: caller_variable("reduction", "torchaudio") == "none",
     )
     # The gradient is not masked, since that would be a pass over the largest tensor of the step.
     # With clamped ids and lengths, it is finite in the rows that are left out.

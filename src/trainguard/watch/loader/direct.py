@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from ... import compat
+from ...callers import is_called_by
 from ...tree import is_cut_set
 from .checked import NOTHING, Checked
 from .epoch import Epoch
@@ -44,7 +44,7 @@ def _subclass_of(kind: Any) -> type:
 
         def __getitem__(self, index: Any) -> Any:
             # Another loader may be built on it, and only its own wrapper may guard that.
-            is_direct = is_cut_set(index) and not compat.is_called_by(_LOADERS)
+            is_direct = is_cut_set(index) and not is_called_by(_LOADERS)
             batch = self._trainguard.load(index) if is_direct else NOTHING
             return self._trainguard.dataset[index] if batch is NOTHING else batch
 

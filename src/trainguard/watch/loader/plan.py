@@ -51,7 +51,7 @@ class BatchPlan:
         if view.kind in self._certain:
             return
         first = self._first.get(view.kind)
-        features = None if view.feature_axis is None else view.inputs.shape[view.feature_axis]
+        features = _features(view)
         certain = features is None or view.axes_given or longest > features
         # A square batch cannot show which axis is which.
         if features == width or not (certain or longest == width):
@@ -67,8 +67,7 @@ class BatchPlan:
     def note_misfit(self, view: BatchView) -> None:
         """If the two batches after the first agree with each other, the first was the odd one."""
         if view.kind in self._unconfirmed and not (view.malformed or view.ambiguous):
-            features = None if view.feature_axis is None else view.inputs.shape[view.feature_axis]
-            form = view.inputs.dim(), view.feature_axis, features
+            form = view.inputs.dim(), view.feature_axis, _features(view)
             if form == self._unconfirmed[view.kind]:
                 del self._first[view.kind], self._unconfirmed[view.kind]
                 self._certain.discard(view.kind)
@@ -82,3 +81,7 @@ class BatchPlan:
             return True
         axis = first.feature_axis
         return len(shape) == len(first.shape) and (axis is None or shape[axis] == first.shape[axis])
+
+
+def _features(view: BatchView) -> int | None:
+    return None if view.feature_axis is None else view.inputs.shape[view.feature_axis]

@@ -42,21 +42,20 @@ class Rewiring:
         # Such a loader keeps its position on itself, where checkpoints look for it.
         self.is_in_place = compat.is_resumable_loader(loader)
         self.is_possible = self.is_in_place or compat.is_plain_loader(loader)
-        self._is_persistent = self.is_possible and getattr(loader, "persistent_workers", False)
-        self._workers = _Workers(_Requests(exclusion), exclusion.ids)
-        if self._is_persistent and not self.is_in_place:
-            earlier = _persistent.get(loader)
-            # Workers know from their start what to exclude.
-            is_usable = earlier is not None and earlier.excluded == exclusion.ids
-            self._workers = _persistent[loader] = (
-                earlier if earlier and is_usable else self._workers
-            )
-        self.requests = self._workers.requests
+        is_copied = self.is_possible and not self.is_in_place
+        self._keeps_workers = is_copied and getattr(loader, "persistent_workers", False)
+        workers = _persistent.get(loader) if self._keeps_workers else None
+        # Workers know from their start what to exclude.
+        if workers is None or workers.excluded != exclusion.ids:
+            workers = _Workers(_Requests(exclusion), exclusion.ids)
+        if self._keeps_workers:
+            _persistent[loader] = workers
+        self._workers, self.requests = workers, workers.requests
 
     def finds_workers_running(self) -> bool:
         """Whether the user's own loader has persistent workers, which must then serve."""
-        is_copied = self._is_persistent and not self.is_in_place and self._workers.loader is None
-        return is_copied and compat.has_workers(self._loader)
+        has_none_yet = self._keeps_workers and self._workers.loader is None
+        return has_none_yet and compat.has_workers(self._loader)
 
     def fetcher(self, options: FetchOptions) -> Fetcher | None:
         """It loads in this process. An iterable dataset cannot be asked for an item."""

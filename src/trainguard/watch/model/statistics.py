@@ -22,6 +22,8 @@ from .candidates import Candidates, Slot, Undo, is_plain
 _INITIAL = {"running_mean": 0, "running_var": 1, "num_batches_tracked": 0}
 _views_of, _is_float = attrgetter("views"), attrgetter("is_float")
 _get = partial.__call__
+# No buffer is this, so a slot that is noted with it gets another look before the next pass.
+_UNSEEN = object()
 _largest = partial(torch.amax, dim=0, keepdim=True)
 
 
@@ -91,7 +93,7 @@ class Statistics:
         )
         self._covered = [(n, id(own), key) for n, own, key in (*self._slots, *others)]
         # What the slots held, the plain tensors among that, and those that count their writes.
-        self._found: list[Any] = [self] * len(self._slots)
+        self._found: list[Any] = [_UNSEEN] * len(self._slots)
         self._buffers: list[Tensor] = []
         self._counted: list[Tensor] = []
         self._addresses: list[object] = []
@@ -187,7 +189,7 @@ class Statistics:
         self._slots.append(slot)
         self._getters.append(_getter(slot))
         self._groups.append(group)
-        self._found.append(self)
+        self._found.append(_UNSEEN)
         self._fallback[group] = before.reshape(-1)
 
     def _earlier(self, group: _Group) -> Tensor:
@@ -201,7 +203,7 @@ class Statistics:
         self._found, self._buffers = found, list(filter(is_plain, found))
         if any(isinstance(each, nn.UninitializedBuffer) for each in found):
             # A lazy module's buffer becomes a tensor in place, so it is looked at until it has.
-            self._found = [self] * len(found)
+            self._found = [_UNSEEN] * len(found)
         self._counted = [each for each in self._buffers if not each.is_inference()]
         addresses: list[object] = list(map(Tensor.data_ptr, self._buffers))
         if addresses == self._addresses:

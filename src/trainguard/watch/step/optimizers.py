@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ... import compat
+from ...callers import calling_object
 from ...incidents.record import UsageError
 from ...incidents.reporter import Reporter
 from ...progress import STEP
@@ -181,7 +182,7 @@ class Optimizers:
             return None
 
         # Lookahead and its like run no hook, and move the weights after the optimizer inside.
-        outer = compat.calling_object("step")
+        outer = calling_object("step")
         if isinstance(outer, Optimizer) and outer.param_groups is optimizer.param_groups:
             self.add(outer)
 
