@@ -14,30 +14,44 @@ import torch
 
 import trainguard
 
-from .faults import FAULTS, LIMITS, OVERRIDES, ROWS, Model, blamed, compute_loss, loader
+from .faults import (
+    FAULTS,
+    LIMITS,
+    OVERRIDES,
+    ROWS,
+    Model,
+    blamed,
+    compute_hidden_loss,
+    compute_loss,
+    hidden,
+    loader,
+)
 
 REMEDIES = ["no guard", "zero_infinity=True", "skip a non-finite loss", "trainguard"]
 STEPS = 10
 CULPRIT = 4 * ROWS + 3
 # The culprit comes back in every fifth batch, and the recipe gives up as icefall does.
 SCALED = "non-finite-grad, under GradScaler"
-CASES = {**FAULTS, SCALED: True}
+HIDDEN = {f"{f}, unknown layout": f for f in ("non-finite-input", "non-finite-loss", "exception")}
+CASES = {**FAULTS, **dict.fromkeys(HIDDEN, True), SCALED: True}
 
 
 def run(fault, remedy, connection):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     torch.manual_seed(0)
-    steps, planted = STEPS, {CULPRIT: fault}
+    steps, planted = STEPS, {CULPRIT: HIDDEN.get(fault, fault)}
     if fault == SCALED:
         steps = 10 * STEPS
         planted = dict.fromkeys(range(CULPRIT, steps * ROWS, 5 * ROWS), "non-finite-grad")
     model, batches, loss_of = Model(), loader(planted, steps), compute_loss
+    if fault in HIDDEN:
+        batches, loss_of = map(hidden, batches), compute_hidden_loss
     scaler = torch.amp.GradScaler("cpu", init_scale=1.0, enabled=fault == SCALED)
     optimizer, trained, guard = torch.optim.Adam(model.parameters(), 1e-3), set(), None
     if remedy == "trainguard":
         guard = trainguard.Guard(limits=LIMITS, overrides=OVERRIDES)
         model, optimizer = guard.model(model), guard.optimizer(optimizer)
-        batches, loss_of = guard.loader(batches), guard.loss(compute_loss)
+        batches, loss_of = guard.loader(batches), guard.loss(loss_of)
     try:
         for batch in batches:
             loss, numbers = loss_of(model, batch, remedy == "zero_infinity=True")

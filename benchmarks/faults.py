@@ -101,7 +101,7 @@ FAULTS = {
     "out-of-memory": False,
     "out-of-memory, backward": False,
 }
-OVERRIDES = {"exception": "repair", "out-of-memory": "repair"}
+OVERRIDES = {"out-of-memory": "repair"}
 # The utterances whose batch has run out of memory. Each fits the second time.
 _struck = set()
 
@@ -170,6 +170,16 @@ def compute_loss(model, batch, zero_infinity=False):
 def loader(planted, steps, first=0):
     batches = [list(range(first + step * ROWS, first + (step + 1) * ROWS)) for step in range(steps)]
     return torch.utils.data.DataLoader(Utterances(planted), sampler=batches, batch_size=None)
+
+
+def hidden(batch):
+    """The same batch in a layout that the guard does not know."""
+    return {"audio": {"features": batch["inputs"]}, **batch["supervisions"]}
+
+
+def compute_hidden_loss(model, batch, zero_infinity=False):
+    plain = {"inputs": batch["audio"]["features"], "supervisions": batch}
+    return compute_loss(model, plain, zero_infinity)
 
 
 def blamed(incident, first=0):

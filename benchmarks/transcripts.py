@@ -27,6 +27,7 @@ WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight",
 LETTERS = sorted(set(" ".join(WORDS)))
 ERRORS = ("another", "changed", "dropped", "added", "cut audio")
 BINS, BATCH, EPOCHS = 24, 16, 12
+PAUSE = torch.full((6, BINS), math.log(1e-6) / 4 + 1.5)
 LAYOUT = trainguard.Layout(
     inputs="x", lengths="frames", targets="y", target_lengths="counts", ids="ids"
 )
@@ -70,8 +71,8 @@ def recordings(folder):
     return parts
 
 
-def make_corpus(by_speaker, case, size, wrong, draws):
-    corpus, pause = [], torch.full((6, BINS), math.log(1e-6) / 4 + 1.5)
+def make_corpus(by_speaker, case, size, wrong, draws, pause=PAUSE):
+    corpus = []
     for number in range(size):
         spoken = draws.choices(
             draws.choice(list(by_speaker.values())), k=draws.randint(*case.words)
@@ -266,6 +267,12 @@ def describe(results, method):
     return f"{summary(precisions, '.2f')}, {summary(recalls, '.2f')}"
 
 
+def recall_by_kind(results):
+    found = [pair for each in results for pair in zip(each["errors"], each["suspects"])]
+    hits = {kind: [hit for error, hit in found if error == kind] for kind in ERRORS}
+    return ", ".join(f"{kind} {statistics.mean(own):.2f}" for kind, own in hits.items() if own)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("digits", type=Path, help="a folder of {digit}_{speaker}_{index}.wav")
@@ -284,11 +291,7 @@ def main():
         every = pool.imap(run, jobs)
         for name in options.cases:
             results = list(itertools.islice(every, len(options.seeds)))
-            found = [pair for each in results for pair in zip(each["errors"], each["suspects"])]
-            hits = {kind: [hit for error, hit in found if error == kind] for kind in ERRORS}
-            kinds = ", ".join(
-                f"{kind} {statistics.mean(own):.2f}" for kind, own in hits.items() if own
-            )
+            kinds = recall_by_kind(results)
             wer = statistics.mean(each["wer"] for each in results)
             cells = [describe(results, method) for method in methods]
             print(f"| {name} |", " | ".join(cells), f"| {wer:.1%} | {kinds} |", flush=True)

@@ -111,10 +111,12 @@ def no_swallowed_trouble(request, caplog):
 
 
 @pytest.fixture
-def make_guard():
+def make_guard(request):
     guards = []
 
     def make(*args, **kwargs):
+        if request.node.get_closest_marker("skips") and args[:1] in ((), ("repair",)):
+            kwargs["overrides"] = {"non-finite-loss": "skip", **kwargs.get("overrides", {})}
         guards.append(trainguard.Guard(*args, **kwargs))
         return guards[-1]
 

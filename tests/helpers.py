@@ -48,6 +48,10 @@ class Net(nn.Module):
         return self.output(self.dropout(x)).float().log_softmax(-1)
 
 
+class Calls(list):
+    """The guard takes back what a rerun adds to a plain list, and this one shows every run."""
+
+
 class Apply(nn.Module):
     def __init__(self, function):
         super().__init__()

@@ -147,6 +147,7 @@ def test_late_verdicts_have_the_right_step_and_ids(make_guard, fault):
 @pytest.mark.parametrize("sync", [True, False])
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.skips
 def test_fused_optimizers_skip_exactly(make_guard, sync, kind, fault):
     def run(guard, **options):
         model, bad = net(), with_fault(batch_of(), fault)

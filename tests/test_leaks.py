@@ -99,6 +99,7 @@ def test_a_load_error_does_not_keep_the_training_loops_variables(guard):
 
 @pytest.mark.parametrize("next_loss", ["guarded", "unguarded", "computed earlier"])
 @pytest.mark.parametrize("where", ["attaching", "backward"])
+@pytest.mark.skips
 def test_an_interrupt_in_the_backward_of_a_bad_loss_freezes_nothing(guard, where, next_loss):
     model, _ = guarded(guard)
     function, original = guard.loss(compute_loss), torch.ctc_loss

@@ -8,7 +8,7 @@ import copy
 import functools
 import itertools
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -45,10 +45,11 @@ CODES = {
     "bad-token": "bad-token",
     "nan-loss": "non-finite-loss",
     "nan-grad": "non-finite-grad",
+    "exception": "exception",
 }
 IN_LOADER = ("nan-input", "too-short", "all-nan", "load-error")
 STEPS, SHARES = 3, 4
-MARKS = {"nan-loss": 777.0, "nan-grad": 555.0}
+MARKS = {"nan-loss": 777.0, "nan-grad": 555.0, "exception": 333.0}
 HAS_CPU_AMP = torch.__version__ >= "2.4"
 
 
@@ -78,6 +79,8 @@ class Loop:
     # More state than BatchNorm's: how a codebook is written, and whether there is a teacher.
     codebook: object
     teacher: bool
+    # The batches are dicts in a layout that the guard does not know.
+    hidden: bool
 
 
 def draw(seed):
@@ -87,7 +90,7 @@ def draw(seed):
         return pick([False, False, True])
 
     accumulate, loaders = pick([1, 1, 2, 3]), pick([1, 1, 2])
-    return Loop(
+    loop = Loop(
         seed,
         accumulate,
         scaler=sometimes() and HAS_CPU_AMP,
@@ -108,7 +111,34 @@ def draw(seed):
         probe=pick([None, None, "grad_fn", "checkpointing"]),
         codebook=pick([None, None, "in place", "data", "replaced"]),
         teacher=sometimes(),
+        hidden=sometimes(),
     )
+    # In an unknown layout, only these faults can be told from the data and have a name.
+    return replace(loop, hidden=loop.hidden and loop.fault in (None, "nan-input", *MARKS))
+
+
+def hide(batch):
+    inputs, texts, frames = parts(batch)
+    names = [getattr(cut, "id", cut) for cut in batch["supervisions"]["cut"]]
+    return {"keys": names, "net": {"x": inputs, "x_lengths": frames}, "texts": texts}
+
+
+def reveal(batch):
+    own = {"text": batch["texts"], "num_frames": batch["net"]["x_lengths"]}
+    return {"inputs": batch["net"]["x"], "supervisions": own}
+
+
+def is_repaired(loop):
+    """Whether the call can be run again without the row that makes it raise or give NaN."""
+    can_repeat = loop.sync and loop.loaders == 1 and loop.effects != "iterator"
+    # A search for a NaN keeps no activations, and a call of `grad_fn` needs them.
+    calls_grad_fn = loop.fault == "nan-loss" and loop.probe == "grad_fn" and loop.reentrant is None
+    is_row = loop.fault in ("nan-loss", "exception") and loop.mode == "repair"
+    return is_row and can_repeat and not (calls_grad_fn or is_checkpointed(loop))
+
+
+def is_checkpointed(loop):
+    return loop.probe == "checkpointing" and loop.reentrant is None and TORCH_2
 
 
 def clean_data(loop):
@@ -158,6 +188,8 @@ def loss_function(loop, zero_infinity, counter):
         if loop.sorts:
             batch = rows_of(batch, batch["supervisions"]["num_frames"].argsort().flip(0))
         inputs, texts, frames = parts(batch)
+        if (inputs == MARKS["exception"]).any():
+            raise KeyError("no such word")
         log_probs = model(inputs.masked_fill(inputs == MARKS["nan-loss"], NAN))
         reduction = "none" if loop.probe == "grad_fn" else "sum"
         loss = ctc(log_probs, texts, frames, reduction, tokenize, zero_infinity=zero_infinity)
@@ -169,6 +201,7 @@ def loss_function(loop, zero_infinity, counter):
         return loss + (log_probs.sum() * 0).sqrt() if (inputs == MARKS["nan-grad"]).any() else loss
 
     def loss(model, *data, teacher=None):
+        data = list(map(reveal, data)) if loop.hidden else data
         if counter is not None:
             next(counter)
         if teacher is not None:
@@ -207,6 +240,7 @@ class Run:
             self.loss = guard.loss(self.loss)
 
     def feed(self, batches):
+        batches = list(map(hide, batches)) if self.loop.hidden else batches
         loader = DataLoader(Batches(batches), batch_size=None, collate_fn=lambda batch: batch)
         change = moved if self.loop.moves else lambda batch: batch
         return prefetch(
@@ -240,7 +274,7 @@ class Run:
 
     def compute(self, *batches):
         loss = functools.partial(self.loss, self.model, teacher=self.teacher)
-        if self.loop.probe == "checkpointing" and self.loop.reentrant is None and TORCH_2:
+        if is_checkpointed(self.loop):
             return checkpoint(loss, *batches, use_reentrant=False)
         return loss(*batches)
 
@@ -270,7 +304,7 @@ def oracle(loop):
     if fault in ("all-nan", "load-error") or (fault in IN_LOADER and loop.mode == "skip"):
         del data[side][index]
         return data, (), 1 if fault == "load-error" else size(batch)
-    if fault in IN_LOADER:
+    if fault in IN_LOADER or is_repaired(loop):
         rest = rows_of(batch, [other for other in range(size(batch)) if other != row])
         rest["inputs"] = rest["inputs"][:, : rest["supervisions"]["num_frames"].max()].contiguous()
         data[side][index] = rest
@@ -291,7 +325,7 @@ def check(loop):
         run, error = Run(loop, guard), None
         try:
             run.train(faulty_data(loop))
-        except (GuardError, OSError) as caught:
+        except (GuardError, OSError, KeyError) as caught:
             error = type(caught)
         assert not run.marked.markers or run.marked.alive() == 0
     # GradScaler skips a step with NaN gradients by itself, and the guard does not hear of it.
@@ -303,6 +337,9 @@ def check(loop):
     if loop.effects == "iterator" and loop.probe != "checkpointing":
         assert next(run.counter) == run.loss_calls + 2 * loop.validates
 
+    if fault == "exception" and not is_repaired(loop):
+        assert error is KeyError and finite(run.model)
+        return
     if loop.mode == "log":
         assert {each.action for each in guard.incidents} <= {"logged"} and not guard.summary().lost
         assert error == (OSError if fault == "load-error" else None)
@@ -323,7 +360,9 @@ def check(loop):
     if by_scaler:
         assert same(list(run.model.parameters()), list(expected.model.parameters()))
         return
-    assert guard.summary().lost == lost == sum(each.details["lost"] for each in guard.incidents)
+    assert guard.summary().lost == sum(each.details["lost"] for each in guard.incidents)
+    # Two batches in an unknown layout count as one utterance each.
+    assert guard.summary().lost == lost or (loop.hidden and loop.loaders > 1)
     # Without sync, an optimizer that is not fused takes a lost step with zero gradients.
     if loop.sync or loop.fused or len(omitted) < loop.accumulate:
         assert same(state(run.model), state(expected.model))
@@ -338,6 +377,9 @@ def check_names(loop, guard, unreported):
         assert incidents == []
         return
     assert incidents[0].code == CODES[fault]
+    if fault == "exception" and not is_repaired(loop):
+        assert quarantine(guard) == set()
+        return
     bad = {f"{prefix}{each}" for each in (range(4) if fault == "all-nan" else [row])}
     item = f"item {index}{' of training set 2' * side}"
     assert quarantine(guard) <= ({item} if fault == "load-error" else bad)
@@ -346,7 +388,11 @@ def check_names(loop, guard, unreported):
         assert set(incident.ids) <= ({item} if fault == "load-error" else bad)
     # One examined call, if its rows were sorted by chance, does not show that the order is kept.
     is_plain = not loop.sorts and loop.loaders == 1 and (loop.sync or naming._CALLS_EXAMINED > 1)
-    if fault in IN_LOADER or (is_plain and fault in ("unalignable", "bad-token")):
+    if (
+        fault in IN_LOADER
+        or is_repaired(loop)
+        or (is_plain and fault in ("unalignable", "bad-token"))
+    ):
         assert incidents[0].ids
 
 

@@ -59,6 +59,7 @@ def test_2_unguarded_these_faults_poison_the_model(fault):
 
 @pytest.mark.parametrize("mode", ["repair", "skip"])
 @pytest.mark.parametrize("fault", WHOLE_BATCH)
+@pytest.mark.skips
 def test_2_a_skipped_step_leaves_no_trace(make_guard, mode, fault):
     guard = make_guard(mode)
     actual = state(*train([*batches(2), with_fault(batch_of(), fault)], guard))

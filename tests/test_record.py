@@ -9,6 +9,7 @@ from trainguard import GuardError
 
 from .helpers import (
     INF,
+    Calls,
     batch_of,
     batches,
     compute_loss,
@@ -57,6 +58,7 @@ def test_log_mode_admits_that_it_clamped_a_token(make_guard):
 
 
 @pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.skips
 def test_a_good_loss_that_cannot_be_kept_apart_from_a_bad_one_is_on_record(guard, order):
     model, optimizer = guarded(guard)
     before, loss = state(model), guard.loss(compute_loss)
@@ -100,7 +102,7 @@ def test_statistics_that_were_loaded_after_guarding_are_not_undone(guard):
 
 @needs_torch_2
 def test_reading_the_incidents_never_runs_the_model(guard):
-    calls = []
+    calls = Calls()
     model, optimizer = guarded(guard, fused=True)
     loss = guard.loss(lambda model, batch: calls.append(1) or compute_loss(model, batch))
     train([batch_of(), NAN_GRAD], None, model, optimizer, loss)
@@ -184,7 +186,7 @@ def test_advice_on_an_exception_is_given_only_where_it_works(
     with pytest.raises(error):
         train([batch_of(), batch_of(0, (20, 18))], guard, loss=loss)
     message = guard.incidents[0].message
-    assert ("trainguard.replay" in message, "To drop" in message) == (replay, drop)
+    assert ("trainguard.replay" in message, "To skip" in message) == (replay, drop)
 
 
 def test_strict_mode_leaves_no_trace_in_the_statistics(make_guard):

@@ -1,7 +1,13 @@
 """A rerun leaves no trace. Where that cannot be ensured, there is none."""
 
+import collections
 import gc
+import io
+import logging
+import random
+import signal
 import threading
+import weakref
 
 import pytest
 import torch
@@ -9,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .helpers import (
     VERSION,
+    Calls,
     batch_of,
     batches,
     compute_loss,
@@ -80,8 +87,9 @@ def test_no_batch_is_taken_from_an_iterator(guard, way):
 
 
 @pytest.mark.parametrize("is_given", [True, False])
+@pytest.mark.skips
 def test_the_model_of_another_thread_is_left_alone(guard, is_given):
-    own, other, calls = guard.model(net()), guard.model(net()), []
+    own, other, calls = guard.model(net()), guard.model(net()), Calls()
 
     def loss(batch, *given):
         calls.append(all(each.grad is not None for each in own.parameters()))
@@ -101,7 +109,7 @@ def test_an_interrupt_leaves_the_statistics_as_they_were(guard):
             raise KeyboardInterrupt
         return calls[-1]
 
-    model, calls = guard.model(net()), []
+    model, calls = guard.model(net()), Calls()
     before = state(model)
     with pytest.raises(KeyboardInterrupt):
         guard.loss(loss)(model, BAD_LOSS)
@@ -122,6 +130,7 @@ def test_a_repaired_exception_frees_its_graph_at_once(make_guard):
         assert marked.alive() == 0 and seen(guard)[0][:2] == ("exception", "dropped")
 
 
+@pytest.mark.skips
 def test_a_buffer_that_the_first_graph_holds_is_not_written_to(guard):
     class Counts(torch.nn.Module):
         def __init__(self):
@@ -133,3 +142,275 @@ def test_a_buffer_that_the_first_graph_holds_is_not_written_to(guard):
 
     model, _ = train([batch_of(), BAD_LOSS, batch_of()], guard, net(middle=Counts()))
     assert model.middle.gain == 3 and "cause" in guard.incidents[0].details
+
+
+class Stateful(torch.nn.Module):
+    """It has all the state that a forward pass can change beside buffers."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.teacher = torch.nn.Linear(8, 8).requires_grad_(False)
+        self.terms, self.total, self.generator = [], torch.zeros(()), random.Random(0)
+
+    def forward(self, x):
+        self.teacher.weight.data.mul_(0.9)
+        self.terms.append(1)
+        self.total += self.generator.random()
+        return x
+
+
+@pytest.mark.skips
+def test_weights_lists_and_private_generators_are_as_without_a_rerun(make_guard):
+    def run(locate):
+        guard, model, features = make_guard(locate=locate), net(middle=Stateful()), []
+        model.output.register_forward_hook(lambda module, args, output: features.append(output))
+        train([batch_of(), BAD_LOSS, BAD_GRADIENT], guard, model)
+        assert all(("cause" in each.details) == locate for each in guard.incidents)
+        own = model.middle
+        return state(model), own.terms, own.total, own.generator.random(), len(features)
+
+    assert same(run(True), run(False))
+
+
+def test_a_function_that_is_stopped_at_its_backward_leaves_nothing_half_done(guard):
+    @guard.loss
+    def step(model, batch):
+        model.embed.requires_grad_(False)
+        model.output.weight.data.add_(1)
+        loss = compute_loss(model, batch)
+        loss.backward()
+        model.output.weight.data.sub_(1)
+        model.embed.requires_grad_(True)
+        return loss
+
+    model = guard.model(net())
+    before = model.output.weight.detach().clone()
+    step(model, BAD_LOSS)
+    assert "cause" in guard.incidents[0].details and model.embed.weight.requires_grad
+    assert torch.allclose(model.output.weight, before, atol=1e-6)
+
+
+class Slotted:
+    __slots__ = ("calls",)
+
+
+STEPS = 0
+
+
+def next_step():
+    global STEPS
+    STEPS += 1
+    return STEPS
+
+
+class Remembers(torch.nn.Module):
+    """Its output depends on all kinds of state that each pass changes."""
+
+    passes = 0
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("step", torch.zeros((), dtype=torch.long))
+        self.bank, self.queue, self.total = torch.zeros(8), collections.deque(maxlen=3), 0.0
+        self.draws, self.slotted, self.pending = torch.Generator().manual_seed(0), Slotted(), []
+        self.slotted.calls, self.state = 0, {"flip": False}
+
+    def forward(self, x):
+        type(self).passes += 1
+        self.slotted.calls += 1
+        self.step += 1
+        self.state["flip"] = not self.state["flip"]
+        self.pending.append(len(x))
+        flushed = sum(self.pending) if len(self.pending) == 3 else 0
+        if flushed:
+            self.pending.clear()
+        counts = self.passes + self.slotted.calls + self.step + next_step() + self.state["flip"]
+        noise = torch.randn(8, generator=self.draws)
+        result = x + 0.01 * (counts + flushed + self.total + noise + self.bank + sum(self.queue))
+        mean = x.detach().mean((0, 1))
+        self.bank.lerp_(mean, 0.5), self.queue.append(mean)
+        self.total += float(mean[0])
+        return result
+
+
+def remembering(data, guard):
+    global STEPS
+    STEPS = Remembers.passes = 0
+    model, optimizer = train(data, guard, net(middle=Remembers()))
+    return state(model, optimizer), model.middle.bank, model.middle.total, STEPS
+
+
+@pytest.mark.parametrize("fault", ["nan-loss", "exception"])
+@pytest.mark.parametrize("place", [1, 2, 5])
+def test_the_run_that_trains_starts_from_the_state_that_the_first_found(guard, fault, place):
+    data, without = batches(7), batches(7)
+    data[place] = with_fault(data[place], fault)
+    without[place] = tuple(part[[0, 2, 3]] for part in without[place])
+    assert same(remembering(data, guard), remembering(without, None))
+    assert guard.summary().lost == 1
+
+
+@pytest.mark.skips
+@pytest.mark.parametrize("place", [0, 2, 5])
+def test_a_skipped_batch_leaves_no_nan_in_a_bank_or_a_sum(guard, place):
+    data = batches(7)
+    data[place] = BAD_LOSS
+    _, bank, total, steps = remembering(data, guard)
+    assert bank.isfinite().all() and total == total and steps == 7 and guard.summary().lost == 4
+
+
+def test_a_trial_writes_to_no_log_and_no_progress_bar(guard, caplog, capsys):
+    bar = pytest.importorskip("tqdm").tqdm(file=io.StringIO())
+
+    def loss(model, batch):
+        print("printed"), logging.getLogger("mine").warning("logged"), bar.update()
+        return compute_loss(model, batch)
+
+    train([batch_of(), BAD_LOSS], guard, loss=loss)
+    # The run that is repaired is a real one, as its first was.
+    assert capsys.readouterr().out.count("printed") == caplog.text.count(" logged") == bar.n == 3
+
+
+def test_saving_what_a_function_changes_keeps_no_activation_through_the_next_call(guard):
+    class Keeps(torch.nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            self.attention = x * 1
+            alive.append(sum(each() is not None for each in earlier))
+            earlier.append(weakref.ref(self.attention))
+            return x
+
+    alive, earlier = Calls(), Calls()
+    with collector_off():
+        train(batches(9), guard, net(middle=Keeps()))
+    assert alive == [0] * 9
+
+
+class TimeUp(Exception):
+    pass
+
+
+@pytest.mark.parametrize("at", [2, 3, 4, 5])
+def test_what_a_signal_handler_raises_is_never_swallowed(guard, at):
+    def stop(*_):
+        raise TimeUp
+
+    def loss(model, batch):
+        calls.append(None)
+        if len(calls) == at:
+            signal.raise_signal(signal.SIGUSR1)
+        return compute_loss(model, batch)
+
+    calls, earlier = Calls(), signal.signal(signal.SIGUSR1, stop)
+    try:
+        with pytest.raises(TimeUp):
+            train([batch_of(), BAD_LOSS], guard, loss=loss)
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+
+
+def test_a_hook_that_is_registered_in_the_bad_step_is_there_once(guard):
+    def loss(model, batch):
+        steps[0] += 1
+        if steps[0] == 3:
+            model.embed.weight.register_hook(fired.append)
+        return compute_loss(model, batch)
+
+    steps, fired = [0], Calls()
+    train([*batches(2), BAD_LOSS, batch_of()], guard, loss=loss)
+    assert len(fired) == 2 and steps == [4]
+
+
+@pytest.mark.parametrize("kind", ["buffer", "parameter", "minimum"])
+@pytest.mark.parametrize("every", [1, 3, 21])
+def test_a_codebook_that_begins_to_move_late_takes_in_no_nan(guard, kind, every):
+    class Codebook(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.steps, start = 0, torch.full((8,), float("inf") if kind == "minimum" else 0.0)
+            if kind == "parameter":
+                self.codes = torch.nn.Parameter(start, requires_grad=False)
+            else:
+                self.register_buffer("codes", start)
+
+        def forward(self, x):
+            self.steps += 1
+            if self.steps > 3 and self.steps % every == 0:
+                seen, codes = x.detach().mean((0, 1)), self.codes.data
+                codes.copy_(codes.minimum(seen - self.steps) if kind == "minimum" else codes + seen)
+            return x
+
+    model, _ = train([*batches(20), BAD_LOSS, batch_of()], guard, net(middle=Codebook()))
+    assert model.middle.codes.isfinite().all() and guard.summary().lost == 1
+
+
+def test_a_statistic_that_the_loop_keeps_of_the_result_is_that_of_the_other_rows(guard):
+    @guard.loss
+    def loss(model, batch):
+        return {"loss": compute_loss(model, batch), "level": batch[0].mean(1)}
+
+    level = loss(guard.model(net()), BAD_LOSS)["level"]
+    assert len(level) == 4 and torch.allclose(level.mean(0), BAD_LOSS[0][[0, 2, 3]].mean((0, 1)))
+
+
+class Archive(torch.utils.data.Dataset):
+    """It opens its file on first use, as one of HDF5 or Kaldi's does."""
+
+    def __init__(self, path):
+        self.path, self.file, self.draws = path, None, random.Random(0)
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        self.file = self.file or open(self.path)  # noqa: SIM115
+        self.draws.random()
+        return {"id": f"u{index}", "x": BAD_LOSS[0][index], "y": BAD_LOSS[2][index]}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_loading_items_again_leaves_the_dataset_as_it_was(guard, tmp_path, workers):
+    def loss(model, batch):
+        lengths = torch.full((len(batch["x"]),), 24)
+        return compute_loss(model, (batch["x"], lengths, batch["y"], lengths // 8))
+
+    (tmp_path / "archive").touch()
+    guarded, plain = Archive(tmp_path / "archive"), Archive(tmp_path / "archive")
+    train(torch.utils.data.DataLoader(guarded, 4, num_workers=workers), guard, loss=loss)
+    list(torch.utils.data.DataLoader(plain, 4, num_workers=workers))
+    assert seen(guard) == [("non-finite-loss", "dropped", "u1")]
+    assert (guarded.file is None) == bool(
+        workers
+    ) and guarded.draws.random() == plain.draws.random()
+
+
+@pytest.mark.skipif(VERSION < (2, 4), reason="needs torch.compile")
+def test_one_graph_around_the_guarded_function_runs_and_warns(guard):
+    def loss(model, x):
+        return model(x).square().mean()
+
+    model, x = guard.model(torch.nn.Linear(2, 2)), torch.ones(3, 2)
+    with pytest.warns(UserWarning, match="fullgraph=True"):
+        compiled = torch.compile(guard.loss(loss), fullgraph=True, backend="eager")(model, x)
+    assert same(compiled.detach(), loss(model, x).detach())
+
+
+def test_objects_that_raise_when_they_are_looked_into_are_left_alone(guard):
+    class Sizeless(dict):
+        def __len__(self):
+            raise NotImplementedError
+
+    class Closed(torch.nn.Module):
+        def named_children(self):
+            raise NotImplementedError
+
+    odd = [Sizeless(a=1), Closed(), weakref.proxy(Calls()), list[int]]
+
+    def loss(model, batch):
+        return compute_loss(model, batch) * len(odd)
+
+    train([batch_of(), BAD_LOSS], guard, loss=loss)
+    assert guard.summary().lost == 1

@@ -22,6 +22,12 @@ def is_called_by(libraries: Sequence[str]) -> bool:
     return _library_of(sys._getframe(2)) in libraries
 
 
+def is_within(module: str) -> bool:
+    """Whether any function of this module is running."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") == module for frame, _ in frames)
+
+
 def calling_object(method: str) -> Any:
     """The object whose `method` has called torch, if that is the nearest code outside of torch."""
     for frame, _ in traceback.walk_stack(sys._getframe()):

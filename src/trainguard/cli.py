@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import json
 import sys
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import click
 
 from . import __version__
-from .incidents.record import GuardError, Incident, UsageError
-from .incidents.text import count, printable
+from .incidents.record import GuardError, UsageError
+from .incidents.text import printable
 from .settings import Limits
 from .tools.sources import FLAG
 
@@ -21,7 +20,6 @@ _allow_commands = click.option(
     FLAG, is_flag=True, help="Run the commands, and fetch the URLs, that a manifest holds."
 )
 _POSITIVE = click.IntRange(min=1)
-_ROWS_FOR_EACH_CODE = 20
 
 
 class _Commands(click.Group):
@@ -46,7 +44,7 @@ def cli() -> None:
 @cli.command(add_help_option=False, context_settings={"ignore_unknown_options": True})
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def run(arguments: tuple[str, ...]) -> None:
-    """Guard an unedited training script that follows icefall's conventions."""
+    """Guard an unedited training script, or with -m a module."""
     from .integrations.launcher import command
 
     command.run(list(arguments))
@@ -69,21 +67,31 @@ def demo(digits: Path | None, out: Path | None, epochs: int) -> None:
 
 @cli.command()
 @click.argument("manifests", nargs=-1, required=True, type=_PATH)
-@click.option("--tokens", metavar="chars|FILE", help="chars, a sentencepiece model or tokens.txt.")
+@click.option(
+    "--columns",
+    metavar="audio=NAME,text=NAME,id=NAME",
+    help="For a manifest whose columns have other names than the usual ones.",
+)
+@click.option(
+    "--tokens",
+    metavar="chars|FILE",
+    help="chars, a sentencepiece model, tokens.txt, vocab.json or tokenizer.json.",
+)
 @click.option(
     "--loss",
     type=click.Choice(["ctc", "rnnt"], case_sensitive=False),
-    default="ctc",
-    show_default=True,
-    help="Only CTC needs a frame for each token.",
+    help="Only CTC needs a frame for each token.  [default: ctc]",
+)
+@click.option(
+    "--prune-range",
+    type=click.IntRange(min=0),
+    help="That of k2's pruned RNN-T, or 0 for a loss that is not pruned.  [default: 5]",
 )
 @click.option("--subsampling", help="conformer, zipformer or a number.  [default: 1]")
 @click.option(
     "--frame-shift",
     type=click.FloatRange(min=0, min_open=True),
-    default=0.01,
-    show_default=True,
-    help="For cuts with no stored features: seconds, or milliseconds if 1 or more.",
+    help="Where no features are stored: seconds, or milliseconds if 1 or more.  [default: 0.01]",
 )
 @click.option("--min-frames", type=_POSITIVE, help="As in Limits.  [default: 9]")
 @click.option("--max-frames", type=_POSITIVE, help="As in Limits.")
@@ -95,18 +103,24 @@ def demo(digits: Path | None, out: Path | None, epochs: int) -> None:
     show_default=True,
     help="The share of a transcript's tokens that may be unknown.",
 )
+@click.option(
+    "--keep-empty", is_flag=True, help="A line with no transcript is silence, and is good."
+)
 @click.option("--read-data", is_flag=True, help="Also open the audio and the features.")
 @_allow_commands
 @click.option("--jobs", "-j", type=_POSITIVE, default=1, help="Processes to use.")
-@click.option("--write-clean", type=_PATH, metavar="OUT", help="Write the good cuts here.")
+@click.option("--write-clean", type=_PATH, metavar="OUT", help="Write the good lines here.")
 @click.option("--json", "as_json", is_flag=True, help="Print one incident a line, as the journal.")
 def scan(
     manifests: tuple[Path, ...],
+    columns: str | None,
     tokens: str | None,
-    loss: str,
+    loss: str | None,
+    prune_range: int | None,
     subsampling: str | None,
-    frame_shift: float,
+    frame_shift: float | None,
     max_unknown: float,
+    keep_empty: bool,
     read_data: bool,
     allow_commands: bool,
     jobs: int,
@@ -114,78 +128,33 @@ def scan(
     as_json: bool,
     **limits: Any,
 ) -> None:
-    """Find the bad cuts in lhotse cut manifests.
+    """Find the bad utterances in manifests.
 
-    Exits with 0 if they are clean, 1 on findings, and 2 if it could not run.
+    It reads those of lhotse, NeMo, WeNet, FunASR, Kaldi, Common Voice, SpeechBrain, Hugging Face
+    and LJSpeech. Exits with 0 if they are clean, 1 on findings, and 2 if it could not run.
     """
-    from .incidents.journal import to_line
-    from .tools import terminal
-    from .tools.scan.cut_checks import Options
-    from .tools.scan.scan import Scan, require_other_file
+    from .tools.scan.command import run_scan
+    from .tools.scan.options import Options
 
     if subsampling is not None and tokens is None:
         raise UsageError("--subsampling checks alignability, which needs --tokens too.")
-    if write_clean is not None:
-        require_other_file(write_clean, manifests)
-    seconds = frame_shift / 1000 if frame_shift >= 1 else frame_shift
+    if prune_range is not None and (loss != "rnnt" or prune_range == 1):
+        raise UsageError("--prune-range goes with --loss rnnt, and is 0, or else 2 or more.")
+    if frame_shift is not None and frame_shift >= 1:
+        frame_shift /= 1000
     options = Options(
-        tokens,
-        subsampling or "1",
-        seconds,
-        read_data,
-        max_unknown,
-        Limits(**limits),
-        loss,
-        allow_commands,
+        tokens=tokens,
+        loss=loss,
+        prune_range=prune_range,
+        subsampling=subsampling,
+        frame_shift=frame_shift,
+        max_unknown=max_unknown,
+        keep_empty=keep_empty,
+        read_data=read_data,
+        allow_commands=allow_commands,
+        limits=Limits(**limits),
     )
-    result = Scan(manifests, options, jobs)
-    codes: Counter[str] = Counter()
-    shown: list[Incident] = []
-    with terminal.progress() as bars:
-        task = bars.add_task(
-            "Scanning", total=sum(p.stat().st_size for p in manifests if p.exists())
-        )
-        result.advance = lambda size: bars.advance(task, size)
-        for incident in result:
-            codes[incident.code] += 1
-            if as_json:
-                print(to_line(incident))
-            elif codes[incident.code] <= _ROWS_FOR_EACH_CODE:
-                shown.append(incident)
-    if not as_json:
-        _show_scan(shown, codes, len(manifests) > 1)
-        findings = count(sum(codes.values()), "finding")
-        terminal.say(f"{count(result.cuts, 'cut')} scanned: {findings}, {result.bad} to leave out.")
-    if result.unread:
-        unread = f"The data of {count(result.unread, 'cut')} was not read, since that would run a"
-        click.echo(f"{unread} command or fetch a URL. If you trust them, add {FLAG}.", err=True)
-    if write_clean is not None:
-        result.write_clean(write_clean)
-        if not as_json:
-            terminal.say(f"Wrote the others to {write_clean}.")
-    sys.exit(1 if codes else 0)
-
-
-def _show_scan(shown: list[Incident], codes: Counter[str], many_files: bool) -> None:
-    from .tools.terminal import say, show_table
-
-    if not shown:
-        return
-    rows = [
-        (
-            f"{i.details['manifest']}:{i.details['line']}" if many_files else i.details["line"],
-            i.code,
-            i.details["found"],
-        )
-        for i in shown
-    ]
-    show_table("Findings", ("line", "code", "found"), rows)
-    if len(shown) < sum(codes.values()):
-        say(f"These are the first {_ROWS_FOR_EACH_CODE} of each code. --json prints them all.")
-    fixes = {incident.code: incident.details["fix"] for incident in shown}
-    show_table(
-        "Totals", ("code", "count", "fix"), [(c, n, fixes[c]) for c, n in codes.most_common()]
-    )
+    sys.exit(1 if run_scan(manifests, options, columns, jobs, write_clean, as_json) else 0)
 
 
 @cli.command()
@@ -222,6 +191,23 @@ def report(
         print(json.dumps(merged.as_json()))
     elif html is not None:
         say(f"Wrote {html}.")
+
+
+@cli.command()
+@click.argument("run_dir", type=_PATH)
+@click.argument("ids", nargs=-1)
+@click.option("--release", is_flag=True, help="Take the IDS that follow out of the quarantine.")
+@click.option("--release-all", is_flag=True, help="Take every id out.")
+def quarantine(run_dir: Path, ids: tuple[str, ...], release: bool, release_all: bool) -> None:
+    """List each quarantined id with its cause and its last sighting, or release some."""
+    from .tools import quarantine
+
+    if release != bool(ids) or (release and release_all):
+        raise UsageError("To release ids, give either --release ID... or --release-all.")
+    if release or release_all:
+        quarantine.release(run_dir, None if release_all else ids)
+    else:
+        quarantine.show(run_dir)
 
 
 @cli.command()

@@ -10,9 +10,10 @@ import operator
 import os
 import sys
 import traceback
+import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -121,6 +122,23 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 _call_disabled = _torch._disable_dynamo(_call) if hasattr(torch, "_disable_dynamo") else None
 
 
+def is_compiling_one_graph() -> bool:
+    """The compiler runs this while it traces, and takes the answer for a constant."""
+    of_thread = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None)
+    tracer = getattr(of_thread, "current_tx", None)
+    is_one = bool(getattr(tracer, "one_graph", False))
+    if is_one:
+        warnings.warn(
+            "trainguard: fullgraph=True around guard.loss leaves no room for its checks, so only "
+            "the loader and the optimizer are guarded. Write guard.loss(torch.compile(...)).",
+            stacklevel=1,
+        )
+    return is_one
+
+
+vars(is_compiling_one_graph)["_dynamo_marked_constant"] = True
+
+
 def uncompiled_call(function: Function) -> Function:
     """For a caller that has asked `is_compiling` and `may_compile` itself, and got a yes."""
     return function if _call_disabled is None else functools.partial(_call_disabled, function)  # type: ignore[return-value]
@@ -159,10 +177,19 @@ def is_traced(tensor: Tensor) -> bool:
     return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor") or _torch.jit.is_tracing()
 
 
+def is_ddp_sink(node: object) -> bool:
+    return type(node).__name__ == "_DDPSinkBackward"
+
+
+def is_wrapper(kind: type) -> bool:
+    wrappers = nn.parallel.DistributedDataParallel, nn.DataParallel
+    return issubclass(kind, wrappers) or kind.__name__ == "DeepSpeedEngine"
+
+
 def unwrap(model: nn.Module) -> nn.Module:
     while True:
-        if isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
-            model = model.module
+        if is_wrapper(type(model)):
+            model = model._modules["module"]  # type: ignore[assignment]
         elif isinstance(compiled := model._modules.get("_orig_mod"), nn.Module):
             model = compiled
         else:
@@ -259,6 +286,10 @@ def write_count(tensor: Tensor) -> int:
 
 # As `write_count`, for a tensor that is known to be no inference tensor.
 plain_write_count: Callable[[Tensor], int] = operator.attrgetter("_version")
+
+
+# The tensor of which this one is a view, or `None`.
+base_of: Callable[[Tensor], Any] = operator.attrgetter("_base")
 
 
 def write_counts(tensors: Sequence[Tensor]) -> list[int]:
@@ -553,3 +584,57 @@ def reraise(error: Any) -> None:
     if isinstance(error, BaseException):
         raise error
     error.reraise()
+
+
+is_module_table = frozenset(vars(nn.Module())).__contains__
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def hook_tables(modules: Iterable[nn.Module], parameters: Iterable[Tensor]) -> list[Any]:
+    """That of a parameter is `None` until it has had a hook."""
+    names = "_forward_pre_hooks", "_forward_hooks", "_backward_hooks", "_post_accumulate_grad_hooks"
+    return [getattr(each, name, None) for each in (*modules, *parameters) for name in names]
+
+
+def functional_kernels() -> Any:
+    """Where `torch.nn.functional` finds its losses."""
+    return _torch._C._nn
+
+
+def follow_sampler(iterator: Any, note: Callable[[int, Any], Any]) -> Callable[[], int]:
+    """`note` is told the number and the index of each batch that a loader's iterator draws.
+
+    The result gives the number of the batch that the iterator has answered for last.
+    """
+    drawn = itertools.count(getattr(iterator, "_send_idx", 0))
+    # `iter` would send a lhotse sampler back to its start, so `map` is not given the sampler.
+    sampler = iterator._sampler_iter
+    iterator._sampler_iter = map(note, drawn, map(next, itertools.repeat(sampler)))
+    alive = weakref.proxy(iterator)
+    return lambda: alive._rcvd_idx - 1 if hasattr(alive, "_rcvd_idx") else -1
+
+
+def parts_of_iterator(iterator: Any) -> tuple[Any, Any, bool] | None:
+    """The dataset, the collate function and whether that batches, if the dataset has indexes."""
+    kinds = ("_SingleProcessDataLoaderIter", "_MultiProcessingDataLoaderIter")
+    if not is_loader_iterator(iterator) or type(iterator).__name__ not in kinds:
+        return None
+    if isinstance(iterator._dataset, torch.utils.data.IterableDataset):
+        return None
+    return iterator._dataset, iterator._collate_fn, iterator._auto_collation
+
+
+# torch 1.13 has only the private name.
+LRScheduler: Any = getattr(torch.optim.lr_scheduler, "LRScheduler", None) or (
+    torch.optim.lr_scheduler._LRScheduler
+)
+
+
+def end_checkpoints(error: BaseException) -> None:
+    """torch 2.4 leaves the hooks of a `checkpoint` that has raised on, while its frame lives."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            frame.clear()

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
+import signal
 import sys
 import traceback
 from typing import Any
+
+from .incidents.text import text_of
 
 
 def _beginning(*starts: str) -> re.Pattern[str]:
@@ -44,15 +47,25 @@ def is_lost_process(error: BaseException) -> bool:
 
 
 def is_fatal(error: BaseException) -> bool:
-    """Out of memory, a device error or a dead worker: dropping data would only hide it."""
-    return is_lost_process(error) or is_out_of_memory(error) or is_device_error(error)
+    """Out of memory, a device error, a dead worker or a signal: dropping data would hide it."""
+    kinds = is_lost_process, is_out_of_memory, is_device_error, is_from_signal
+    return any(is_of_kind(error) for is_of_kind in kinds)
+
+
+def is_from_signal(error: BaseException) -> bool:
+    """A handler raises wherever the main thread happens to be, as at a job's time limit."""
+    handlers = (
+        getattr(each, "func", each) for each in map(signal.getsignal, signal.valid_signals())
+    )
+    codes = {getattr(each, "__code__", None) for each in handlers}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _is_one_of(error: BaseException, types: set[str], text: re.Pattern[str]) -> bool:
     """Older versions of torch raise a plain `RuntimeError`, which only its text tells apart."""
     if any(kind.__name__ in types for kind in type(error).__mro__):
         return True
-    return isinstance(error, RuntimeError) and text.search(str(error)) is not None
+    return isinstance(error, RuntimeError) and text.search(text_of(error)) is not None
 
 
 def add_note(error: BaseException, note: str) -> None:
@@ -80,3 +93,29 @@ def methods_under_way(error: BaseException) -> list[tuple[Any, dict[str, Any]]]:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
     methods = (frame for frame in frames if frame.f_code.co_varnames[:1] == ("self",))
     return [(frame.f_locals.get("self"), frame.f_locals) for frame in methods]
+
+
+def chain_of(error: BaseException | None) -> list[BaseException]:
+    """The error and its causes. lhotse raises each again with more text, so the last came first."""
+    chain: list[BaseException] = []
+    while error is not None and not any(error is each for each in chain):
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
+
+
+def is_raised_within(error: BaseException, function: str) -> bool:
+    return any(
+        frame.f_code.co_name == function for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+
+
+def is_bad_index(error: BaseException) -> bool:
+    """On the CPU, torch raises this for a token past an embedding, or a class past a loss."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    own = [f.f_code.co_name for f in frames if f.f_globals.get("__name__") == "torch.nn.functional"]
+    return isinstance(error, IndexError) and not {
+        "embedding",
+        "cross_entropy",
+        "nll_loss",
+    }.isdisjoint(own)

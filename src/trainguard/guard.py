@@ -12,7 +12,6 @@ from typing import Any, TypeVar, overload
 
 from torch import nn
 
-from . import compat
 from .batch.items.names import Datasets
 from .batch.layout import Layout
 from .device import HostQueue
@@ -23,16 +22,19 @@ from .incidents.reporter import Reporter
 from .incidents.summary import Summary
 from .monitors.divergence import DivergenceMonitor
 from .monitors.duplicates import DuplicateMonitor
+from .monitors.gradients import GradientMonitor
 from .monitors.inputs import InputMonitor
+from .monitors.learning import LearningMonitor
 from .monitors.parameters import ParameterMonitor
 from .monitors.protocol import Monitors
 from .monitors.stall import StallMonitor
+from .monitors.subsampling import SubsamplingMonitor
 from .monitors.transcripts import TranscriptMonitor
 from .policy import Policy
 from .settings import Limits, resolve
 from .watch.loader import accelerate
 from .watch.loader.batches import BatchGuard
-from .watch.loader.exclusion import checked_ids
+from .watch.loader.exclusion import Excluded
 from .watch.loader.feed import LoaderOptions, LoaderParts
 from .watch.loader.loader import guard_loader
 from .watch.loss.decorator import decorate
@@ -89,10 +91,13 @@ class Guard:
         }
         self._policy = policy = Policy(resolve(self._arguments))
         monitors = Monitors()
-        self._reporter = reporter = Reporter(policy, BatchTracker(policy), monitors.on_folder)
+        self._reporter = reporter = Reporter(
+            policy, BatchTracker(policy), monitors.on_folder, monitors.on_incident
+        )
         self._queue = queue = HostQueue()
         batches = BatchGuard(reporter, monitors)
         self._models = models = ModelGuard(reporter)
+        reporter.setup.follow(models.alive)
         self._steps = steps = StepGuard(
             reporter,
             models,
@@ -104,14 +109,18 @@ class Guard:
         self._loss_scale = LossScale(reporter, models, steps, optimizers)
         self._losses = LossGuard(reporter, queue, batches, models, steps, optimizers, monitors)
         self._loader_parts = LoaderParts(
-            reporter, batches, LoadErrors(reporter), models.alive, Datasets()
+            reporter, batches, LoadErrors(reporter), models.alive, Datasets(), monitors
         )
+        self._learning = LearningMonitor(reporter, models, optimizers)
         monitors.add(
             StallMonitor(reporter),
             InputMonitor(reporter),
+            SubsamplingMonitor(reporter, models),
             DuplicateMonitor(reporter),
-            DivergenceMonitor(reporter),
+            DivergenceMonitor(reporter, optimizers),
+            self._learning,
             TranscriptMonitor(reporter),
+            GradientMonitor(reporter),
             ParameterMonitor(reporter, models, optimizers),
         )
         models.listen(ForwardPasses(reporter, models, steps, optimizers))
@@ -134,8 +143,9 @@ class Guard:
         """Stand in for a loader. With `training=None` the guard finds out whether it trains.
 
         The ids in `exclude` are left out after the sampler, so the order of the batches stays.
+        Those from `trainguard.quarantined` are left out only while they are still at fault.
         """
-        options = LoaderOptions(None if training is None else bool(training), checked_ids(exclude))
+        options = LoaderOptions(None if training is None else bool(training), Excluded.of(exclude))
         return Internals(self).loader(loader, options)  # type: ignore[no-any-return]
 
     @overload
@@ -174,12 +184,13 @@ class Guard:
         """Counts by code and action, and utterances seen and lost. Prints as a table."""
         self._reporter.folder()
         self._deliver(wait=True)
+        self._steps.look_for_skip()
         return self._reporter.summary()
 
     def metrics(self) -> dict[str, float]:
-        """The summary's numbers, flat, for any logger. It never waits for the device."""
+        """The summary's numbers and the audio gain, flat. It never waits for the device."""
         self._deliver(wait=False)
-        return self._reporter.summary().metrics()
+        return {**self._reporter.summary().metrics(), **self._learning.metrics()}
 
     def set_position(self, *, epoch: int | None = None, step: int | None = None) -> None:
         """Give the trainer's own numbers, which then lead each message."""
@@ -213,6 +224,7 @@ class Guard:
     def close(self) -> None:
         """Report what is pending, and remove every hook. Wrappers then pass everything on."""
         try:
+            self._steps.look_for_skip()
             _flush(self._queue, self._reporter)
         finally:
             self._closed = True
@@ -262,10 +274,11 @@ class Internals:
         self._guard = guard
         self.reporter, self.losses = guard._reporter, guard._losses
         self.batches = guard._loader_parts.batches
-        self.monitors = guard._losses.monitors
+        self.monitors, self.learning = guard._losses.monitors, guard._learning
 
     def loader(self, loader: Any, options: LoaderOptions, passing: bool = False) -> Any:
         """With `passing`, the result passes `isinstance` for the loader's own class."""
+        options = options._replace(exclude=options.exclude | self.batches.excluded)
         if not self._guard._start():
             if options.exclude:
                 self.reporter.log.once("exclude", "trainguard is off, so it excludes nothing.")
@@ -274,16 +287,29 @@ class Internals:
             return guard_loader(loader, self._guard._loader_parts, options, passing)
         return accelerate.guard_any_loader(loader, self._guard._loader_parts, options)
 
+    def forget_experiment(self) -> None:
+        """What `state_dict` does not hold, and says nothing of another trainer's data."""
+        guard, reporter = self._guard, self.reporter
+        accelerate.release(guard._loader_parts)
+        fresh = {"load_errors": LoadErrors(reporter), "datasets": Datasets()}
+        guard._loader_parts = guard._loader_parts._replace(**fresh)  # type: ignore[arg-type]
+        reporter.forget_experiment()
+
     def state_of_trained(self) -> dict[str, Any]:
         """The `state_dict` for a trainer that reads ahead, and resumes after what it trained on."""
         self._guard._deliver(wait=True)
         return self.reporter.state_dict(without=self.reporter.tracker.read_ahead())
 
-    def tell_summary(self) -> None:
+    def tell_summary(self, again: bool = True) -> None:
+        """Unless `again`, a summary that has been told already is left out."""
+        log = self.reporter.log
         if self.reporter.policy.active:
             summary = self._guard.summary()
-            self.reporter.log.flush()
-            self.reporter.log.tell(str(summary), compat.rank(0))
+            self.reporter.tell_scored()
+            log.flush()
+            if again or summary != log.last_summary:
+                log.last_summary = summary
+                self.reporter.tell_summary()
 
 
 def latest_guard() -> Guard | None:
@@ -309,6 +335,8 @@ def _deliver(queue: HostQueue, reporter: Reporter, wait: bool) -> None:
 def _flush(queue: HostQueue, reporter: Reporter) -> None:
     with reporter.log.survives("read the last results from the device"):
         _deliver(queue, reporter, wait=True)
+    reporter.tell_scored()
+    reporter.write_totals()
     reporter.log.flush()
 
 

@@ -76,8 +76,8 @@ class Patch:
 class CodePatch(Patch):
     """For a function that users import by name, and that calls nothing that could be replaced."""
 
-    def __init__(self, function: Any, stand_in: Callable[..., Any]) -> None:
-        super().__init__(function, "__code__", stand_in)
+    def __init__(self, function: Any, stand_in: Callable[..., Any], runs_model: bool = False):
+        super().__init__(function, "__code__", stand_in, runs_model=runs_model)
         self._code, self._defaults = function.__code__, function.__kwdefaults__
         twin = types.FunctionType(self._code, function.__globals__, None, function.__defaults__)
         twin.__kwdefaults__, twin.__annotations__ = self._defaults, function.__annotations__

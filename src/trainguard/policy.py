@@ -33,6 +33,14 @@ class Policy:
         self.intervenes = _codes_in(modes_of, "repair", "skip", "strict")
         # Whether a fault of this kind costs its whole batch.
         self.skips = _codes_in(modes_of, "skip")
+        # Whether rows that cause a fault of this kind are looked for, by running the call again.
+        by_default = (
+            code for code, mode in modes_of.items() if mode == "repair" and settings.locate
+        )
+        self.drops_rows = frozenset(
+            [*by_default, *["exception"] * self.drops_on_request("exception")]
+        ).__contains__
+        # On request, an exception is survived even where no row can be shown to cause it.
         self.retries_exceptions = self.drops_on_request("exception")
         self.retries_out_of_memory = self.drops_on_request("out-of-memory")
         self.retries = self.retries_exceptions or self.retries_out_of_memory

@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, Subset
 from trainguard import quarantined
 from trainguard.incidents import scores
 
-from ..helpers import FEATURES, NAN, compute_loss, quarantine, same, seed, seen, state, train
+from ..helpers import FEATURES, NAN, Calls, compute_loss, quarantine, same, seed, seen, state, train
 
 
 def items(count=12, lengths=(24, 24, 20), **columns):
@@ -66,7 +66,7 @@ def test_a_bad_row_is_its_item(guard, kind, number):
 
 @pytest.mark.parametrize("kind", COLLATES)
 def test_a_clean_run_is_bit_identical_and_collates_nothing_twice(guard, kind):
-    calls = []
+    calls = Calls()
 
     def counted(batch):
         calls.append(len(batch))
@@ -179,10 +179,10 @@ def test_an_unknown_layout_names_its_items_too(guard):
         guard,
         loss=lambda m, batch: compute_loss(m, batch.values()),
     )
-    assert seen(guard) == [("non-finite-input", "skipped", "u5")]
+    assert seen(guard) == [("non-finite-input", "dropped", "u5"), ("unalignable", "dropped", "u7")]
     data[5]["audio"][2, 1] = 0
     train(loader(data, unknown), guard, loss=lambda m, batch: compute_loss(m, batch.values()))
-    assert seen(guard)[1:] == [("unalignable", "dropped", "u7")]
+    assert seen(guard)[2:] == [("unalignable", "dropped", "u7")]
 
 
 @pytest.mark.parametrize("column", ["id", "path", "audio"])

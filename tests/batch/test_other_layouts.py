@@ -89,7 +89,7 @@ def test_any_lhotse_dataset_gets_ids(make_guard, cuts, tmp_path, layout):
     twins = [cut.truncate(duration=0.4, preserve_id=True) for cut in cuts]
     for each in (cuts, twins):
         list(guard.loader(loader_of(each, 5, Custom())))
-    assert seen(guard) == [("non-finite-input", "dropped" if layout else "skipped", "cut4")] * 2
+    assert seen(guard) == [("non-finite-input", "dropped", "cut4")] * 2
     assert quarantine(guard) == {"cut4"} and guard.summary().seen == 10
 
 

@@ -96,7 +96,7 @@ def test_the_same_batches_for_several_criteria_are_no_duplicates(guard, tmp_path
     train_dl = guard.loader(loader_of(cuts))
     for cut in cuts * 2:
         train_dl.dataset[CutSet.from_cuts([cut])]
-    assert guard.summary().seen == 8 and guard.incidents == []
+    assert (guard.summary().steps, guard.summary().seen, guard.incidents) == (0, 0, [])
 
 
 def test_a_loader_that_is_built_on_the_guarded_dataset_is_not_guarded_by_it(guard, tmp_path):

@@ -4,7 +4,18 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from ..helpers import DEVICE, batch_of, batches, compute_loss, finite, same, seen, state, with_fault
+from ..helpers import (
+    DEVICE,
+    Calls,
+    batch_of,
+    batches,
+    compute_loss,
+    finite,
+    same,
+    seen,
+    state,
+    with_fault,
+)
 from ..loops import guarded, step
 
 REENTRANT = pytest.mark.parametrize("reentrant", [False, True])
@@ -42,7 +53,7 @@ def test_backward_inside_the_function(make_guard, reentrant):
 def test_a_bad_token_does_not_reach_the_kernel_in_a_rerun(guard, reentrant):
     model, optimizer = guarded(guard)
     batch = with_fault(with_fault(batch_of(), "bad-token"), "nan-grad", 2)
-    calls = []
+    calls = Calls()
     model.register_forward_pre_hook(lambda *_: calls.append(1))
     step(optimizer, guard.loss(checkpointed)(model, batch, reentrant))
     assert [code for code, *_ in seen(guard)] == ["bad-token", "non-finite-grad"]

@@ -7,7 +7,7 @@ from torch import nn
 from trainguard import replay
 from trainguard.incidents import dumps
 
-from ..helpers import DEVICE, NAN, accelerated, batches, same, seed, train
+from ..helpers import DEVICE, NAN, Calls, accelerated, batches, same, seed, train
 
 pytestmark = accelerated
 
@@ -15,7 +15,7 @@ pytestmark = accelerated
 class Gambler(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layer, self.draws = nn.Linear(6, 1), []
+        self.layer, self.draws = nn.Linear(6, 1), Calls()
 
     def forward(self, x):
         self.draws.append(torch.rand(8, device=self.layer.weight.device).tolist())
@@ -23,6 +23,7 @@ class Gambler(nn.Module):
 
 
 @pytest.mark.parametrize("index", [0, 1])
+@pytest.mark.skips
 def test_a_rerun_and_a_replay_draw_what_the_model_drew(make_guard, tmp_path, index):
     module, device = getattr(torch, DEVICE), torch.device(DEVICE, index)
     if index >= module.device_count():

@@ -23,7 +23,7 @@ def both(rank, folder):
         train(batches_of(rank, "nan-grad"), guard, ddp)
         results["compressed"] = guard.summary().lost, state(ddp)
     ddp = DistributedDataParallel(steady_net(norm=False))
-    with trainguard.Guard() as guard:
+    with trainguard.Guard(overrides={"non-finite-loss": "skip"}) as guard:
         loss = guard.loss(compute_loss)
         train(
             batches_of(rank, "nan-loss"),

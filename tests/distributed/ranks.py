@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 
 import trainguard
 
-from ..helpers import TORCH_2, VERSION, batch_of, compute_loss, net, state, with_fault
+from ..helpers import TORCH_2, VERSION, batch_of, compute_loss, net, state, train, with_fault
 
 # At module level, as users write it: each child builds it again before its rank is known.
 module_guard = trainguard.Guard()
@@ -35,6 +35,7 @@ SETUPS = ["unused", "static", "no_sync", "join", "rank 0 validates", "uneven val
 SETUPS += ["eval mode"]
 SETUPS += ["fused", "adopted"] if TORCH_2 else []
 EVALUATION_FAULTS = ["nan-input", "all-nan", "zero-length", "bad-shape", "load-error", "too-long"]
+REPAIR_SETUPS, ONE_ROW = ["", "unused", "static", "no_sync", "join"], ["nan-loss", "exception"]
 SETUP_FAULTS = ["all-nan", "nan-loss", "nan-grad"]
 
 
@@ -51,6 +52,8 @@ class Batches:
             return batch
         if self.fault == "load-error":
             raise OSError("gone")
+        if self.fault == "no row":
+            return tuple(part[[0, 2, 3]] for part in batch)
         if self.fault == "too-long":
             return batch_of(index, (40, 40, 40, 40))
         return with_fault(batch, self.fault)
@@ -120,19 +123,40 @@ def many(rank, folder):
         results[setup, fault, place] = scenario(rank, fault, PLACES[place], setup)
     results["three steps"] = scenario(rank, None, [], steps=3)
     for fault in ("nan-loss", "nan-grad"):
-        results["last on all", fault] = scenario(rank, fault, [(0, 3), (1, 3)])
+        skips = trainguard.Guard(overrides={"non-finite-loss": "skip"})
+        results["last on all", fault] = scenario(rank, fault, [(0, 3), (1, 3)], guard=skips)
+    for setup, fault, place in itertools.product(REPAIR_SETUPS, ONE_ROW, PLACES):
+        results["one row", setup, fault, place] = scenario(rank, fault, PLACES[place], setup)
+    for setup, place in itertools.product(REPAIR_SETUPS, PLACES):
+        results["never held", setup, place] = scenario(rank, "no row", PLACES[place], setup, False)
     for fault, place in itertools.product(EVALUATION_FAULTS, ("first", "last")):
         results["gather", fault, place] = gather(rank, fault, PLACES[place])
     results["gather", "none"] = gather(rank, None, [])
     results["gather", "nothing good"] = gather(rank, "too-long", [(0, i) for i in range(STEPS)])
     results["gather", "on request"] = gather(rank, "nan-input", [(0, 0)], "non-finite-input")
     results["gather", "items"] = gather_items(rank)
+    for fault in ("nan-input", "nan-loss"):
+        results["contrastive", fault] = contrastive(rank, fault)
     results["own collective"] = own_collective(rank)
     if VERSION >= (2, 6):
         for fault, place in itertools.product(["nan-loss", "nan-grad", "all-nan"], PLACES):
             results["fsdp", fault, place] = sharded(rank, fault, PLACES[place])
         results["fsdp", "one shard"] = sharded(rank, None, [], spoil_shard=True)
     return results
+
+
+def contrastive(rank, fault):
+    def loss(model, batch):
+        own = model(batch[0]).mean(1)
+        every = [torch.empty_like(own) for _ in range(2)]
+        dist.all_gather(every, own.detach().nan_to_num())
+        is_marked = (batch[0][:, 1, 0] > 1000).any()
+        return (own @ torch.cat(every).T).mean() * (float("nan") if is_marked else 1)
+
+    ddp = DistributedDataParallel(net())
+    with trainguard.Guard() as guard:
+        train(DataLoader(Batches(rank, fault, [(1, 2)]), batch_size=None), guard, ddp, loss=loss)
+    return guard.summary().lost
 
 
 def gather(rank, fault, places, repaired=None):
@@ -228,7 +252,7 @@ def strict(rank, folder):
 
 
 def exception(rank, folder):
-    return scenario(rank, "exception", [(1, 2)])
+    return scenario(rank, "exception", [(1, 2)], guard=trainguard.Guard(locate=False))
 
 
 def hopeless(rank, folder):

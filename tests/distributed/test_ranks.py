@@ -7,7 +7,16 @@ import pytest
 import torch
 
 from ..helpers import batch_of, needs_fsdp2, run_python, same
-from .ranks import EVALUATION_FAULTS, FAULTS, PLACES, SETUP_FAULTS, SETUPS, STEPS
+from .ranks import (
+    EVALUATION_FAULTS,
+    FAULTS,
+    ONE_ROW,
+    PLACES,
+    REPAIR_SETUPS,
+    SETUP_FAULTS,
+    SETUPS,
+    STEPS,
+)
 
 # One worker runs them all, so the ranks are started once.
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -26,6 +35,17 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def run_on_two_ranks(module, folder, timeout):
+    """Returns what each rank has saved, and what both have logged."""
+    options = "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"
+    command = "-m", "torch.distributed.run", *options, "-m", f"tests.distributed.{module}", folder
+    finished = run_python(*command, timeout=timeout, GLOO_SOCKET_IFNAME=socket.if_nameindex()[0][1])
+    assert finished.returncode == 0, finished.stderr[-6000:]
+    assert "trainguard could not" not in finished.stderr
+    ranks = [torch.load(folder / f"rank{rank}.pt", weights_only=False) for rank in range(2)]
+    return ranks, finished.stderr
 
 
 def launch(job, folder, launcher="spawn", timeout=90):
@@ -88,6 +108,20 @@ def test_clean_runs_are_bit_identical(both, setup):
         assert guarded.pop("incidents") == [] and same(guarded, plain)
 
 
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("fault", ONE_ROW)
+@pytest.mark.parametrize("setup", REPAIR_SETUPS)
+def test_one_row_is_dropped_as_if_its_batch_had_never_held_it(both, setup, fault, place):
+    ranks = both("one row", setup, fault, place)
+    assert_equal_and_finite(ranks)
+    assert same(ranks[0]["model"], both("never held", setup, place)[0]["model"])
+
+
+@pytest.mark.parametrize("fault", ["nan-input", "nan-loss"])
+def test_a_loss_that_gathers_rows_keeps_their_number(both, fault):
+    assert both("contrastive", fault) == [0, 4]
+
+
 def test_a_lost_batch_is_replaced_by_an_unmodified_good_one(both):
     assert same(both("all-nan", "middle")[1]["trained"], [batch_of(n)[0] for n in (10, 11, 11, 13)])
     assert same(both("all-nan", "first")[0]["trained"], [batch_of(n)[0] for n in (1, 1, 2, 3)])
@@ -119,13 +153,14 @@ def test_evaluation_keeps_its_batches_and_rows_for_a_gather(both, fault, place):
         assert changed == [[index, 1]]
         assert first["incidents"][0][2] == (f"evaluation batch {index + 1} row 1",)
     assert {batch for batch, _ in changed} == {index}
-    # A row that is NaN unguarded is not given another row's score.
-    assert first["scores"].isnan().sum() == {"nan-input": 1, "all-nan": 4}.get(fault, 0)
+    # No lost row is given another row's score.
+    assert first["scores"].isnan().sum() == (1 if fault in ("nan-input", "zero-length") else 4)
 
 
-def test_a_non_finite_row_is_replaced_in_evaluation_on_request(both):
-    scores = both("gather", "on request")[0]["scores"]
-    assert scores.isfinite().all() and scores[0, 1] == scores[0, 0]
+def test_a_non_finite_row_is_dropped_in_evaluation_on_request(both):
+    first, _ = both("gather", "on request")
+    assert first["scores"].isnan().nonzero().tolist() == [[0, 1]]
+    assert first["incidents"][0][:2] == ("non-finite-input", "dropped")
 
 
 def test_evaluation_with_no_good_batch_on_one_rank_still_finishes(both):
@@ -134,7 +169,7 @@ def test_evaluation_with_no_good_batch_on_one_rank_still_finishes(both):
 
 
 def test_items_that_fail_to_load_are_made_up_for_in_evaluation(both):
-    assert both("gather", "items") == [[[0, 2, 3, 3], [4, 5, 6, 7], [4, 5]]] * 2
+    assert both("gather", "items") == [[[0, 0, 2, 3], [4, 5, 6, 7], [4, 5]]] * 2
 
 
 def test_a_rerun_issues_no_collective(both):
@@ -147,7 +182,7 @@ def test_a_rerun_issues_no_collective(both):
 def test_fsdp2(both, fault, place):
     ranks = both("fsdp", fault, place)
     assert_equal_and_finite(ranks)
-    skipped = fault == "nan-grad" or (fault, place) == ("nan-loss", "all ranks")
+    skipped = fault == "nan-grad" or place == "all ranks"
     assert ranks[0]["steps"] == ranks[1]["steps"] == {STEPS - skipped}
 
 
@@ -170,6 +205,8 @@ def test_a_module_level_guard_learns_its_rank(tmp_path, launcher):
         "incidents-rank1.jsonl",
         "scores-rank0.bin",
         "scores-rank1.bin",
+        "summary-rank0.json",
+        "summary-rank1.json",
     ]
     assert json.loads((tmp_path / "run" / "incidents-rank1.jsonl").read_text())["rank"] == 1
 

@@ -1,26 +1,18 @@
 """Exclusion, Accelerate, `Trainer` and Lightning on two real ranks, on loopback."""
 
 import math
-import socket
 
 import pytest
-import torch
 
-from ..helpers import run_python, same
-from .test_ranks import free_port
+from ..helpers import same
+from .test_ranks import run_on_two_ranks
 
 pytestmark = pytest.mark.xdist_group("trainers")
 
 
 @pytest.fixture(scope="module")
 def both(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trainers")
-    options = "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"
-    command = "-m", "torch.distributed.run", *options, "-m", "tests.distributed.trainers", folder
-    finished = run_python(*command, timeout=280, GLOO_SOCKET_IFNAME=socket.if_nameindex()[0][1])
-    assert finished.returncode == 0, finished.stderr[-6000:]
-    assert "trainguard could not" not in finished.stderr
-    ranks = [torch.load(folder / f"rank{rank}.pt", weights_only=False) for rank in range(2)]
+    ranks, _ = run_on_two_ranks("trainers", tmp_path_factory.mktemp("trainers"), timeout=280)
 
     def results(key):
         if key not in ranks[0]:
@@ -64,7 +56,11 @@ def test_a_clean_run_is_bit_identical(both, trainer):
 def test_the_trainer_survives_and_gathers_every_row(both, kind):
     first, second = both((kind, "repair"))
     assert first["rows"] == second["rows"] == both((kind, "off"))[0]["rows"]
-    assert all(0 < n < math.inf for n in first["losses"])
+    assert all(0 < n < math.inf for n in (*first["losses"], first["loss"]))
+    assert (first["lost"], first["scored"]) == (second["lost"], second["scored"])
+    assert first["scored"] == first["rows"] - len(first["lost"])
+    # Clip 5 is too long for Whisper. For CTC it is unalignable, and still has a prediction.
+    assert first["lost"][:3] == ([2, 3, 5] if kind == "whisper" else [2, 3])
     assert first["quarantine"] | second["quarantine"] == in_both_sets(2, 3, 5)
 
 

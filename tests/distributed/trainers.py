@@ -110,7 +110,12 @@ def hugging_face(folder, kind, faulty, mode):
     guard = guard_trainer(trainer, mode=mode)
     trainer.train()
     losses = [each["loss"] for each in trainer.state.log_history if "loss" in each]
-    return outcome(guard, trainer.model, rows=len(trainer.predict(data).predictions), losses=losses)
+    trainer.compute_metrics = lambda given: {"rows": len(given.label_ids)}
+    predicted = trainer.predict(data)
+    lost = [row for row, own in enumerate(predicted.label_ids) if (own == -100).all()]
+    more = {"lost": lost, "scored": predicted.metrics["test_rows"], "losses": losses}
+    more["loss"] = predicted.metrics["test_loss"]
+    return outcome(guard, trainer.model, rows=len(predicted.predictions), **more)
 
 
 def with_lightning(faulty, mode):

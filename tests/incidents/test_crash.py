@@ -77,7 +77,8 @@ def test_a_child_that_exits_is_no_crash(make_guard, tmp_path, ending):
 
 def test_a_script_that_exits_without_close_is_no_crash(tmp_path):
     script = f"from tests.incidents.test_crash import *; train_until({str(tmp_path)!r}, print)"
-    assert run_python("-c", script).returncode == 0 and list(tmp_path.iterdir()) == []
+    assert run_python("-c", script).returncode == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["summary-rank0.json"]
 
 
 def test_a_process_that_is_still_alive_is_no_crash(make_guard, tmp_path):

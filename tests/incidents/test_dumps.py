@@ -10,7 +10,7 @@ from lhotse.dataset import ExtraPadding
 
 from trainguard import GuardError, Layout, Limits, replay
 
-from ..helpers import batch_of, compute_loss, random_states, same, seed, train, with_fault
+from ..helpers import Calls, batch_of, compute_loss, random_states, same, seed, train, with_fault
 from ..speech import dataset_of, loader_of, make_cut, make_cuts
 
 BAD = with_fault(batch_of(), "nan-input")
@@ -38,7 +38,7 @@ def test_a_batch_is_saved_before_its_repair_cuts_included(make_guard, tmp_path):
 
 @pytest.mark.parametrize("fault", ["nan-loss", "nan-grad", "exception", "unalignable"])
 def test_replay_draws_the_same_random_numbers(make_guard, tmp_path, fault):
-    drawn, bad = [], with_fault(batch_of(), fault)
+    drawn, bad = Calls(), with_fault(batch_of(), fault)
 
     def draw(batch):
         return [random.random(), np.random.rand(), torch.rand(1), batch[0].clone()]

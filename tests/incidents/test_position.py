@@ -76,7 +76,7 @@ def test_the_report_puts_each_restart_after_the_last(
 def test_metrics(guard):
     train([batch_of(), with_fault(batch_of(), "nan-input")], guard)
     numbers = {"steps": 2, "seen": 8, "lost": 1, "lost_share": 0.125, "incidents": 1}
-    expected = {**numbers, "incidents/non-finite-input": 1}
+    expected = {**numbers, "excluded": 0, "skipped_steps": 0, "incidents/non-finite-input": 1}
     assert guard.metrics() == {f"trainguard/{name}": value for name, value in expected.items()}
     assert set(map(type, guard.metrics().values())) == {float}
 

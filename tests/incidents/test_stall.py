@@ -167,5 +167,5 @@ def test_taking_the_run_folder_away_ends_the_watch_and_the_writing(make_guard, t
     watch.join(30)
     written = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     train(batches(2), guard)
-    assert not watches() - others and list(written) == ["scores-rank0.bin"]
+    assert not watches() - others and sorted(written) == ["scores-rank0.bin", "summary-rank0.json"]
     assert written == {path.name: path.read_bytes() for path in tmp_path.iterdir()}

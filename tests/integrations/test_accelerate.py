@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..batch.test_items import Files, items, loader
-from ..helpers import NAN, compute_loss, finite, net, quarantine, same, state
+from ..helpers import NAN, batch_of, compute_loss, finite, net, quarantine, same, state
 
 accelerate = pytest.importorskip("accelerate")
 
@@ -52,3 +52,24 @@ def test_faults_and_exclusions(guard, before, options):
     data[5]["audio"][2], data[7]["tokens"], data.missing = NAN, [1, 2] * 9, {2, 3}
     model, _ = run(data, guard, before, exclude={"item 3"}, **options)
     assert finite(model) and quarantine(guard) == {"item 2", "item 5", "item 7"}
+
+
+def test_a_loader_may_be_wrapped_within_the_call_of_prepare(guard):
+    batches = accelerate.Accelerator(cpu=True).prepare(guard.loader(loader(items())))
+    assert type(batches).__name__ == "DataLoaderShard"
+    assert sum(len(batch[0]) for batch in batches) == guard.summary().seen > 0
+
+
+def test_a_moved_batch_is_not_taken_for_the_one_that_was_read_ahead(guard):
+    data = [{"x": batch_of(n)[0]} for n in range(4)]
+    data[1]["x"][2, 0, 0] = -100
+    batches = guard.loader(accelerate.Accelerator(cpu=True).prepare(DataLoader(data, None)))
+    # Like a move to a device, this device makes a copy.
+    batches.device = torch.device("cpu", 0)
+    model, loss = (
+        guard.model(net()),
+        guard.loss(lambda model, batch: model((batch["x"] + 50).log()).mean()),
+    )
+    for batch in batches:
+        loss(model, batch).backward()
+    assert [(each.step, each.action) for each in guard.incidents] == [(2, "dropped")]

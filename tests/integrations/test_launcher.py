@@ -45,6 +45,8 @@ def main(*faults):
     train_one_epoch(params, model, net(), optimizer, loader(*faults), [loader("nan-input")])
     print(helpers.finite(model))
 """
+BACKWARD = "import torch\ntorch.ones((), requires_grad=True).backward()"
+CALLS_LOSS = "def compute_loss(): print('ran')\ncompute_loss()"
 
 
 def script(folder, *parts, name="train.py"):
@@ -174,6 +176,32 @@ def test_the_script_sees_what_it_sees_under_python(tmp_path):
     assert json.loads(plain.stdout.splitlines()[0])[0][1:] == list(arguments[1:])
 
 
+@pytest.mark.parametrize("name", ["recipe.train", "recipe"])
+def test_a_module_sees_what_it_sees_under_python(tmp_path, name):
+    source = """
+    import sys
+    from . import VALUE
+    print(sys.argv, __name__, __file__, __package__, sys.path[0], VALUE, "torch" in sys.modules)
+    sys.exit(7)
+    """
+    (tmp_path / "recipe").mkdir()
+    script(tmp_path, "VALUE = 3", name="recipe/__init__.py")
+    for file in ("train.py", "__main__.py"):
+        script(tmp_path, source, name=f"recipe/{file}")
+    plain, guarded = (
+        run_python("-Werror", *start, "-m", name, "-m", "x", cwd=tmp_path) for start in ((), RUN)
+    )
+    assert (guarded.returncode, guarded.stdout, guarded.stderr) == (7, plain.stdout, "")
+
+
+def test_a_backward_pass_before_the_guarded_loop_is_mentioned_once(tmp_path):
+    loss = "from tests.helpers import compute_loss"
+    name = script(tmp_path, PARTS, BACKWARD, BACKWARD, loss, LOOP, "main('unalignable')")
+    finished = run_python(*RUN, name, cwd=tmp_path)
+    assert (finished.returncode, finished.stdout) == (0, "True\n")
+    assert finished.stderr.count("nothing is guarded so far") == 1
+
+
 @pytest.mark.parametrize(
     "source",
     [
@@ -198,12 +226,14 @@ def test_errors_and_signals_end_it_as_under_python(tmp_path, source):
 @pytest.mark.parametrize(
     ("options", "source", "words"),
     [
-        ("", "print('ran')", "has neither train_one_epoch nor compute_loss"),
+        ("", "x = 1", "ended without calling compute_loss or train_one_epoch, or starting a"),
+        ("", f"{BACKWARD}\nprint('ran')", "train.py trains without calling compute_loss"),
+        ("-m", None, "found no module train.py"),
         ("", None, "cannot open train.py"),
         ("--loss other", "def compute_loss(): ...", "--loss other: train.py has no such name"),
         ("--limit max_frames", "", "needs a name, an equals sign and a value"),
         ("--limit frames=3", "def compute_loss(): ...\nprint('ran')", "Unknown --limit: 'frames'"),
-        ("--exclude-quarantined", "def compute_loss(): ...", "needs the loaders"),
+        ("--run-dir a --exclude-quarantined", CALLS_LOSS, "needs the loaders"),
         ("", "def compute_loss(): ...", "ended without calling"),
         ("", "def train_one_epoch(a): print('ran')\ntrain_one_epoch(1)", "was given no model"),
     ],
@@ -213,3 +243,25 @@ def test_it_stops_and_says_why(tmp_path, options, source, words):
         script(tmp_path, source)
     finished = run_python(*RUN, *options.split(), "train.py", cwd=tmp_path)
     assert (finished.returncode, finished.stdout) == (2, "") and words in finished.stderr
+
+
+def test_the_audio_gain_reaches_the_recipes_tensorboard(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    source = """
+    from tests.helpers import compute_loss
+    from torch.utils.tensorboard import SummaryWriter
+
+    def train_one_epoch(params, model, train_dl, tb_writer=None):
+        for batch in train_dl:
+            params["batch_idx_train"] += 1
+            compute_loss(model, batch).backward()
+
+    with SummaryWriter("board") as writer:
+        data = torch.utils.data.DataLoader(helpers.batches(40), batch_size=None)
+        train_one_epoch({"batch_idx_train": 500}, net(), data, tb_writer=writer)
+    """
+    done = run_python(*RUN, script(tmp_path, PARTS, source), cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    board = events.EventAccumulator(str(tmp_path / "board")).Reload()
+    for name in ("audio_gain", "blank_share"):
+        assert [each.step for each in board.Scalars(f"trainguard/{name}")] == [519, 538]

@@ -23,7 +23,10 @@ from ..helpers import (
 )
 
 lightning = pytest.importorskip("lightning")
+from lightning.pytorch.tuner import Tuner  # noqa: E402
+
 from trainguard.integrations.lightning import GuardCallback  # noqa: E402
+from trainguard.integrations.lightning_logs import uncounted  # noqa: E402
 
 
 class Task(lightning.LightningModule):
@@ -73,7 +76,7 @@ def test_faults_are_named_and_validation_still_runs(guard):
     assert not finite(fit(data)[0])
     task, trainer = fit(data, GuardCallback(guard))
     assert finite(task) and task.validated == 2
-    assert [int(each["step"]) for each in trainer.optimizers[0].state.values()] == [2] * 6
+    assert [int(each["step"]) for each in trainer.optimizers[0].state.values()] == [3] * 6
     assert [incident.step for incident in guard.incidents] == [1, 2, 3, 4, 5, 6]
     assert seen(guard)[2] == ("unalignable", "dropped", "batch 3 row 1")
 
@@ -99,9 +102,49 @@ def test_a_loader_with_no_length_is_prefetched_and_keeps_its_steps():
 
     callback = GuardCallback()
     task, trainer = fit(Stream(), callback, max_steps=9)
-    assert finite(task) and trainer.global_step == 2
+    assert finite(task) and trainer.global_step == 3
     named = [row[2] for row in seen(callback.guard) if row[0] == "unalignable"]
     assert named == ["batch 1 row 1", "batch 3 row 3"]
+
+
+def test_a_stream_that_loses_a_batch_is_validated_where_its_limit_says(guard):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield from (batch_of(), with_fault(batch_of(), "all-nan"), batch_of(1))
+
+    task, _ = fit(Stream(), GuardCallback(guard), limit_train_batches=3, num_sanity_val_steps=0)
+    assert task.validated == 1 and guard.summary().lost == 4
+
+
+@pytest.mark.parametrize("stage", ["validate", "test"])
+def test_validate_and_test_survive_a_missing_file(guard, stage):
+    class Tested(Task):
+        test_step = Task.validation_step
+
+    data = Files(items())
+    data.missing = {2}
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, callbacks=[GuardCallback(guard)])
+    (scores,) = getattr(trainer, stage)(Tested(), loader(data), verbose=False)
+    assert scores["valid"] > 0 and quarantine(guard) == {"item 2 of the evaluation set"}
+    assert guard.summary().steps == 0
+
+
+def test_the_tuner_sees_its_loss_diverge(guard, tmp_path):
+    class Tuned(Task):
+        lr = 0.01
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), self.lr)
+
+    def losses(*callbacks):
+        options = {"accelerator": "cpu", "logger": False, "default_root_dir": tmp_path}
+        tuner = Tuner(lightning.Trainer(callbacks=list(callbacks), **options))
+        data = DataLoader(batches(8), batch_size=None)
+        return tuner.lr_find(Tuned(), data, max_lr=1e37, num_training=8, early_stop_threshold=None)
+
+    plain = torch.tensor(losses().results["loss"])
+    assert not plain.isfinite().all()
+    assert same(torch.tensor(losses(GuardCallback(guard)).results["loss"]), plain)
 
 
 class Manual(Task):
@@ -169,6 +212,7 @@ def test_a_clean_fit_logs_what_it_logs_unguarded(guard, tmp_path, capsys, caplog
     )
 
 
+@pytest.mark.skips
 @pytest.mark.parametrize("fault", ["all-nan", "nan-loss", "all-unalignable"])
 def test_a_skipped_batch_is_not_in_the_logged_loss(guard, tmp_path, fault):
     data = [batch_of(0), with_fault(batch_of(), fault), batch_of(1)]
@@ -198,3 +242,11 @@ def test_items_are_named_and_excluded(guard):
 
     assert finite(fit(None, GuardCallback(guard, exclude={"item 3"}), kind=Own)[0])
     assert quarantine(guard) == {"item 2", "item 5"}
+
+
+def test_a_stand_in_leaves_nothing_in_the_lists_of_several_loaders():
+    task = Task()
+    task.outputs = [["first"], []]
+    with uncounted(task):
+        task.outputs[1].append("stand-in")
+    assert task.outputs == [["first"], []]

@@ -1,6 +1,7 @@
 """`guard_brain` with a real `Brain`, `PaddedBatch` and `InputNormalization`."""
 
 import functools
+import json
 
 import pytest
 import torch
@@ -188,7 +189,21 @@ def test_a_checkpoint_in_mid_epoch_resumes_at_its_batch(make_guard, tmp_path):
         fit(first, dataset(u3="missing"), size=1)
     guard = guard_brain(second, make_guard())
     fit(second, dataset(u7="missing"), size=1, epochs=1)
-    assert guard.summary().seen == 2 and guard.incidents[0].details["position"]["step"] == 8
+    assert (guard.summary().seen, guard.summary().lost) == (8, 2)
+    assert guard.incidents[0].details["position"]["step"] == 8
+
+
+def test_the_best_checkpoint_takes_no_counter_back_and_any_run_resumes_any(guard, tmp_path):
+    options = {"checkpoints": True, "ckpt_interval_steps": 3}
+    fit(brain_of(tmp_path, **options), dataset(), epochs=1)
+    brain = brain_of(tmp_path, **options)
+    guard_brain(brain, guard)
+    steps = fit(brain, dataset()) and guard.summary().steps
+    (saved,) = tmp_path.glob("save/*/trainguard.ckpt")
+    assert json.loads(saved.read_text())["steps"] < steps
+    brain.evaluate(dataset())
+    assert guard.summary().steps == steps
+    assert fit(brain_of(tmp_path, **options), dataset(), epochs=1).losses
 
 
 def test_nan_features_are_named_in_their_own_row(guard, tmp_path):

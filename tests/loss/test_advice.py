@@ -39,8 +39,8 @@ def test_lengths_that_were_not_subsampled(make_guard, overrides):
 
 def test_a_function_that_has_never_worked_is_not_blamed_on_the_data(guard):
     with pytest.raises(KeyError):
-        train([with_fault(batch_of(), "exception")], guard)
-    assert "To drop" not in guard.incidents[0].message
+        train([with_fault(batch_of(), "exception", slice(None))], guard)
+    assert "To skip" not in guard.incidents[0].message
 
 
 def test_an_error_in_backward_names_its_batch_and_advises_no_dropping(guard):
@@ -51,7 +51,7 @@ def test_an_error_in_backward_names_its_batch_and_advises_no_dropping(guard):
     assert "step 2: raised in the backward pass. The batch holds batch 2 row 0" in everything_about(
         caught.value
     )
-    assert "To drop" not in guard.incidents[0].message
+    assert "To skip" not in guard.incidents[0].message
 
 
 def test_an_error_in_somebody_elses_backward_is_left_alone(guard):

@@ -26,6 +26,7 @@ BAD = with_fault(batch_of(1), "nan-loss")
 @on_cpu
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.skips
 def test_a_good_loss_that_is_added_to_a_bad_one_trains_as_it_would_alone(guard, order, autocast):
     def gradients(model, loss, data):
         with torch.autocast(DEVICE, enabled=autocast):
@@ -41,6 +42,7 @@ def test_a_good_loss_that_is_added_to_a_bad_one_trains_as_it_would_alone(guard, 
 
 
 @pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.skips
 def test_and_so_it_does_under_reentrant_checkpointing(guard, order):
     def checkpointed(model, batch):
         one = torch.ones((), requires_grad=True, device=DEVICE)
@@ -52,12 +54,14 @@ def test_and_so_it_does_under_reentrant_checkpointing(guard, order):
     assert same(*([each.grad for each in owner.parameters()] for owner in (model, alone)))
 
 
+@pytest.mark.skips
 def test_a_penalty_that_is_added_to_a_bad_loss_does_not_train_alone(guard):
     model = guard.model(steady_net())
     (guard.loss(compute_loss)(model, BAD) + model.output.weight.square().sum()).backward()
     assert not any(each.grad.any() for each in model.parameters())
 
 
+@pytest.mark.skips
 def test_the_numbers_beside_a_skipped_loss_are_finite(guard):
     def loss(model, batch):
         value = compute_loss(model, batch)

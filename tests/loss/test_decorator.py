@@ -13,6 +13,7 @@ from trainguard import GuardError, quarantined
 
 from ..helpers import (
     NAN,
+    Calls,
     batch_of,
     batches,
     compute_loss,
@@ -57,8 +58,9 @@ Named = namedtuple("Named", "count value")
         (lambda loss: SimpleNamespace(loss=loss), lambda result: result.loss),
     ],
 )
+@pytest.mark.skips
 def test_the_loss_is_found_in_any_structure(guard, pack, unpack):
-    model, made = net(), []
+    model, made = net(), Calls()
 
     @guard.loss
     def compute(batch):
@@ -133,6 +135,7 @@ def test_in_evaluation_a_bad_loss_is_returned_as_it_is(make_guard, how):
     assert seen(guard)[0][:2] == ("non-finite-loss", "logged") and guard.summary().steps == 0
 
 
+@pytest.mark.skips
 def test_training_in_eval_mode_is_still_guarded(guard):
     model = net().eval()
     assert finite(train([NAN_LOSS, batch_of(), NAN_LOSS], guard, model)[0])
@@ -275,7 +278,7 @@ def test_exception_repair_skips_a_batch_of_which_nothing_is_left(make_guard):
 
 @pytest.mark.parametrize("good", [0, 1])
 def test_a_fault_in_the_code_raises_the_first_error(make_guard, tmp_path, good):
-    calls = []
+    calls = Calls()
 
     def loss(model, batch):
         calls.append(1)
@@ -298,7 +301,7 @@ def test_a_fault_in_the_code_raises_the_first_error(make_guard, tmp_path, good):
     ],
 )
 def test_device_errors_are_never_retried(make_guard, error):
-    calls = []
+    calls = Calls()
 
     def loss(model, batch):
         calls.append(1)
@@ -341,6 +344,7 @@ def test_a_guarded_function_inside_a_checkpoint(guard):
     assert len(guard.incidents) == guard.summary().steps == 1
 
 
+@pytest.mark.skips
 def test_training_on_one_batch_for_ever_still_meets_the_budget(guard):
     batch = next(iter(guard.loader([NAN_LOSS])))
     with pytest.raises(GuardError, match="step 25: 25 batches"):

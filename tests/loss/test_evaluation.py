@@ -53,7 +53,10 @@ def test_an_unalignable_row_is_left_out_but_no_row_left_is_not_zero(make_guard, 
     model, loss = guard.model(steady_net()).eval(), guard.loss(plain_loss)
     with torch.no_grad():
         expected = plain_loss(model, named("a", long=1), reduction=reduction, zero_infinity=True)
-        assert loss(model, named("a", long=1), reduction=reduction) == expected
+        # The mean is that of the two rows that are left, and counts no third as perfect.
+        expected = expected.item() * (1.5 if reduction == "mean" else 1)
+        actual = loss(model, named("a", long=1), reduction=reduction)
+        assert actual.item() == pytest.approx(expected)
         assert loss(model, named("b", texts=[LONG] * 3), reduction=reduction) == INF
     assert guard.summary().lost == 4 and quarantine(guard) == {"a1", "b0", "b1", "b2"}
     assert "No row is left, so the loss is infinite" in guard.incidents[1].message
@@ -182,3 +185,37 @@ def test_validation_under_inference_mode_may_come_first(make_guard, sync, fused)
 
     actual = run(make_guard(sync=sync))
     assert same(state(*actual), state(*run(make_guard("off")))) and finite(actual[0])
+
+
+@pytest.mark.parametrize("count", ["frames", "rows", "alone"])
+@pytest.mark.parametrize("locate", [True, False])
+def test_a_row_that_the_loss_leaves_out_leaves_the_count_beside_it_too(make_guard, locate, count):
+    guard = make_guard(locate=locate)
+
+    def validate(model, batch):
+        frames = torch.div(parts(batch)[2], 4, rounding_mode="floor").sum().item()
+        rows = len(parts(batch)[1])
+        info = {"frames": frames} if count == "frames" else {"rows": rows, "errors": 3}
+        return plain_loss(model, batch), frames if count == "alone" else info
+
+    with torch.no_grad():
+        _, info = guard.loss(validate)(guard.model(steady_net()).eval(), named("a", long=1))
+    assert info == {"frames": {"frames": 10}, "rows": {"rows": 2, "errors": 3}, "alone": 10}[count]
+
+
+def test_a_score_with_a_divisor_of_its_own_is_that_of_the_other_rows(guard):
+    calls = []
+
+    def score(model, batch):
+        inputs, texts, frames = parts(batch)
+        calls.append(len(texts))
+        loss = ctc(model(inputs), texts, frames, reduction="sum") / len(texts)
+        return loss, {"letters": sum(map(len, texts))}, inputs[:, 0]
+
+    model, data = guard.model(steady_net()).eval(), [named("a", long=2)]
+    with torch.no_grad():
+        (actual,) = [guard.loss(score)(model, batch) for batch in guard.loader(data)]
+        inputs, texts, frames = parts(data[0])
+        expected = ctc(model(inputs[:2]), texts[:2], frames[:2], reduction="sum") / 2
+    assert torch.allclose(actual[0], expected) and actual[1] == {"letters": len("".join(texts[:2]))}
+    assert torch.equal(actual[2], inputs[:, 0]) and calls == [3]

@@ -268,3 +268,14 @@ def test_a_segment_with_no_frames(guard, k2):
     else:
         assert run(score, guard.loss, batch, segments=segments)[0].isfinite()
         assert seen(guard) == [("unalignable", "dropped", "batch 1 row 0")]
+
+
+@pytest.mark.parametrize("has_decoder", [True, False])
+def test_a_row_that_still_trains_a_decoder_is_not_counted_as_lost(guard, has_decoder):
+    def score(dense, order):
+        loss = ctc(with_row(0, [1, 2] * 6))(dense, order)
+        return loss + dense.scores[:, 1:].exp().square().sum() if has_decoder else loss
+
+    run(score, guard.loss)
+    assert ("still trains the other terms" in guard.incidents[0].message) == has_decoder
+    assert guard.summary().lost == (not has_decoder)

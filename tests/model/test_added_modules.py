@@ -43,6 +43,7 @@ def test_a_model_whose_child_refers_to_it_is_freed(guard):
 
 
 @pytest.mark.parametrize("is_added_later", [False, True])
+@pytest.mark.skips
 def test_lazy_batchnorm_is_protected_once_it_has_its_buffers(guard, is_added_later):
     model, loss = net(norm=False), guard.loss(compute_loss)
     if is_added_later:

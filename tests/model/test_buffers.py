@@ -14,6 +14,7 @@ from ..hazards import Codebook
 from ..helpers import (
     DEVICE,
     INF,
+    NAN,
     batch_of,
     batches,
     compute_loss,
@@ -39,6 +40,7 @@ def steady(middle):
 
 @pytest.mark.parametrize("at", [0, 1, 3])
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.skips
 def test_a_skipped_batch_leaves_a_codebook_as_it_was(guard, way, at):
     data = batches(4)
     spoilt = [*data[:at], with_fault(batch_of(9), "nan-loss"), *data[at:]]
@@ -98,6 +100,7 @@ def codebook():
     return Codebook("data")
 
 
+@pytest.mark.skips
 def test_a_teacher_among_the_arguments_is_protected_and_not_kept(guard):
     model = guard.model(net())
     teacher = copy.deepcopy(model).to(DEVICE)
@@ -174,3 +177,43 @@ def test_a_guard_that_is_never_closed_exits_quietly():
     code = "import trainguard; from tests.helpers import *; g = trainguard.Guard(); m = net()"
     done = run_python("-c", f"{code}; g.loss(compute_loss)(g.model(m), batch_of())")
     assert (done.returncode, "Traceback" in done.stderr) == (0, False)
+
+
+class Centre(nn.Module):
+    def __init__(self, first):
+        super().__init__()
+        self.register_buffer("mean", first)
+
+    def update(self, x):
+        now = x.detach().mean()
+        self.mean = now if self.mean is None else 0.9 * self.mean + 0.1 * now
+
+    def forward(self, x):
+        self.update(x)
+        return x - self.mean
+
+
+@pytest.mark.skips
+def test_a_criterion_that_is_no_argument_is_protected(guard):
+    centre = Centre(torch.zeros(())).to(DEVICE)
+    data = [batch_of(), with_fault(batch_of(), "nan-loss"), batch_of()]
+    train(data, guard, loss=lambda model, batch: compute_loss(lambda x: centre(model(x)), batch))
+    assert finite(centre) and guard.summary().lost == 4
+
+
+@pytest.mark.skips
+def test_an_empty_buffer_is_not_filled_from_a_bad_first_batch(guard):
+    model, _ = train(
+        [with_fault(batch_of(), "nan-loss"), *batches(2)], guard, net(middle=Centre(None))
+    )
+    assert finite(model) and guard.summary().lost == 4
+
+
+def test_a_buffer_that_the_loop_updates_between_calls_recovers(guard):
+    centre = Centre(torch.zeros(()))
+    centre.forward = lambda x: x - centre.mean
+    model, loss = guard.model(net(middle=centre)), guard.loss(compute_loss)
+    for number, batch in enumerate(batches(7)):
+        loss(model, batch)
+        centre.update(torch.full((2,), NAN if number == 3 else 1.0).to(DEVICE))
+    assert finite(model) and guard.summary().lost == 4

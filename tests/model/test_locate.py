@@ -13,6 +13,7 @@ from ..helpers import (
     INF,
     NAN,
     Apply,
+    Calls,
     batch_of,
     batches,
     compute_loss,
@@ -196,8 +197,9 @@ def test_a_rerun_in_backward_leaves_the_gradients_alone(make_guard):
     ("arguments", "calls"),
     [({}, 13), ({"locate": False}, 10), ({"limits": Limits(locate_burst=1, locate_every=5)}, 12)],
 )
+@pytest.mark.skips
 def test_reruns_are_rate_limited(make_guard, arguments, calls):
-    made = []
+    made = Calls()
 
     def loss(model, batch):
         made.append(1)
@@ -207,8 +209,9 @@ def test_reruns_are_rate_limited(make_guard, arguments, calls):
     assert len(made) == calls
 
 
+@pytest.mark.skips
 def test_a_batch_scaled_in_place_is_rerun_as_it_came(guard):
-    inputs = []
+    inputs = Calls()
 
     def loss(model, batch):
         inputs.append(batch[0].clone())

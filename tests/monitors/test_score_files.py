@@ -32,7 +32,7 @@ def test_the_first_visit_on_any_rank_is_left_out_and_the_worst_come_first(tmp_pa
     )
     assert [(s.id, round(s.score, 2), s.visits) for s in suspects(tmp_path)] == [
         ("worse", 3.0, 3),
-        ("bad", 1.67, 4),
+        ("bad", 1.44, 4),
     ]
 
 
@@ -85,3 +85,55 @@ def test_another_format_gets_a_clear_error(tmp_path, content, words):
 def test_a_few_utterances_with_many_visits_are_no_verdict_on_the_corpus(tmp_path, caplog):
     store(tmp_path, [{}] * 3 + [{f"once{number}": 0.0 for number in range(100)}])
     assert suspects(tmp_path) == [] and "Too few visits" in caplog.text
+
+
+def test_an_utterance_that_is_hard_only_now_and_then_is_no_suspect(tmp_path):
+    store(tmp_path, [{"hard": 2.0 * (n % 2), "wrong": 1.0} for n in range(9)])
+    assert [each.id for each in suspects(tmp_path)] == ["wrong"]
+
+
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_top_lists_the_worst_below_the_threshold(tmp_path, epochs):
+    store(tmp_path, [{"a": 0.1, "b": 0.3, "c": 0.2}] * epochs)
+    assert suspects(tmp_path) == [] == suspects(tmp_path, top=0)
+    assert [each.id for each in suspects(tmp_path, top=2)] == ["b", "c"]
+    assert len(suspects(tmp_path, top=999)) == 3 + len(CLEAN)
+    with pytest.raises(GuardError, match="whole number"):
+        suspects(tmp_path, top=-1)
+
+
+def test_in_a_large_corpus_the_worst_of_each_batch_keeps_its_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(scores, "_MOST_NAMED", 2)
+    store(tmp_path, [{"a": 0.1, "b": 0.3}] * 3)
+    assert [each.id for each in suspects(tmp_path, top=9)] == ["b", "clean0", "clean1"]
+
+
+def test_tokens_that_are_drawn_anew_at_each_visit_are_still_one_transcript(tmp_path):
+    file = scores.ScoreFile(tmp_path, 0)
+    for step in range(1, 7):
+        digests = scores.digests_of([[step], "corrected" * (step > 4), *CLEAN])
+        file.append(
+            step,
+            1,
+            ["drawn", "fixed", *CLEAN],
+            [2, 2 * (step < 5)] + [0] * 30,
+            False,
+            2**30,
+            (),
+            digests,
+        )
+    assert [(each.id, each.visits) for each in suspects(tmp_path, top=32)][::31] == [
+        ("drawn", 6),
+        ("fixed", 2),
+    ]
+
+
+def test_a_file_of_version_1_takes_more_and_becomes_version_2(tmp_path):
+    store(tmp_path, [{"bad": 2.0}] * 2)
+    path = tmp_path / "scores-rank0.bin"
+    old = b"trainguard s\1\0\0\0" + path.read_bytes()[16:]
+    path.write_bytes(old)
+    file = scores.ScoreFile(tmp_path, 0)
+    file.append(3, 1, ["bad"], [2], False, 2**30, (), scores.digests_of(["text"]))
+    assert path.read_bytes().startswith(old.replace(b"s\1", b"s\2", 1))
+    assert [(each.id, each.visits) for each in suspects(tmp_path)] == [("bad", 3)]

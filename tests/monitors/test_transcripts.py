@@ -1,5 +1,7 @@
 """Wrong transcripts: scoring them in training, and leaving them out on request."""
 
+import dataclasses
+
 import pytest
 import torch
 import torchaudio
@@ -109,11 +111,11 @@ def test_a_loss_that_moves_its_rows_gives_no_wrong_name(scoring, tmp_path, reord
 
 def test_restarts_are_merged_and_too_few_visits_are_said_to_be(scoring, tmp_path, caplog):
     with scoring() as guard:
-        model = train(guard, corpus(), 2)
+        model = train(guard, corpus(), 1)
     assert suspects(tmp_path) == [] and "Too few visits" in caplog.text
     with open(tmp_path / "scores-rank0.bin", "ab") as file:
         file.write(b"a kill")
-    train(scoring(), corpus(), 2, model=model)
+    train(scoring(), corpus(), 3, model=model)
     assert {(each.id, each.visits) for each in suspects(tmp_path)} == {(name, 4) for name in WRONG}
 
 
@@ -166,12 +168,27 @@ def test_on_request_they_are_left_out_and_still_scored(scoring, tmp_path, loss):
     assert {(each.id, each.visits) for each in suspects(tmp_path)} == {(name, 8) for name in WRONG}
 
 
-def test_a_suspect_comes_back_once_its_transcript_is_corrected(scoring):
-    with scoring(overrides=LEAVE_OUT) as guard:
-        model = train(guard, corpus(), 5)
-    guard = scoring(overrides=LEAVE_OUT)
-    train(guard, corpus(wrong=()), 24, model=model)
-    assert guard.incidents and guard.incidents[-1].step < guard.summary().steps - 24
+@pytest.mark.parametrize("ids", [True, False])
+def test_a_corrected_transcript_and_an_index_of_another_item_start_afresh(
+    make_guard, tmp_path, ids
+):
+    layout = LAYOUT if ids else dataclasses.replace(LAYOUT, ids=None)
+    options = {"run_dir": tmp_path, "layout": layout, "overrides": LEAVE_OUT}
+
+    def fit(items, model=None):
+        with make_guard(**options) as guard:
+            model, loss = guard.model(model or recogniser()), guard.loss(ctc)
+            optimizer = guard.optimizer(torch.optim.Adam(model.parameters(), 0.1))
+            loader = guard.loader(torch.utils.data.DataLoader(items, 8, True, collate_fn=collate))
+            for batch in (batch for _ in range(5) for batch in loader):
+                loss(model, batch).backward()
+                optimizer.step(), optimizer.zero_grad()
+        return model, guard.summary().lost
+
+    model, lost = fit(corpus())
+    assert lost and len(suspects(tmp_path)) == 3
+    sound = corpus(()) if ids else [each for each in corpus() if each[0] not in WRONG]
+    assert fit(sound, model)[1] == 0 and suspects(tmp_path) == []
 
 
 def test_leaving_out_has_its_own_cap(scoring):

@@ -9,6 +9,7 @@ from ..hazards import incurable, incurable_net
 from ..helpers import (
     DEVICE,
     VERSION,
+    Calls,
     batch_of,
     batches,
     compute_loss,
@@ -27,7 +28,7 @@ def run(
     data, guard, model=None, fused=False, accumulate=1, clip=False, function=compute_loss, **scaling
 ):
     """Returns the model, the scale after each step, and how often the loss was computed."""
-    model, calls, scales = model or incurable_net(), [], []
+    model, calls, scales = model or incurable_net(), Calls(), []
     optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=fused)
     scaler = torch.amp.GradScaler(DEVICE, **{"init_scale": 256.0, **scaling})
 

@@ -80,6 +80,7 @@ def test_statistics_are_checked_at_the_step_if_no_loss_is_guarded(guard):
     assert finite(model) and seen(guard) == [("non-finite-buffer", "repaired")]
 
 
+@pytest.mark.skips
 def test_a_bad_micro_batch_costs_only_itself(guard):
     actual = train([batch_of(0), NAN_LOSS, batch_of(1)], guard, steady_net(), accumulate=3)
     assert same(state(*actual), state(*train(batches(2), model=steady_net(), accumulate=2)))
@@ -113,6 +114,7 @@ def test_an_honest_zero_gradient_still_steps(make_guard, sync):
         pytest.param("adopted", marks=needs_torch_2),
     ],
 )
+@pytest.mark.skips
 def test_closures(make_guard, kind):
     def run(data, guard=None):
         model, loss = steady_net(), compute_loss
@@ -200,6 +202,7 @@ def test_something_that_is_no_optimizer(guard):
         guard.optimizer(net())
 
 
+@pytest.mark.skips
 def test_several_optimizers(guard):
     def run(data, guard=None):
         model, loss = steady_net(), compute_loss
@@ -270,16 +273,19 @@ class TestGradScaler:
         assert same(scaled(batches(3), guard, fused, [1], clip), expected)
         assert expected[1] == 512 and guard.incidents == []
 
+    @pytest.mark.skips
     def test_a_bad_loss_does_not_lower_the_scale(self, guard, fused, clip):
         assert scaled([batch_of(), NAN_LOSS], None, fused, clip=clip)[1] == 512
         actual = scaled([batch_of(0), NAN_LOSS, batch_of(1)], guard, fused, clip=clip)
         assert same(actual, scaled(batches(2), None, fused, clip=clip)) and actual[1] == 1024
 
+    @pytest.mark.skips
     def test_a_step_that_the_scaler_skipped_is_not_undone_later(self, guard, fused, clip):
         actual = scaled([*batches(2), NAN_LOSS], guard, fused, [1], clip)
         assert same(actual, scaled(batches(2), None, fused, [1], clip))
 
 
+@pytest.mark.skips
 def test_autocast(make_guard):
     def loss(model, batch):
         with torch.autocast(DEVICE, torch.bfloat16):
@@ -291,6 +297,7 @@ def test_autocast(make_guard):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("sync", [True, False])
+@pytest.mark.skips
 def test_checkpointing_around_batchnorm_and_the_loss(make_guard, reentrant, sync):
     def loss(model, batch):
         anchor = torch.ones((), requires_grad=True)
@@ -307,6 +314,7 @@ def test_checkpointing_around_batchnorm_and_the_loss(make_guard, reentrant, sync
 
 @needs_torch_2
 @pytest.mark.parametrize("order", ["guard first", "compile first", "the loss too"])
+@pytest.mark.skips
 def test_compile(guard, order):
     from torch._dynamo.testing import CompileCounter
 
@@ -346,3 +354,18 @@ def test_compile(guard, order):
         "unalignable",
         "non-finite-grad",
     ]
+
+
+def test_a_skipped_step_is_seen_after_the_loop_has_divided_a_view_of_its_loss(guard):
+    """ESPnet's loss is such a view."""
+    model = guard.model(net())
+    optimizer = guard.optimizer(torch.optim.SGD(model.parameters(), 0.1))
+    loss_of = guard.loss(lambda batch: compute_loss(model, batch)[None])
+    for batch in guard.loader([batch_of(0), with_fault(batch_of(1), "nan-grad"), batch_of(2)]):
+        loss = loss_of(batch)
+        loss /= 2
+        loss.backward()
+        if torch.nn.utils.clip_grad_norm_(model.parameters(), 5.0).isfinite():
+            optimizer.step()
+        optimizer.zero_grad()
+    assert [each.code for each in guard.incidents] == ["skipped-step"]

@@ -5,13 +5,14 @@ import os
 import shutil
 
 import pytest
+import torch
 from lhotse import CutSet
 
-from trainguard.incidents import first_batches
+from trainguard.incidents import first_batches, readings
 from trainguard.tools.report import listening
 
 from ..monitors.test_score_files import store
-from ..speech import make_cut
+from ..speech import loader_of, make_cut
 from .commands import command
 
 TEXT = "<script>alert(1)</script> مرحبا"
@@ -89,3 +90,46 @@ def test_the_page_plays_them_in_a_browser(run, tmp_path):
         assert page.locator("#loss").evaluate("image => image.naturalWidth") > 300
         assert page.evaluate("document.documentElement.scrollWidth") <= 420
         browser.close()
+
+
+def test_with_no_suspect_the_highest_scores_are_listed(tmp_path):
+    store(tmp_path, [{"a": 0.1, "b": 0.3}] * 3)
+    output = command("report", tmp_path).output
+    assert "No transcript stands out" in output and "The highest scores" in output
+    report = json.loads(command("report", tmp_path, "--json").output)
+    assert report["suspects"] == [] and [each["id"] for each in report["highest"][:2]] == ["b", "a"]
+
+
+def test_an_unalignable_cut_gets_a_player(tmp_path, make_guard):
+    cuts = [
+        make_cut(tmp_path, "short", 0.1, "far too many letters"),
+        make_cut(tmp_path, "fine", 1, "a"),
+    ]
+    CutSet.from_cuts(cuts).to_file(tmp_path / "cuts.jsonl")
+    with make_guard(run_dir=tmp_path / "run") as guard:
+
+        @guard.loss
+        def loss(batch):
+            about = batch["supervisions"]
+            counts = torch.tensor([len(text) for text in about["text"]])
+            scores = torch.zeros(100, 2, 3, requires_grad=True).log_softmax(-1)
+            return torch.ctc_loss(scores, torch.ones(2, 20).long(), about["num_frames"], counts)
+
+        loss(next(iter(guard.loader(loader_of(cuts, 2))))).backward()
+    command(
+        "report", tmp_path / "run", "--cuts", tmp_path / "cuts.jsonl", "--html", tmp_path / "page"
+    )
+    (section,) = (tmp_path / "page").read_text().split('<div class="unalignable">')[1:]
+    assert '<audio controls src="data:audio/wav' in section and "far too many letters" in section
+
+
+def test_the_gain_is_plotted_over_restarts(tmp_path):
+    store(tmp_path, [{}])
+    for step, gain in ((19, 0.0), (38, 1.0), (57, 2.0), (19, 5.0)):
+        readings.append(readings.path_of(tmp_path, 0), readings.Reading(step, "f", 1.0, gain, 0.5))
+    result = command("report", tmp_path, "--json", "--html", tmp_path / "page")
+    assert json.loads(result.output)["learning"][-2:] == [[57, 2.0, 0.5], [76, 5.0, 0.5]]
+    page = (tmp_path / "page").read_text()
+    assert (
+        '<img id="learning"' in page and "audio gain was 2.00 nats for each token, and 50%" in page
+    )

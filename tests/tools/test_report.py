@@ -6,7 +6,7 @@ import torch
 
 from trainguard import Guard, Layout
 
-from ..helpers import NAN
+from ..helpers import NAN, batch_of
 from .commands import command
 
 NAME = '[red]<img src=x onerror="document.title=1">{{7*7}}\x1b[2J'
@@ -62,7 +62,8 @@ def test_wrong_paths(run_dir, tmp_path):
         assert result.exit_code == 2 and words in result.output
 
 
-def test_a_clean_run_and_a_lost_dump(run_dir, tmp_path):
+def test_a_clean_run_and_a_lost_dump(make_guard, run_dir, tmp_path):
+    list(make_guard(run_dir=tmp_path).loader([batch_of()]))
     assert "No incidents." in command("report", tmp_path, "--html", tmp_path / "a.html").output
     min(run_dir.glob("dumps/*")).write_bytes(b"junk")
     assert command("report", run_dir, "--html", tmp_path / "b.html").exit_code == 0

@@ -15,18 +15,7 @@ from trainguard.tools.scan.manifest import LINE_LIMIT
 from ..helpers import SHARED, needs_shared
 from ..speech import loader_of, make_cut, make_cuts
 from .commands import command
-
-
-def save(folder, cuts, name="cuts.jsonl"):
-    CutSet.from_cuts(cuts).to_file(folder / name)
-    return folder / name
-
-
-def findings(*arguments):
-    result = command("scan", *arguments, "--json")
-    entries = [json.loads(line) for line in result.stdout.splitlines()]
-    assert result.exit_code == bool(entries), result.output
-    return [(entry["code"], *entry["ids"]) for entry in entries]
+from .manifests import findings, incidents, journal_lines, save
 
 
 @pytest.fixture
@@ -73,7 +62,7 @@ def test_the_table_and_the_journal_format(tmp_path, cuts):
     table = command("scan", path).output
     assert "cut tiny has 5 frames, under 9." in table
     assert "11 cuts scanned: 8 findings, 7 to leave out." in table
-    (tmp_path / "incidents-rank0.jsonl").write_text(command("scan", path, "--json").stdout)
+    (tmp_path / "incidents-rank0.jsonl").write_text("\n".join(journal_lines(path)))
     assert [i.details["line"] for i in journal.read(tmp_path, pytest.fail)] == [
         2,
         3,
@@ -119,7 +108,7 @@ def test_a_broken_line_is_reported_with_its_number(tmp_path, cuts, broken, at):
 def test_a_large_json_list_streams(tmp_path):
     cut = make_cut(tmp_path, "a")
     path = save(tmp_path, [cut.with_id(f"c{index % 699}") for index in range(700)], "c.json")
-    (entry,) = map(json.loads, command("scan", path, "--json").stdout.splitlines())
+    (entry,) = incidents(path)
     line = entry["details"]["line"]
     assert entry["ids"] == ["c0"] and path.read_text().splitlines()[line].strip() == '"id": "c0",'
 
@@ -135,8 +124,8 @@ def test_a_large_json_list_streams(tmp_path):
             lambda data: data + b"x" * (LINE_LIMIT + 1),
             "line 12 is past the limit of 16 MiB",
         ),
-        ("c.jsonl", lambda data: b"", "holds no cuts"),
-        ("c.jsonl", lambda data: b"a,b\n" * 500, "holds no cuts"),
+        ("c.jsonl", lambda data: b"", "holds no utterances"),
+        ("c.jsonl", lambda data: b"a,b\n" * 500, "Its columns are 'a', 'b'"),
     ],
 )
 def test_a_file_that_cannot_be_scanned_writes_nothing(tmp_path, cuts, name, damage, words):
@@ -256,7 +245,9 @@ def test_lhotses_own_manifests(name, codes):
             "supervision-mismatch" for cut in CutSet.from_file(path) if len(cut.supervisions) > 1
         ]
     assert [code for code, *_ in findings(path)] == codes
-    assert "load-error" in [code for code, *_ in findings(path, "--read-data")]
+    # lsmix is a Shar shard without its tar files, which says nothing of its data.
+    unloadable = "load-error" in [code for code, *_ in findings(path, "--read-data")]
+    assert unloadable == (name != "lsmix-cuts.jsonl.gz")
 
 
 @needs_shared
@@ -333,8 +324,7 @@ def test_a_header_that_disagrees_with_the_manifest(tmp_path, seconds, rate, word
 
 def test_a_finding_names_its_supervision(tmp_path):
     cut = make_cut(tmp_path, "a", 1.0, extra=[(0.5, 0.02)])
-    output = command("scan", save(tmp_path, [cut]), "--json").stdout
-    short, pairing = map(json.loads, output.splitlines())
+    short, pairing = incidents(save(tmp_path, [cut]))
     assert short["details"]["supervision"] == "sup1-a" and "sup1-a" in short["message"]
     assert "They are sup0-a, sup1-a." in pairing["message"]
 

@@ -6,7 +6,6 @@ from lhotse import CutSet
 
 from trainguard import replay
 from trainguard.incidents.record import UsageError
-from trainguard.incidents.suspects import Suspect
 from trainguard.tools.report.listening import Listening
 from trainguard.tools.sources import runs_or_fetches
 
@@ -33,7 +32,7 @@ def test_scan_runs_a_command_only_on_request(manifest, flags):
 
 @pytest.mark.parametrize("allowed", [False, True])
 def test_nor_does_the_report(manifest, allowed):
-    audio, remark = Listening([Suspect("piped", 3.0, 4)], [manifest], allowed).audio_of("piped")
+    audio, remark = Listening([], ["piped"], [manifest], allowed).audio_of("piped")
     assert manifest.with_name("ran").exists() == bool(audio) == allowed
     assert ("--allow-commands" in remark) != allowed
 

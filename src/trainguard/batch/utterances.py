@@ -9,7 +9,6 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 from ..incidents.findings import Utterance, ids_of
-from .cuts.names import REPEAT
 
 
 class Columns(NamedTuple):
@@ -53,7 +52,7 @@ class Utterances(Sequence[Utterance]):
     def ids(self) -> Ids:
         if self.known_ids is None:
             shown = ["" if each.positional or not each.proven else each.id for each in self]
-            steady = [REPEAT.sub("", n) if each.traces else n for n, each in zip(shown, self)]
+            steady = [name and (each.unrepeated or name) for name, each in zip(shown, self)]
             self.known_ids = Ids(shown, steady)
         return self.known_ids
 

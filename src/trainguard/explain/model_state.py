@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import compat
-from ..watch.model.candidates import LARGEST, is_plain
+from ..effects.saved import LARGEST
+from ..watch.model.candidates import is_plain
 
 
 class ModelState:
@@ -18,6 +19,7 @@ class ModelState:
         self.models: list[nn.Module] = []
         self._attributes: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
         self._buffers: dict[tuple[int, str], tuple[dict[str, Any], str, Tensor, Tensor]] = {}
+        self._empty: list[tuple[dict[str, Any], str]] = []
         # DDP's own attributes follow its collectives, which cannot be undone.
         for model in dict.fromkeys(map(compat.unwrap, models)):
             self.save(model)
@@ -28,7 +30,9 @@ class ModelState:
         for module in model.modules():
             self._attributes[id(module)] = vars(module), dict(vars(module))
             for name, buffer in (buffers := compat.buffers_of(module)).items():
-                if buffer is not None and not isinstance(buffer, nn.UninitializedBuffer):
+                if buffer is None:
+                    self._empty.append((buffers, name))
+                elif not isinstance(buffer, nn.UninitializedBuffer):
                     self._buffers[id(module), name] = buffers, name, buffer, buffer.detach().clone()
 
     def lend_copies(self) -> None:
@@ -43,6 +47,8 @@ class ModelState:
             for name in attributes.keys() - saved.keys():
                 del attributes[name]
             attributes.update(saved)
+        for buffers, name in self._empty:
+            buffers[name] = None
         for buffers, name, buffer, content in self._buffers.values():
             buffers[name] = buffer
             if buffer.shape == content.shape:

@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
-import inspect
 import io
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import compat, tree
+from ..effects.outlets import muted
 from ..parallel import ddp, fsdp
+from ..reach import within_reach
 from ..watch.loss.arguments import with_batches_copied
 from ..watch.loss.call import Call
 from ..watch.loss.results import find_losses
 from ..watch.loss.running import standing_in
 from .model_state import ModelState
+from .side_effects import SideEffects
+
+
+class CannotRetry(Exception):
+    """Its text says why, and follows the word "since"."""
+
+
+def require_repeatable(call: Call) -> None:
+    why_not = why_not_again(call) or (call.ddp_passes and call.ddp_passes.why_not_again)
+    if why_not:
+        raise CannotRetry(why_not)
 
 
 def why_not_again(call: Call) -> str | None:
@@ -28,27 +40,18 @@ def why_not_again(call: Call) -> str | None:
         return "its random state was not kept"
     if _may_advance_iterator(call):
         return "the function may take something from an iterator"
+    if call.has_lost_its_batch:
+        return "the function has changed its batch in place, and no copy was kept"
     if call.plan.models and not call.models():
         return "other threads train too, and the function's arguments do not show its model"
     # FSDP follows the order of the passes, so even one that is abandoned would upset it.
     if compat.in_process_group() and fsdp.is_sharded([*call.models(), *call.modules()]):
-        return "FSDP cannot repeat a pass on one rank"
+        return "FSDP and ZeRO 3 cannot repeat a pass on one rank"
     return None
 
 
 def _may_advance_iterator(call: Call) -> bool:
-    """Looks at the arguments, and at the variables and attributes that the function names."""
-    function = inspect.unwrap(getattr(call.function, "forward", call.function))  # type: ignore[arg-type]
-    values = [value for _, value in call.kept.each()]
-    if inspect.isfunction(function) or inspect.ismethod(function):
-        with suppress(ValueError):
-            values += inspect.getclosurevars(function).nonlocals.values()
-        owners = [*values, getattr(function, "__self__", None)]
-        tables = [
-            getattr(function, "__globals__", {}),
-            *(getattr(each, "__dict__", {}) for each in owners),
-        ]
-        values += [table.get(name) for table in tables for name in function.__code__.co_names]
+    values = within_reach(call.function, call.kept.values())
     # An open file is an iterator too, and is there to be written to.
     return any(isinstance(each, Iterator) and not isinstance(each, io.IOBase) for each in values)
 
@@ -57,8 +60,15 @@ def rewind(call: Call) -> None:
     """Put the models and the random streams back to where the call found them."""
     if call.model_state is not None:
         call.model_state.restore()
+    else:
+        call.plan.models.statistics.restore(call.statistics)
     if call.random_state is not None:
         call.random_state.restore()
+
+
+def side_effects_of(call: Call) -> SideEffects:
+    roots, models = call.roots(call.function, call.kept), [*call.models(), *call.modules()]
+    return SideEffects(roots, models, call.plan.habits, call.before)
 
 
 def run_again(call: Call) -> Any:
@@ -75,11 +85,17 @@ def run_again(call: Call) -> Any:
 
 @contextmanager
 def trial(
-    call: Call, around_forward: AbstractContextManager[Any] | None = None
+    call: Call,
+    around_forward: AbstractContextManager[Any] | None = None,
+    undo: Callable[[], object] | None = None,
+    on_result: Callable[[Any], object] = id,
+    rewinds: bool = True,
 ) -> Iterator[list[Tensor]]:
     """Run the call again so that no model, random stream, optimizer or other rank can notice.
 
     It gives the second run's losses, on which the block may run a backward pass.
+    `undo` is called first at its end, for those who make many trials with one `SideEffects`.
+    Unless it `rewinds`, the function's own counters go on from where the first run left them.
     It raises `BackwardInRerun` or `CollectiveRefused` where the function would leave a trace.
     """
     again, modules = call.again(), [*call.models(), *call.modules()]
@@ -90,14 +106,25 @@ def trial(
         stack.callback(present.restore)
         if call.model_state is not None:
             call.model_state.restore()
+        stack.callback(undo or side_effects_of(call).undo)
+        if call.before is not None and rewinds:
+            call.before.restore()
         present.lend_copies()
         if call.random_state is not None:
             stack.enter_context(call.random_state.borrowed())
         stack.enter_context(standing_in(again))
         stack.enter_context(compat.unseen_by_checkpointing())
         # The function may clear the gradients itself, and then it must find none to clear.
-        with gradients_set_aside(parameters), ddp.bypassed(), around_forward or nullcontext():
-            losses = [loss for _, loss in find_losses(run_again(again))]
+        with (
+            gradients_set_aside(parameters),
+            ddp.bypassed(),
+            muted(),
+            around_forward or nullcontext(),
+        ):
+            result = run_again(again)
+        on_result(result)
+        losses = [loss for _, loss in find_losses(result)]
+        del result
         again.may_run_backward = True
         try:
             yield losses

@@ -63,6 +63,11 @@ CODES: dict[str, Code] = {
         "dropped; raised for a dead worker, a broken sampler or a generator; logged when it clears",
         "Restore the file, or correct its entry in the manifest.",
     ),
+    "empty-loader": Code(
+        "A loader gave no batch, or none after its first epoch, or evaluation lost every row.",
+        "logged once; raised if evaluation lost every row",
+        "Check the filters and the paths, and that drop_last leaves a batch.",
+    ),
     "shape-mismatch": Code(
         "A module's arguments disagree with each other, or with its declared shapes.",
         "raised",
@@ -76,9 +81,8 @@ CODES: dict[str, Code] = {
     ),
     "exception": Code(
         "The loss function or its backward pass raised, or a device reported an error.",
-        "raised; dropped on request",
-        "Reproduce it with trainguard.replay. To drop the utterances that cause it, pass "
-        'overrides={"exception": "repair"}.',
+        "dropped if some rows cause it, and else raised",
+        "Reproduce it with trainguard.replay.",
     ),
     "out-of-memory": Code(
         "A batch did not fit in memory, and you asked for a repair.",
@@ -107,8 +111,9 @@ CODES: dict[str, Code] = {
         "Check that the lexicon has every word of the transcript.",
     ),
     "bad-token": Code(
-        "A token id is outside the vocabulary, or the blank is inside a target.",
-        "dropped; the blank is logged; raised for a lattice that you score yourself",
+        "A token id is outside the vocabulary or an embedding, the blank is inside a target, or a "
+        "decoder's labels have a slip.",
+        "dropped; the blank and slips are logged; raised for a lattice that you score yourself",
         "Check that the tokenizer matches the model's output layer.",
     ),
     "bad-loss-input": Code(
@@ -118,13 +123,19 @@ CODES: dict[str, Code] = {
     ),
     "non-finite-loss": Code(
         "The loss is NaN or infinite.",
-        "skipped; logged in evaluation; dropped if only some rows are infinite",
+        "dropped if some rows cause it, and else skipped; logged in evaluation",
         "If it recurs, lower the learning rate or compute that part in float32.",
     ),
     "non-finite-grad": Code(
         "The gradients are NaN or infinite, or their float32 norm is.",
-        "skipped",
+        "skipped; a row that has caused it twice is dropped",
         "Look for sqrt, log or a division at zero, and for NaN in padding.",
+    ),
+    "skipped-step": Code(
+        "The loop or the trainer cleared the gradients without an optimizer step.",
+        "skipped; logged once if they were finite",
+        "If it skips non-finite gradients, let it call the optimizer: the guard then skips the "
+        "step, and finds the cause.",
     ),
     "non-finite-buffer": Code(
         "Running statistics, such as those of BatchNorm, became non-finite.",
@@ -178,9 +189,21 @@ CODES: dict[str, Code] = {
         "Call model.train() after validation, unless you mean to freeze dropout and BatchNorm.",
     ),
     "divergence": Code(
-        "The loss has stayed at ten times its best level for 40 steps.",
+        "The loss has exploded, or has stayed at ten times its best level for 40 steps.",
         "logged once",
-        "Unless the data changed there, resume from before that step with a lower learning rate.",
+        "Unless the data or the loss function changed there, resume from before that step with a "
+        "lower learning rate.",
+    ),
+    "not-learning": Code(
+        "The loss does not depend on the audio, and has stopped falling.",
+        "logged once",
+        "Listen to a few utterances beside their transcripts, and try another learning rate.",
+    ),
+    "bad-restart": Code(
+        "A run begins at many times the loss on which its run folder ended.",
+        "logged once",
+        "If it is meant to resume, check that the weights were loaded, and that the tokenizer "
+        "and the features are the same.",
     ),
     "duplicate-batch": Code(
         "Batches come twice in one pass, or two ranks train on the same ones.",
@@ -193,12 +216,12 @@ CODES: dict[str, Code] = {
         "Check that its audio was not read in int16 units, and divide by 32768 if it was.",
     ),
     "bad-manifest": Code(
-        "scan: a line of the manifest is not a cut.",
+        "scan: a line of the manifest is not an utterance.",
         "logged",
         "Correct or remove that line.",
     ),
     "duplicate-id": Code(
-        "scan: a cut has the id of an earlier one.",
+        "scan: an utterance has the id of an earlier one.",
         "logged",
         "Remove the copy, or rename it with cuts.modify_ids.",
     ),
@@ -208,8 +231,13 @@ CODES: dict[str, Code] = {
         "Bring all cuts to one rate with cuts.resample.",
     ),
     "unknown-tokens": Code(
-        "scan: much of a transcript is unknown to the tokenizer.",
-        "logged",
+        "Most target tokens are one id. In scan: much of a transcript is unknown to the tokenizer.",
+        "logged; in training, once",
         "Normalise the text as it was for the tokenizer: letter case, punctuation and script.",
+    ),
+    "long-outlier": Code(
+        "scan: an utterance lasts over ten times the median, and over 40 seconds.",
+        "logged",
+        "Split it, or leave it out with --max-frames: its batch may run out of memory.",
     ),
 }

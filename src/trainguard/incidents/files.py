@@ -1,4 +1,4 @@
-"""Atomic writes."""
+"""Writes that a kill or a full disk cannot turn into a wrong file."""
 
 from __future__ import annotations
 
@@ -42,3 +42,14 @@ def write_new(path: Path, content: memoryview) -> bool:
         return True
     finally:
         claim.unlink()
+
+
+def append_line(path: Path, line: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "a+b") as file:
+        # A kill or a full disk may have cut the last line off; do not glue this one to it.
+        if file.tell():
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":
+                file.write(b"\n")
+        file.write(line.encode() + b"\n")

@@ -27,6 +27,11 @@ class CutTraces(NamedTuple):
     has_features: bool
     # Its recording carries a transform, such as a change of speed.
     perturbed: bool
+    # Where its audio is, or else its features. No transform changes that.
+    source: str | None
+    supervisions: int
+    # The sampler gave it this id, so the dataset's own transforms have had no part in it.
+    is_sampled: bool
 
 
 class Utterance(NamedTuple):
@@ -46,7 +51,7 @@ class Utterance(NamedTuple):
     recording: str | None = None
     # Other ids under which the user may know it.
     aliases: tuple[str, ...] = ()
-    # Set if `id` may not be the one in the user's manifest.
+    # Set for a cut, whose `id` may not be the one in the user's manifest.
     traces: CutTraces | None = None
     # The id is only a place in a batch or dataset, so no manifest holds it.
     positional: bool = False
@@ -56,6 +61,12 @@ class Utterance(NamedTuple):
     is_index: bool = False
     # Set if it is one of several items of a dataset, which only loading them again tells apart.
     among: Any = None
+    # In an unknown layout, the texts and tokens of its item stand for its transcript.
+    texts: Any = None
+    # The file that is at fault, if one is.
+    file: str | None = None
+    # The id without what `cuts.repeat` has added for this epoch.
+    unrepeated: str | None = None
 
     def named_as(self, other: Utterance) -> Utterance:
         """This span and transcript, with everything that tells which utterance `other` is."""
@@ -103,6 +114,8 @@ class Finding:
     lost: int = 0
     module: str | None = None
     details: Mapping[str, Any] = field(default_factory=dict)
+    # Advice is given once for each topic, which is the code unless this is set.
+    topic: str | None = None
     # For a finding that is only logged: what overriding its code to "repair" does.
     on_request: Action | None = None
     # The user's own code applies the remedy, so strict mode has no change to object to.
@@ -110,6 +123,10 @@ class Finding:
     # Going on would crash the process, so even log mode raises.
     fatal: bool = False
     spends_budget: bool = True
+    # Only the model or the loss can see the culprits' fault, so loading them will not show it.
+    needs_model: bool = False
+    # By each culprit's key, a digest of its inputs, if their values may be the cause.
+    values: Mapping[Any, str] = field(default_factory=dict)
 
 
 _WORDING: dict[Action, str] = {
@@ -161,6 +178,14 @@ def batch_holds(utterances: Sequence[Utterance], most: int = 5) -> str:
     return f" The batch holds {some(ids, most)}." if ids else ""
 
 
+def to_quarantine(finding: Finding) -> list[Utterance]:
+    return [each for each in finding.culprits if each.proven and not each.positional]
+
+
+def fix_of(finding: Finding) -> str:
+    return CODES[finding.code].fix if finding.fix is None else finding.fix
+
+
 def sentence_for(finding: Finding) -> str:
     return finding.wording.get(finding.action, _WORDING[finding.action])
 
@@ -170,12 +195,11 @@ def to_incident(
 ) -> Incident:
     if isinstance(where, Place) and where.position is not None:
         more["position"] = where.position.numbers()
-    fix = CODES[finding.code].fix if finding.fix is None else finding.fix
+    fix = fix_of(finding)
     details = {**finding.details, **more, "fix": fix}
     if finding.rows:
         details["rows"] = list(finding.rows)
-    culprits = [each for each in finding.culprits if each.proven and not each.positional]
-    if culprits:
+    if culprits := to_quarantine(finding):
         details["quarantine"] = sorted({n for each in culprits for n in (each.id, *each.aliases)})
     recordings = {each.id: each.recording for each in finding.named if each.recording}
     if recordings:

@@ -15,6 +15,8 @@ from .findings import Finding
 from .log import Log
 from .position import Place
 from .record import Incident
+from .summary import Summary
+from .totals import Totals, TotalsFile
 
 
 class RunFolder:
@@ -25,6 +27,7 @@ class RunFolder:
         self._load_errors = journal.Follower(path, "load-error")
         self._flight: FlightRecord | None = None
         self._flight_tried = False
+        self._totals: TotalsFile | None = None
         self._in_flight: tuple[Place, Utterances] | None = None
 
     def crashes(self, ranks: int) -> list[tuple[Finding, Place, int]]:
@@ -52,6 +55,17 @@ class RunFolder:
                 self._flight.write(place, utterances.ids_in(batch))
         except Exception as error:
             self._log.trouble(f"keep a crash record in {self._path}", error)
+
+    def write_totals(self, summary: Summary) -> None:
+        with self._log.survives(f"write the totals in {self._path}"):
+            self._totals = self._totals or TotalsFile(self._path, self._rank)
+            self._totals.write(summary)
+
+    def end_totals(self, summary: Summary) -> list[Totals] | None:
+        """As `TotalsFile.end`. It is `None` if the ranks cannot see each other's."""
+        with self._log.survives(f"write the totals in {self._path}"):
+            return self._totals.end(summary) if self._totals else None
+        return None
 
     def append(self, incident: Incident) -> None:
         with self._log.survives(f"write the journal in {self._path}"):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..progress import PHASES
 from .files import written_atomically
-from .journal import require_version
+from .journal import read_entries
 from .text import some
 
 VERSION = 1
@@ -79,13 +79,6 @@ def _path(run_dir: Path, rank: int) -> Path:
 
 
 def read(run_dir: Path) -> Iterator[Heartbeat]:
-    """Those that can be read. A machine that went down may have left one empty."""
-    for path in run_dir.glob("heartbeat-rank*.json"):
-        try:
-            entry = json.loads(path.read_bytes())
-            version = entry.pop("version")
-        except (OSError, ValueError, KeyError, AttributeError, TypeError):
-            continue
-        require_version(version, VERSION, path)
+    for entry in read_entries(run_dir.glob("heartbeat-rank*.json"), VERSION):
         if all(isinstance(entry.get(name), kind) for name, kind in _FIELDS.items()):
             yield Heartbeat(**{name: entry[name] for name in _FIELDS})

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from .files import append_line
 from .record import Incident, UsageError
 
 VERSION = 1
@@ -25,14 +25,7 @@ def to_line(incident: Incident) -> str:
 
 
 def append(run_dir: Path, incident: Incident) -> None:
-    run_dir.mkdir(parents=True, exist_ok=True)
-    with open(run_dir / f"incidents-rank{incident.rank}.jsonl", "a+b") as file:
-        # A kill or a full disk may have cut the last line off; do not glue this one to it.
-        if file.tell():
-            file.seek(-1, os.SEEK_END)
-            if file.read(1) != b"\n":
-                file.write(b"\n")
-        file.write(to_line(incident).encode() + b"\n")
+    append_line(run_dir / f"incidents-rank{incident.rank}.jsonl", to_line(incident))
 
 
 def read(run_dir: Path, unreadable: Callable[[str], object]) -> Iterator[Incident]:
@@ -108,3 +101,15 @@ def _parse(line: str | bytes, path: Path) -> tuple[float, Incident] | None:
         module=entry.get("module"),
         **{key: entry[key] for key in _FIELDS},
     )
+
+
+def read_entries(paths: Iterable[Path], known: int) -> Iterator[dict[str, Any]]:
+    """For files of one JSON object. A machine that went down may have left one empty."""
+    for path in paths:
+        try:
+            entry = json.loads(path.read_bytes())
+            version = entry.pop("version")
+        except (OSError, ValueError, KeyError, AttributeError, TypeError):
+            continue
+        require_version(version, known, path)
+        yield entry

@@ -6,20 +6,17 @@ import logging
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
-from ..failures import is_device_error
+from .. import compat
+from ..failures import is_device_error, is_from_signal
 from ..settings import Limits
 from .record import Incident
-from .text import describe_error, printable
+from .text import as_flags, describe_error, printable
 
 _NAME = "trainguard"
 logger = logging.getLogger(_NAME)
-
-
-def _write(level: int, text: str) -> None:
-    with _progress_bars_cleared():
-        logger.log(level, "%s", text)
 
 
 def _progress_bars_cleared() -> AbstractContextManager[object]:
@@ -36,6 +33,11 @@ class Log:
         self._last: dict[str, float] = {}
         self._warned: set[str] = set()
         self.device_has_failed = False
+        # Under `trainguard run` there is no `Guard(...)` in the script to give an argument to.
+        self.names_flags = False
+        # A trainer with log files of its own is given each line too.
+        self.copy_to: Callable[[str], None] | None = None
+        self.last_summary: object = None
 
     def incident(self, incident: Incident, limits: Limits) -> None:
         code, now = incident.code, time.monotonic()
@@ -49,23 +51,40 @@ class Log:
         held = self._held.pop(code, 0)
         rank = f"rank {incident.rank}, " if incident.rank else ""
         more = f" ({held} more held back)" if held else ""
-        _write(
+        self._write(
             logging.ERROR if raised else logging.WARNING, f"{_NAME}: {rank}{incident.message}{more}"
         )
 
-    def tell(self, text: str, rank: int) -> None:
+    def advice(self, text: str) -> str:
+        """For the guard's own words, and never for a user's."""
+        return as_flags(text) if self.names_flags else text
+
+    def warn(self, text: str) -> None:
+        rank = compat.rank(0)
+        self._write(logging.WARNING, f"{_NAME}: {f'rank {rank}, ' if rank else ''}{text}")
+
+    def tell(self, text: str, rank: int, whose: str = "") -> None:
         """For what is no warning, and must be seen even where logging was never set up."""
-        head = f"{_NAME}, rank {rank}:" if rank else f"{_NAME}:"
+        whose = whose or (f"rank {rank}" if rank else "")
+        head = f"{_NAME}, {whose}:" if whose else f"{_NAME}:"
         text = f"{head}\n{text}" if "\n" in text else f"{head} {text}"
         if logger.isEnabledFor(logging.INFO) and logger.hasHandlers():
-            _write(logging.INFO, text)
-        else:
-            with _progress_bars_cleared():
-                print(text, file=sys.stderr, flush=True)
+            self._write(logging.INFO, text)
+            return
+        with _progress_bars_cleared():
+            print(text, file=sys.stderr, flush=True)
+        if self.copy_to is not None:
+            self.copy_to(text)
+
+    def _write(self, level: int, text: str) -> None:
+        with _progress_bars_cleared():
+            logger.log(level, "%s", text)
+        if self.copy_to is not None:
+            self.copy_to(text)
 
     def flush(self) -> None:
         for code, held in self._held.items():
-            _write(
+            self._write(
                 logging.WARNING,
                 f"{_NAME}: {held} more {code} incidents were held back from this log.",
             )
@@ -75,7 +94,7 @@ class Log:
         if topic not in self._warned:
             self._warned.add(topic)
             named = message if message.startswith(_NAME) else f"{_NAME}: {message}"
-            _write(logging.WARNING, printable(named))
+            self._write(logging.WARNING, printable(named))
 
     def note_device_failure(self) -> None:
         """It has been reported, and from now on it only costs whatever else needs the device."""
@@ -86,6 +105,8 @@ class Log:
         return _Survival(self, task)
 
     def trouble(self, task: str, error: Exception | str) -> None:
+        if not isinstance(error, str) and is_from_signal(error):
+            raise error
         if not isinstance(error, str) and is_device_error(error):
             if self.device_has_failed:
                 return

@@ -13,14 +13,18 @@ from .. import compat
 from ..batch.utterances import Utterances
 from ..policy import Policy
 from ..progress import Progress
-from ..watch.tracker import BatchInfo, BatchTracker
+from ..watch.tracker import BatchInfo, BatchTracker, Source
+from . import totals
 from .dumps import Dump
-from .findings import Finding, Utterance, to_incident
+from .evidence import evidence_for
+from .findings import Finding, Utterance, fix_of, to_incident, to_quarantine
 from .folder import RunFolder
 from .journal import require_version
 from .log import Log
 from .position import Place
 from .record import GuardError, Incident, UsageError
+from .setup import Setup
+from .soundness import Soundness
 from .summary import Summary
 from .text import some
 
@@ -35,6 +39,7 @@ class Reporter:
         policy: Policy,
         tracker: BatchTracker,
         on_folder: Callable[[RunFolder | None], None],
+        on_incident: Callable[[Incident], None],
     ) -> None:
         """`on_folder` gets the run folder once training has begun, and `None` at its close."""
         self.policy, self.tracker = policy, tracker
@@ -48,13 +53,21 @@ class Reporter:
         # How many NaNs have been traced by a rerun, and the step of the last.
         self._traced = self._last_traced = 0
         self.progress = Progress()
-        self._on_folder = on_folder
+        self.setup, self.soundness = Setup(), Soundness()
+        self._on_folder, self._on_incident = on_folder, on_incident
         self._announced: RunFolder | None = None
+        # The totals that came from a checkpoint, which every rank may have loaded.
+        self._loaded = self.summary()
 
     def follow_settings(self) -> None:
         self.recent = deque(self.recent, maxlen=self.policy.limits.max_incidents)
         if self.policy.settings.run_dir is None:
             self.close_folder()
+
+    def forget_experiment(self) -> None:
+        self._advised.clear()
+        self.soundness = Soundness()
+        self.tracker.forget_position()
 
     def folder(self) -> RunFolder | None:
         """The run folder. It is opened late, since a Guard is made before its rank is known."""
@@ -85,15 +98,43 @@ class Reporter:
 
     def _announce(self, folder: RunFolder | None) -> None:
         if folder is not self._announced:
+            self.write_totals()
             self._announced = folder
+            self.write_totals()
             self._on_folder(folder)
+
+    def write_totals(self) -> None:
+        # A forked worker has a copy of this object, and the totals are its parent's.
+        if self._announced is not None and self._announced.place[2] == os.getpid():
+            self._announced.write_totals(totals.since(self._loaded, self.summary()))
+
+    def tell_summary(self) -> None:
+        """Ranks that share a run folder give one summary, which the last of them tells."""
+        summary, folder = self.summary(), self._announced
+        ranks = folder.end_totals(totals.since(self._loaded, summary)) if folder else None
+        if ranks is not None and len(ranks) > 1:
+            whose = f"{len(ranks)} ranks{', since the resume' if self._loaded.steps else ''}"
+            self.log.tell(str(totals.merged([each.summary for each in ranks])), 0, whose)
+        # A rank that has stopped the run cannot wait for the others, which will be killed.
+        elif ranks != [] or any("raised" in actions for actions in summary.counts.values()):
+            self.log.tell(str(summary), self._rank if folder else compat.rank(self._rank))
+
+    def tell_scored(self, only: Source | None = None) -> None:
+        """For evaluation that is over, or for one loader whose pass is."""
+        for each in self.tracker.close_passes(only):
+            if each.lost or each.excluded:
+                causes = [(each.lost, "lost"), (each.excluded, "excluded")]
+                why = ", ".join(f"{number} {word}" for number, word in causes if number)
+                scored, every = each.seen - each.lost, each.seen + each.excluded
+                whose = f"rank {self._rank} has" if compat.world_size() > 1 else "this evaluation"
+                self.log.warn(f"{whose} scored {scored} of {every} utterances: {why}.")
 
     def advise(self, finding: Finding, step: int) -> None:
         """For a monitor, on any thread. It is only ever logged, and belongs to no batch."""
         if not self.policy.ignores(finding.code):
             position = self.tracker.position
             place = Place(step, position and position._replace(is_past=False))
-            self._publish(to_incident(finding, place, step, self._rank))
+            self._publish(to_incident(self._worded(finding, step), place, step, self._rank))
 
     def note_in_flight(self, info: BatchInfo, utterances: Utterances) -> None:
         if (folder := self.start_training()) is not None:
@@ -138,12 +179,12 @@ class Reporter:
             self._publish(incident)
         return recorded
 
-    def news(self, findings: Iterable[Finding], topic: str | None = None) -> list[Finding]:
-        """Advice is given once. These are the findings whose `topic`, or else code, is new."""
+    def news(self, findings: Iterable[Finding]) -> list[Finding]:
+        """Advice is given once. These are the findings whose topic is new."""
         new = []
         for finding in findings:
-            new += [] if self.has_advised(topic or finding.code) else [finding]
-            self._advised.add(topic or finding.code)
+            new += [] if self.has_advised(finding.topic or finding.code) else [finding]
+            self._advised.add(finding.topic or finding.code)
         return new
 
     def take_turn_to_trace(self) -> bool:
@@ -167,7 +208,21 @@ class Reporter:
         if info.source is not None:
             with self.log.survives("look an utterance up in its manifest or dataset"):
                 finding = _with_own_names(finding, info.source.look_up)
-        return to_incident(finding, info.where, info.step, self._rank, lost=lost)
+        more: dict[str, Any] = {"lost": lost}
+        if to_quarantine(finding):
+            with self.log.survives("note the evidence against an utterance"):
+                more["evidence"] = evidence_for(finding, info.utterances, self.setup.digests)
+        if finding.code == "non-finite-grad" and finding.action == "skipped" and finding.rows:
+            steady = tuple(u._replace(id=u.unrepeated or u.id) for u in finding.named)
+            affected = replace(finding, culprits=steady, needs_model=True)
+            more["affected"] = evidence_for(affected, info.utterances, dict)
+        return to_incident(
+            self._worded(finding, info.step), info.where, info.step, self._rank, **more
+        )
+
+    def _worded(self, finding: Finding, step: int) -> Finding:
+        finding = self.soundness.explained(finding, step)
+        return replace(finding, fix=self.log.advice(fix_of(finding)))
 
     def _publish(self, incident: Incident) -> None:
         settings = self.policy.settings
@@ -177,18 +232,33 @@ class Reporter:
         if self._folder is not None:
             self._folder.append(incident)
         self.log.incident(incident, settings.limits)
+        self._on_incident(incident)
         if settings.on_incident is not None:
             with self.log.survives("call on_incident"):
                 settings.on_incident(incident)
 
     def summary(self) -> Summary:
         counts = {code: dict(actions) for code, actions in self._counts.items()}
-        return Summary(self.tracker.step, self.tracker.seen, self.tracker.lost, counts)
+        tracker = self.tracker
+        is_known = tracker.due_steps or tracker.has_had_gradients
+        return Summary(
+            tracker.step,
+            tracker.seen,
+            tracker.lost,
+            counts,
+            tracker.excluded,
+            tracker.skipped_steps,
+            tracker.due_steps - tracker.skipped_steps if is_known else None,
+        )
 
     def state_dict(self, without: Sequence[BatchInfo] = ()) -> dict[str, Any]:
         """`without` are batches that a resumed run will load, and count, again."""
         budget = self.tracker.budget_state()
         state = {"version": STATE_VERSION, **vars(self.summary()), "budget": budget}
+        for name in ("excluded", "skipped_steps", "updates"):
+            # A state with none of these reads as one of 0.2.0 does.
+            if not state[name]:
+                del state[name]
         for info in without:
             for name, number in (("steps", 1), ("seen", info.size), ("lost", info.lost)):
                 state[name] -= number
@@ -208,6 +278,7 @@ class Reporter:
                 f"This is not a guard's state ({error!r}). Pass what guard.state_dict() returned."
             ) from error
         self._counts = counts
+        self._loaded = self.summary()
 
 
 def _owner(finding: Finding, batches: Sequence[BatchInfo]) -> BatchInfo:

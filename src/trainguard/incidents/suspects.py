@@ -13,12 +13,16 @@ from numpy.typing import NDArray
 
 from . import scores
 from .journal import require_folder
+from .locating import find_run_folder
 from .log import logger
+from .record import UsageError
 from .scores import THRESHOLD, Chunk
 
-FEWEST_VISITS = 3
+FEWEST_VISITS = 2
 # Once a model has learnt its data by heart, only so many of an utterance's visits still count.
 _MOST_MEMORISED_VISITS = 10
+# Tokens that change more often than this are drawn anew each time, as under BPE dropout.
+_MOST_CORRECTIONS = 2
 # What is usual in a corpus is judged from a sample of its utterances with about so many visits.
 _SAMPLE = 500_000
 # A suspect must also lie so many robust standard deviations above the corpus's median.
@@ -27,7 +31,7 @@ _DEVIATIONS = 3 * 1.4826
 
 @dataclass(frozen=True)
 class Suspect:
-    """An utterance whose loss stays high. `score` is the mean log of its ratio to its peers'."""
+    """An utterance whose loss stays high. `score` is the log of its ratio to its peers'."""
 
     id: str
     score: float
@@ -38,26 +42,34 @@ class Verdict(NamedTuple):
     suspects: list[Suspect]
     # Why nothing could be judged, or else `None`.
     why_not: str | None = None
+    # The highest scorers, whether or not they are suspects.
+    worst: Sequence[Suspect] = ()
 
 
 class _Means(NamedTuple):
     keys: NDArray[np.uint64]
     scores: NDArray[np.float64]
     visits: NDArray[np.int64]
+    # Of the transcript that was judged. It is -1 for one that is drawn anew at each visit.
+    digests: NDArray[np.int64]
 
 
-def suspects(run_dir: str | os.PathLike[str]) -> list[Suspect]:
+def suspects(run_dir: str | os.PathLike[str], *, top: int | None = None) -> list[Suspect]:
     """The utterances whose transcripts are probably wrong, worst first. Listen before you delete.
 
-    With too few visits to judge, it logs a warning and returns an empty list.
+    With `top` it gives the worst so many, whether or not they pass the threshold. With too few
+    visits to judge, it logs a warning.
     """
-    found, why_not = judge([Path(run_dir).expanduser()])
-    if why_not is not None:
-        logger.warning("%s", why_not)
-    return found
+    if top is not None and (not isinstance(top, (int, np.integer)) or top < 0):
+        raise UsageError(f"suspects(top={top!r}): give a whole number, 0 or more.")
+    path = Path(run_dir).expanduser()
+    verdict = judge([find_run_folder(path) or path], top or 0)
+    if verdict.why_not is not None:
+        logger.warning("%s", verdict.why_not)
+    return verdict.suspects if top is None else list(verdict.worst)
 
 
-def judge(run_dirs: Sequence[Path]) -> Verdict:
+def judge(run_dirs: Sequence[Path], top: int = 0) -> Verdict:
     paths = score_files(run_dirs)
     names, rest = {}, b""
     for chunk in chunks_of(paths):
@@ -65,25 +77,36 @@ def judge(run_dirs: Sequence[Path]) -> Verdict:
         names.update(dict.fromkeys(scores.names_in(text)))
     by_key = {scores.key_of(name): name for name in names}
     # A mean is high only if some visit is, and then its name was written.
-    means, high = _suspects_among(paths, np.sort(np.fromiter(by_key, np.uint64, len(by_key))))
+    keys = np.sort(np.fromiter(by_key, np.uint64, len(by_key)))
+    means, high = _suspects_among(paths, keys)
     if not len(means.keys):
-        return Verdict(
-            [], "No utterance was scored. That takes ids, and a CTC or RNN-T loss in training."
-        )
-    rows = zip(*(column[high].tolist() for column in means))
-    found = [Suspect(by_key[key], score, visits) for key, score, visits in rows if key in by_key]
-    # A few utterances may have more visits than epochs, as after icefall's check for memory.
-    if not found and (means.visits >= FEWEST_VISITS).mean() < 0.5:
-        why = f"Too few visits to judge most transcripts: that takes {FEWEST_VISITS} epochs."
+        why = "No utterance was scored. That takes ids, and a CTC, RNN-T or cross-entropy loss "
+        why += "whose rows are those of the batch, in its order."
         return Verdict([], why)
-    return Verdict(sorted(found, key=lambda each: (-each.score, each.id)))
+
+    def ranked(chosen: NDArray[Any]) -> list[Suspect]:
+        rows = zip(*(column[chosen].tolist() for column in means))
+        found = (Suspect(by_key[key], score, visits) for key, score, visits, _ in rows)
+        return sorted(found, key=lambda each: (-each.score, each.id))
+
+    is_named, is_judged = is_among(means.keys, keys), means.visits >= FEWEST_VISITS
+    # A few utterances may have more visits than epochs, as after icefall's check for memory.
+    is_early = is_judged.mean() < 0.5
+    places = np.flatnonzero(is_named & (is_judged | is_early))
+    found = ranked(high & is_named)
+    worst = ranked(places[np.argsort(-means.scores[places], kind="stable")[:top]])
+    why = f"Too few visits to judge most transcripts: that takes {FEWEST_VISITS} epochs."
+    return Verdict(found, why if is_early and not found else None, worst)
 
 
-def scores_of_suspects(paths: Sequence[Path], keys: NDArray[np.uint64]) -> dict[int, float]:
-    """The mean score of each of these sorted `keys` that `suspects` would name."""
+def scores_of_suspects(
+    paths: Sequence[Path], keys: NDArray[np.uint64]
+) -> dict[int, tuple[float, int]]:
+    """The score and the digest of each of these sorted `keys` that `suspects` would name."""
     means, high = _suspects_among(paths, keys)
     high &= is_among(means.keys, keys)
-    return dict(zip(means.keys[high].tolist(), means.scores[high].tolist()))
+    pairs = zip(means.scores[high].tolist(), means.digests[high].tolist())
+    return dict(zip(means.keys[high].tolist(), pairs))
 
 
 def _suspects_among(
@@ -119,29 +142,61 @@ def is_among(keys: NDArray[np.uint64], ordered: NDArray[np.uint64]) -> NDArray[n
 
 
 def _means(paths: Sequence[Path], is_wanted: Any) -> _Means:
-    columns: list[list[NDArray[Any]]] = [[], [], [], []]
+    columns: list[list[NDArray[Any]]] = [[], [], [], [], []]
     for chunk in chunks_of(paths):
         wanted = is_wanted(chunk.keys) & np.isfinite(chunk.scores)
-        visited: list[NDArray[Any]] = [
-            chunk.keys,
-            chunk.scores,
-            chunk.microseconds,
-            chunk.memorised,
-        ]
+        visited: Sequence[Any] = chunk[:5]
         for column, values in zip(columns, visited):
             column.append(values[wanted])
     if not any(map(len, columns[0])):
-        return _Means(np.empty(0, np.uint64), np.empty(0), np.empty(0, np.int64))
-    keys, values, times, memorised = (np.concatenate(columns.pop(0)) for _ in range(4))
+        return _Means(np.empty(0, np.uint64), np.empty(0), *np.empty((2, 0), np.int64))
+    keys, values, times, memorised, digests = (np.concatenate(columns.pop(0)) for _ in range(5))
     order = np.lexsort((times, keys))
     del times
+    is_current, digests = _of_latest_transcript(keys[order], digests[order])
+    order = order[is_current]
     keys, values, memorised = keys[order], values[order], memorised[order]
     del order
-    starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+    starts = _starts(keys)
     visits = np.diff(starts, append=len(keys))
     earlier = np.arange(len(keys), dtype=np.int32) - np.repeat(starts.astype(np.int32), visits)
-    # At a first visit the model has heard nothing of the utterance, and maybe nothing at all.
-    counts = (earlier > 0) & ~(memorised & (earlier >= _MOST_MEMORISED_VISITS))
-    totals = np.add.reduceat(values * counts, starts, dtype=np.float64)
+    counts = ~(memorised & (earlier >= _MOST_MEMORISED_VISITS))
+    # At its first visits the model may be poor at everything, so later ones take their place.
+    first = (np.add.reduceat(counts, starts, dtype=np.int32) // 4).clip(min=1)
+    counts &= earlier >= np.repeat(first * (visits > FEWEST_VISITS), visits)
+    del earlier, memorised
     counted = np.add.reduceat(counts, starts, dtype=np.int32)
-    return _Means(keys[starts], totals / counted.clip(min=1), visits)
+    return _Means(keys[starts], _lower_of_two(values[counts], counted), visits, digests)
+
+
+def _starts(keys: NDArray[np.uint64]) -> NDArray[np.int64]:
+    return np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+
+
+def _of_latest_transcript(
+    keys: NDArray[np.uint64], digests: NDArray[np.uint32]
+) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
+    """Which visits count, and each utterance's digest.
+
+    A transcript that was corrected, or an index that is now another item's, starts afresh.
+    """
+    starts = _starts(keys)
+    visits = np.diff(starts, append=len(keys))
+    is_new = np.concatenate([[False], (digests[1:] != digests[:-1]) & (digests[:-1] != 0)])
+    is_new[starts] = False
+    changes = is_new.cumsum(dtype=np.int32)
+    last = starts + visits - 1
+    varies = changes[last] - changes[starts] > _MOST_CORRECTIONS
+    is_current = changes >= np.repeat(changes[last] * ~varies, visits)
+    return is_current, np.where(varies, -1, digests[last].astype(np.int64))
+
+
+def _lower_of_two(values: NDArray[np.float32], sizes: NDArray[np.int32]) -> NDArray[np.float64]:
+    """For each run of `sizes` values, the mean of the lower one of any two.
+
+    A wrong transcript scores high at every visit, and a hard utterance only at some.
+    """
+    groups, starts = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes), sizes.cumsum() - sizes
+    values = values[np.lexsort((values, groups))]
+    from_the_top = (starts + sizes)[groups] - np.arange(len(values))
+    return np.add.reduceat(values * (2 * from_the_top - 1), starts) / np.square(sizes, dtype=float)

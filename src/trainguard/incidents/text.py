@@ -25,9 +25,17 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
+def text_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        # torch makes a worker's error anew from its text, and soundfile's takes that for a number.
+        return " ".join(map(str, error.args))
+
+
 def describe_error(error: BaseException, most: int = 400) -> str:
     # lhotse appends the repr of the whole cut.
-    text = " ".join(str(error).partition("[extra info]")[0].split())
+    text = " ".join(text_of(error).partition("[extra info]")[0].split())
     if len(text) > most:
         text = text[:most] + "..."
     return f"{type(error).__name__}: {text.rstrip('.')}" if text else type(error).__name__
@@ -35,3 +43,18 @@ def describe_error(error: BaseException, most: int = 400) -> str:
 
 def describe_module(name: str) -> str:
     return f"module {name}" if name else "the model's own forward"
+
+
+_FLAGS = (
+    (r'overrides=\{"([\w-]+)": "(\w+)"\}', r"--override \1=\2"),
+    (r"Limits\((\w+)=\.\.\.\)", r"--limit \1=N"),
+    (r"Limits\.(\w+)", r"--limit \1"),
+    (r"the budget in Limits", "the budget with --limit"),
+)
+
+
+def as_flags(advice: str) -> str:
+    """With the options of `trainguard run` in place of `Guard`'s arguments."""
+    for argument, flag in _FLAGS:
+        advice = re.sub(argument, flag, advice)
+    return advice

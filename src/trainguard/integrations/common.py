@@ -12,6 +12,8 @@ from torch import Tensor
 from ..device import Flag, to_device_of
 from ..guard import Guard
 
+_GUARDED = "_trainguard"
+
 
 def guard_from(guard: Guard | None, arguments: Mapping[str, Any]) -> Guard:
     if guard is None:
@@ -25,6 +27,11 @@ def wrap_methods(trainer: object, hooks: object, *names: str) -> None:
     for name in names:
         plain = getattr(trainer, name)
         vars(trainer)[name] = functools.wraps(plain)(functools.partial(getattr(hooks, name), plain))
+    vars(trainer)[_GUARDED] = True
+
+
+def is_wrapped(trainer: object) -> bool:
+    return _GUARDED in vars(trainer)
 
 
 class MeanLoss:

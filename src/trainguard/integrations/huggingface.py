@@ -13,10 +13,13 @@ from transformers.trainer_callback import ExportableState
 from .. import compat
 from ..failures import is_fatal
 from ..guard import Guard, Internals
+from ..incidents.locating import UNSHARED_NAME
 from ..watch.loader.accelerate import is_guarded
-from ..watch.loader.exclusion import checked_ids
+from ..watch.loader.exclusion import Excluded
 from ..watch.loader.feed import LoaderOptions
-from .common import MeanLoss, guard_from, wrap_methods
+from .common import MeanLoss, guard_from, is_wrapped, wrap_methods
+from .huggingface_evaluation import Evaluation
+from .launcher.run import Run
 from .model_limits import ModelLimits
 
 # If so many items in a row fail to load, the storage is down, and the error is raised.
@@ -31,9 +34,9 @@ def guard_trainer(
     Give a `Guard`, or `Guard`'s keyword arguments. `exclude` is as in `guard.loader`. This is a
     function because a `TrainerCallback` can reach neither the loaders nor the loss.
     """
-    ids, guard = checked_ids(exclude), guard_from(guard, arguments)
+    ids, guard = Excluded.of(exclude), guard_from(guard, arguments)
     # The trainer pairs each prediction with an item of the dataset.
-    Internals(guard).batches.keep_evaluation_rows()
+    Internals(guard).batches.pairs_rows = True
     hooks = _Hooks(trainer, guard, ids)
     vars(trainer)["compute_loss"] = guard.loss(trainer.compute_loss, batch="inputs")
     wrap_methods(
@@ -45,12 +48,21 @@ def guard_trainer(
         "training_step",
         "log",
     )
+    wrap_methods(trainer, hooks.evaluation, "evaluation_loop", "prediction_step")
     for name in ("_get_train_sampler", "_get_eval_sampler"):
         if hasattr(trainer, name):
             vars(trainer)[name] = functools.partial(hooks.get_sampler, getattr(trainer, name))
     trainer.add_callback(hooks)
     trainer.add_callback(TrainguardCounters(guard))
     return guard
+
+
+def launch(run: Run, method: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
+    # `push_to_hub` uploads the output folder but for such names, and dumps hold audio and text.
+    guard = run.begin_trainer(type(trainer).__name__, trainer.args.output_dir, UNSHARED_NAME)
+    if not is_wrapped(trainer):
+        guard_trainer(trainer, guard)
+    return method(trainer, *args, **kwargs)
 
 
 class TrainguardCounters(TrainerCallback, ExportableState):
@@ -68,11 +80,12 @@ class TrainguardCounters(TrainerCallback, ExportableState):
 class _Hooks(TrainerCallback):
     """Each method that has the name of one of the trainer's gets that one as `plain`."""
 
-    def __init__(self, trainer: Trainer, guard: Guard, exclude: frozenset[str]) -> None:
+    def __init__(self, trainer: Trainer, guard: Guard, exclude: Excluded) -> None:
         self._trainer, self._guard, self._exclude = trainer, guard, exclude
         self._internals = Internals(guard)
         self._mean_loss = MeanLoss()
         self._step_before_pass = 0
+        self.evaluation = Evaluation(trainer, self._internals.losses)
 
     def get_train_dataloader(self, plain: Callable[[], Any]) -> Any:
         return self._guarded(
@@ -149,7 +162,8 @@ class _Hooks(TrainerCallback):
         is_same = type(inner) is type(dataset) and getattr(inner, "num_rows", 0) == getattr(
             dataset, "num_rows", 1
         )
-        options = LoaderOptions(training, self._exclude, True, dataset if is_same else None, before)
+        named, gaps = dataset if is_same else None, None if training else self.evaluation.gaps_taker
+        options = LoaderOptions(training, self._exclude, True, named, before, gaps)
         return self._internals.loader(loader, options)
 
     def _before_training_batch(self, number: int) -> None:

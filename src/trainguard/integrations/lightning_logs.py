@@ -23,8 +23,8 @@ class _Entry(NamedTuple):
 class HeldLogs:
     """Only when the step has returned is it known whether its batch trains."""
 
-    def __init__(self, module: Any) -> None:
-        self._module = module
+    def __init__(self, module: Any, holds_all: bool = False) -> None:
+        self._module, self._holds_all = module, holds_all
         self._collected: list[_Entry] = []
         self._held: list[_Entry] = []
         self._last_good: dict[str, Any] = {}
@@ -46,6 +46,9 @@ class HeldLogs:
     def release(self, skipped: Flag) -> None:
         entries, self._held = self._held, []
         for name, value, args, kwargs in entries:
+            if not _is_number(value, kwargs):
+                self._log(name, value, *args, **kwargs)
+                continue
             if skipped is True and not (kwargs.get("sync_dist") and compat.world_size() > 1):
                 continue
             if skipped is not False:
@@ -55,7 +58,9 @@ class HeldLogs:
                     if isinstance(skipped, Tensor)
                     else torch.as_tensor(value)
                 )
-                earlier = torch.as_tensor(self._last_good.get(name, 0)).to(value)
+                earlier = torch.as_tensor(
+                    self._last_good.get(name, value if self._holds_all else 0)
+                ).to(value)
                 value = earlier if skipped is True else torch.where(skipped, earlier, value)
                 kwargs = (
                     {**kwargs, "batch_size": 0} if skipped is True and len(args) < 10 else kwargs
@@ -63,13 +68,15 @@ class HeldLogs:
             self._pass_on(_Entry(name, value, args, kwargs))
 
     def _collect(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        if not isinstance(value, (Tensor, float, int)) or kwargs.get("enable_graph"):
+        # Ranks reduce their values in the order in which they were first logged.
+        if not (self._holds_all or _is_number(value, kwargs)):
             self._log(name, value, *args, **kwargs)
             return
         # The step may go on to change the tensor in place.
         copy = value.detach().clone() if isinstance(value, Tensor) else value
         entry = _Entry(name, copy, args, kwargs)
-        if name not in self._last_good and not kwargs.get("sync_dist") and _is_finite(value):
+        is_new = not (self._holds_all or name in self._last_good or kwargs.get("sync_dist"))
+        if is_new and _is_finite(value):
             # The step may read a new name back from `callback_metrics` at once.
             self._pass_on(entry)
         else:
@@ -80,5 +87,28 @@ class HeldLogs:
         self._log(entry.name, entry.value, *entry.args, **entry.kwargs)
 
 
+def _is_number(value: Any, kwargs: dict[str, Any]) -> bool:
+    return isinstance(value, (Tensor, float, int)) and not kwargs.get("enable_graph")
+
+
 def _is_finite(value: Any) -> bool:
     return bool(torch.as_tensor(value).isfinite().all())
+
+
+@contextmanager
+def uncounted(module: Any) -> Iterator[None]:
+    """What a validation step logs meanwhile weighs nothing, and what it collects is taken back."""
+    logs, parts = HeldLogs(module, holds_all=True), list(module.modules())
+    outer = [own for part in parts for own in vars(part).values() if type(own) is list]
+    # With several loaders, NeMo keeps one list for each.
+    lists = [(own, len(own)) for each in outer for own in (each, *each) if type(own) is list]
+    # torchmetrics lists the states of a metric here, and adds to them in place.
+    metrics = [(vars(part), name) for part in parts for name in getattr(part, "_defaults", ())]
+    states = [own[name].clone() if isinstance(own[name], Tensor) else None for own, name in metrics]
+    with logs.holding():
+        yield
+    logs.release(skipped=True)
+    for own, size in lists:
+        del own[size:]
+    for (own, name), state in zip(metrics, states):
+        own[name] = own[name] if state is None else state

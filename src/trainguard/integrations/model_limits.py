@@ -30,6 +30,7 @@ class ModelLimits(Monitor):
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self._model: Callable[[], Any] = lambda: None
+        self._has_decoder = False
 
     @classmethod
     def of(cls, internals: Internals) -> ModelLimits:
@@ -40,25 +41,24 @@ class ModelLimits(Monitor):
 
     def follow(self, model: Any) -> None:
         self._model = weakref.ref(compat.unwrap(model))
+        # An encoder with a head of the user's own keeps the config of the whole model.
+        names = (name for name, _ in model.named_modules()) if model is not None else ()
+        self._has_decoder = any(name.endswith("decoder") for name in names)
 
     def on_batch(self, view: BatchView, info: BatchInfo, peak: float | None) -> list[Finding]:
         config = getattr(self._model(), "config", None)
         if view.kind is not HUGGING_FACE or config is None:
             return []
         faults = list(self._faults(view, config))
-        found = [
-            replace(finding, fix=_FIXES.get(finding.code))
+        return [
+            replace(finding, fix=_FIXES.get(finding.code), needs_model=True)
             for finding in group_faults(faults, dict(enumerate(view.utterances if faults else ())))
         ]
-        slips = (
-            _whisper_slips(view, config) if getattr(config, "model_type", "") == "whisper" else ()
-        )
-        return [*found, *(new for each in slips for new in self._reporter.news([each], each.found))]
 
     def _faults(self, view: BatchView, config: Any) -> Iterator[Fault]:
         # What the user's own limits drop is on record already.
         rules = Rules(self._reporter.policy.limits, view.kind)
-        is_seq2seq = getattr(config, "is_encoder_decoder", False)
+        is_seq2seq = self._has_decoder and getattr(config, "is_encoder_decoder", False)
         decoder = getattr(config, "decoder", config) if is_seq2seq else config
         # Other heads, such as one that classifies frames, have labels of their own.
         has_text_labels = is_seq2seq or hasattr(self._model(), "lm_head")
@@ -87,17 +87,3 @@ def _fewest_samples(config: Any) -> int:
     for kernel, stride in reversed(list(layers)):
         samples = (samples - 1) * stride + kernel
     return samples
-
-
-def _whisper_slips(view: BatchView, config: Any) -> Iterator[Finding]:
-    rows = list(filter(None, view.utterances.columns.transcripts))
-    if rows and all(row[0] == config.decoder_start_token_id for row in rows):
-        found = "the labels begin with the decoder's start token, which the model adds again."
-        fix = "In the collator, cut the first column off if it is the decoder_start_token_id."
-        yield Finding("bad-token", found, "logged", fix=fix)
-    padding = {config.pad_token_id, config.eos_token_id}
-    is_padded = any(len(row) > 1 and row[-1] == row[-2] and row[-1] in padding for row in rows)
-    if is_padded and all(len(row) == view.token_width for row in rows):
-        found = "the labels are padded with a real token, so the padding counts in the loss."
-        fix = "In the collator, set the labels to -100 where the tokenizer's attention_mask is 0."
-        yield Finding("bad-token", found, "logged", fix=fix)

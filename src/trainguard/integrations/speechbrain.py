@@ -4,21 +4,29 @@ from __future__ import annotations
 
 import functools
 import inspect
+import json
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import MethodType
 from typing import Any
 
+import torch
 from speechbrain import Brain, Stage
 from speechbrain.dataio.dataloader import LoopedLoader
+from speechbrain.utils.distributed import if_main_process
 from speechbrain.utils.train_logger import TrainLogger
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from .. import tree
 from ..guard import Guard, Internals
-from ..watch.loader.exclusion import checked_ids
+from ..watch.loader.exclusion import Excluded
 from ..watch.loader.feed import LoaderOptions
 from ..watch.loader.loader import feed_of
-from .common import MeanLoss, guard_from, wrap_methods
+from .common import MeanLoss, guard_from, is_wrapped, wrap_methods
+from .launcher.run import Run
 from .normalization import Normalizations
 
 
@@ -29,10 +37,26 @@ def guard_brain(
 
     Give a `Guard`, or `Guard`'s keyword arguments. `exclude` is as in `guard.loader`.
     """
-    ids, guard = checked_ids(exclude), guard_from(guard, arguments)
-    if not Internals(guard).reporter.policy.active:
-        return guard
-    hooks = _Hooks(brain, guard, ids)
+    ids, guard = Excluded.of(exclude), guard_from(guard, arguments)
+    if Internals(guard).reporter.policy.active:
+        _install(brain, guard, ids)
+    return guard
+
+
+def launch(run: Run, method: Any, brain: Brain, /, *args: Any, **kwargs: Any) -> Any:
+    checkpoints = getattr(brain.checkpointer, "checkpoints_dir", None)
+    output = _settings_of(brain).get("output_folder", checkpoints)
+    guard, plain = run.begin_trainer(type(brain).__name__, output), MethodType(method, brain)
+    if is_wrapped(brain) or not Internals(guard).reporter.policy.active:
+        return plain(*args, **kwargs)
+    # This call began before the hooks were there.
+    return getattr(_install(brain, guard, Excluded()), method.__name__)(plain, *args, **kwargs)
+
+
+def _install(brain: Brain, guard: Guard, exclude: Excluded) -> _Hooks:
+    # Each rank keeps its own metrics, by the ids of the rows.
+    Internals(guard).batches.never_gathers = True
+    hooks = _Hooks(brain, guard, exclude)
     wrap_methods(
         brain,
         hooks,
@@ -42,12 +66,13 @@ def guard_brain(
         "on_fit_start",
         "on_stage_start",
         "fit_batch",
+        "evaluate_batch",
     )
     _Objectives(brain, guard)
     for logger in _settings_of(brain).values():
         if isinstance(logger, TrainLogger):
             logger.log_stats = functools.partial(_log_stats, guard, logger.log_stats)
-    return guard
+    return hooks
 
 
 class _Objectives:
@@ -88,7 +113,7 @@ class _Objectives:
 class _Hooks:
     """Each method has the name of one of the brain's, and gets that one as `plain`."""
 
-    def __init__(self, brain: Brain, guard: Guard, exclude: frozenset[str]) -> None:
+    def __init__(self, brain: Brain, guard: Guard, exclude: Excluded) -> None:
         self._brain, self._guard, self._exclude = brain, guard, exclude
         self._internals = Internals(guard)
         self._normalizations = Normalizations(self._internals.reporter, ())
@@ -112,7 +137,8 @@ class _Hooks:
 
     def on_fit_start(self, plain: Callable[[], Any]) -> None:
         # The modules are compiled and wrapped in DDP here, and the optimizers are made.
-        plain()
+        with _Counters(self._guard).recovered_by(self._brain.checkpointer):
+            plain()
         brain, settings = self._brain, _settings_of(self._brain).items()
         self._guard.model(brain.modules)
         optimizers = brain.optimizers_dict or {"": getattr(brain, "optimizer", None)}
@@ -127,8 +153,16 @@ class _Hooks:
     def on_stage_start(self, plain: Callable[..., Any], stage: Stage, epoch: Any = None) -> Any:
         if stage == Stage.TRAIN:
             self._guard.set_position(epoch=epoch if isinstance(epoch, int) else None)
-            self._mean_loss.restart()
+        self._mean_loss.restart()
+        self._internals.reporter.tell_scored()
         return plain(stage, epoch)
+
+    def evaluate_batch(self, plain: Callable[..., Any], batch: Any, stage: Stage) -> Any:
+        """A batch that only takes a lost one's turn is not run, so that no metric counts it."""
+        owners = self._internals.reporter.tracker.handouts.owners(tree.tensors(batch))
+        is_dummy = any(each.info.dummy for each in owners)
+        loss = torch.zeros(()) if is_dummy else plain(batch, stage)
+        return self._mean_loss.corrected(loss, is_dummy) if isinstance(loss, Tensor) else loss
 
     def fit_batch(self, plain: Callable[..., Any], batch: Any) -> Any:
         self._guard.set_position(step=self._brain.step)
@@ -153,6 +187,7 @@ class _Hooks:
             return plain(*bound.args, **bound.kwargs)
         finally:
             self._is_running = was_running
+            self._internals.reporter.tell_scored()
 
     def _guarded(self, loader: Any, training: bool) -> Any:
         if isinstance(loader, LoopedLoader):
@@ -167,6 +202,34 @@ class _Hooks:
 
     def _before_training_batch(self, number: int) -> None:
         self._guard.set_position(step=self._brain.step + 1)
+
+
+class _Counters:
+    """The guard's counters, as `trainguard.ckpt` in each checkpoint."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard, self._resumes = guard, False
+
+    @contextmanager
+    def recovered_by(self, checkpointer: Any) -> Iterator[None]:
+        """`evaluate` loads the best checkpoint, which must not take the counters back to then."""
+        if checkpointer is not None:
+            checkpointer.add_recoverable(
+                "trainguard", self, _Counters._load, _Counters._save, optional_load=True
+            )
+        self._resumes = True
+        try:
+            yield
+        finally:
+            self._resumes = False
+
+    def _save(self, path: Path) -> None:
+        if if_main_process():
+            path.write_text(json.dumps(self._guard.state_dict()))
+
+    def _load(self, path: Path, end_of_epoch: bool) -> None:
+        if self._resumes:
+            self._guard.load_state_dict(json.loads(path.read_text()))
 
 
 def _settings_of(brain: Brain) -> dict[str, Any]:

@@ -78,17 +78,24 @@ def _names(batch: Mapping[Any, Any]) -> list[str]:
 
 def _with_labels_trimmed(repaired: Any, original: Any) -> Any:
     """Whisper rejects labels that are too wide, even if all beyond its limit is padding."""
-    width, before = _used_width(repaired["labels"]), original["labels"]
-    if width == _used_width(before):
+    before, shifted = original["labels"], original.get("decoder_input_ids")
+    # A transducer pads its labels with the blank, and feeds its decoder that and then the labels.
+    is_transducer = getattr(shifted, "shape", ())[1:] == (before.shape[1] + 1,)
+    padding = int(shifted[0, 0]) if is_transducer and not (before == -100).any() else -100
+    width = _used_width(repaired["labels"], padding)
+    if width == _used_width(before, padding):
         return repaired
-    keys = ("labels", "decoder_input_ids", "decoder_attention_mask")
-    tensors = {
-        k: t for k in keys if getattr(t := repaired.get(k), "shape", ())[1:] == before.shape[1:]
-    }
-    trimmed = {k: tree.pinned_like(t[:, :width].contiguous(), t) for k, t in tensors.items()}
+    trimmed = {}
+    for key in ("labels", "decoder_input_ids", "decoder_attention_mask"):
+        tensor = repaired.get(key)
+        if getattr(tensor, "ndim", 0) == 2 and (more := tensor.shape[1] - before.shape[1]) in (
+            0,
+            1,
+        ):
+            trimmed[key] = tree.pinned_like(tensor[:, : width + more].contiguous(), tensor)
     return tree.with_children(repaired, trimmed)
 
 
-def _used_width(labels: Tensor) -> int:
-    used = (labels != -100).any(0).nonzero()
+def _used_width(labels: Tensor, padding: int) -> int:
+    used = (labels != padding).any(0).nonzero()
     return int(used[-1]) + 1 if len(used) else 1

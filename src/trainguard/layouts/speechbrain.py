@@ -18,7 +18,7 @@ _PRIVATE = "_PaddedBatch__"
 
 
 def read(batch: Any, provenance: object) -> BatchView | None:
-    if not hasattr(batch, f"{_PRIVATE}keys"):
+    if f"{_PRIVATE}keys" not in getattr(batch, "__dict__", ()):
         return None
     padded = _padded_fields(batch)
     floats = [key for key, (data, _) in padded.items() if data.is_floating_point()]

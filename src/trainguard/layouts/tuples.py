@@ -1,6 +1,6 @@
 """`(inputs, input_lengths, targets, target_lengths)`, with time on axis 1.
 
-NeMo may add a fifth member, the index of each row in its dataset.
+NeMo may add a fifth member, the index of each row in its dataset, or its cuts.
 """
 
 from __future__ import annotations
@@ -13,8 +13,10 @@ import torch
 
 from ..batch.utterances import from_columns
 from ..incidents.findings import Utterance, item_named
+from ..tree import are_cuts, is_cut_set
 from .on_device import read_fields
 from .rows import (
+    Targets,
     could_be_lengths,
     disagreement,
     is_float,
@@ -22,6 +24,7 @@ from .rows import (
     read_targets,
     time_may_be_last,
     utterances_in_rows,
+    utterances_of_cuts,
 )
 from .view import BatchView, Fields, Kind
 
@@ -33,7 +36,14 @@ def read(batch: Any, provenance: object) -> BatchView | None:
     if len(batch) not in (4, 5):
         return None
     if len(batch) == 5 and not is_whole(batch[4], (1,)):
-        return None
+        cuts = list(batch[4]) if is_cut_set(batch[4]) or isinstance(batch[4], list) else []
+        view = read_four(batch[:4], _FIELDS) if cuts and are_cuts(cuts) else None
+        if view is None or len(cuts) != len(view.utterances):
+            return None
+        columns = view.utterances.columns
+        targets = Targets(columns.transcripts, columns.token_counts)
+        view.utterances = utterances_of_cuts(columns.lengths, targets, cuts, None)
+        return view
     return read_four(batch[:4], _FIELDS, indexes=batch[4] if len(batch) == 5 else None)
 
 
@@ -50,6 +60,9 @@ def read_four(
         given = [frames, tokens, counts, indexes]
         (frames, tokens, counts, indexes), summary = read_fields(given, inputs)
     lengths, targets = frames.tolist(), read_targets(tokens, counts)
+    if tokens.shape == (len(lengths),) == counts.shape and set(targets.counts) != {1}:
+        # Two numbers for each row, such as a speaker and a language, are no flat targets.
+        return None
     utterances = utterances_in_rows(lengths, targets, ids)
     # NeMo's indexes are int32. Other collate functions put speakers or languages there, as int64.
     if indexes is not None and indexes.dtype == torch.int32:

@@ -6,4 +6,5 @@ LOSSES = (
     ("torchaudio.transforms", "torchaudio_rnnt"),
     ("k2", "k2_ctc"),
     ("k2", "k2_rnnt"),
+    ("nemo.collections.asr.losses.rnnt", "nemo_rnnt"),
 )

@@ -13,14 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..device import Values, read_lists
+from ..device import Values, read_lists, to_device_of
 from ..explain.loss.refusal import refuse
 from ..incidents.findings import Fault
 from ..incidents.text import count, some
 from ..patching import Patch
 from ..watch.loss.call import Call
 from ..watch.loss.running import current
-from .k2_graphs import graph_count, shortest_path, stray_labels
+from . import gain
+from .k2_graphs import graph_count, looped_tokens, shortest_path, stray_labels
 from .masking import leave_out, observe
 from .rows import bad_token, unalignable
 from .screened import BadRows, LossRows, Screened
@@ -209,6 +210,10 @@ def _ctc_loss(original: Callable[..., Tensor], module: Any, *args: Any, **kwargs
     finally:
         call.scratch.pop("k2 ctc", None)
     numbers, explain = call.scratch.pop("k2 lattices")
+    if call.is_measured and not stray and graph_count(graphs) == len(dense.duration):
+        targets, counts = looped_tokens(graphs)
+        if len(targets):
+            gain.measure(call, dense.scores, _gain, dense.duration, targets, counts)
     size, bad_tokens = len(losses), None
     if stray:
         bad_tokens = _flags(list(stray), losses)
@@ -229,13 +234,26 @@ def _ctc_loss(original: Callable[..., Tensor], module: Any, *args: Any, **kwargs
         causes,
         [*numbers, losses],
         explain,
-        per_row=lambda: module.reduction == "none",
+        reduction=lambda: module.reduction,
         segments=_segments.get(dense, LossRows((), segments=[])).segments,
     )
     kept = leave_out(call, screened)
     if module.reduction == "none":
         return kept
     return kept.sum() if module.reduction == "sum" else kept.mean()
+
+
+def _gain(scores: Tensor, on_host: Tensor, targets: Tensor, counts: Tensor) -> Tensor:
+    """`scores` hold one segment after another, each with a last frame and a column of k2's own."""
+    frames, sizes = to_device_of(on_host, scores), (on_host + 1).tolist()
+    padded = torch.nn.utils.rnn.pad_sequence(list(scores[:, 1:].float().split(sizes)))
+
+    def loss_of(tokens: Tensor) -> Tensor:
+        given = on_host.clamp(min=1).tolist(), counts.tolist(), 0, 0
+        # `torch.ctc_loss` has a stand-in, which would take this for a loss of the user's.
+        return torch.ops.aten.ctc_loss(padded, tokens, *given)  # type: ignore[no-any-return]
+
+    return gain.of_ctc(padded, targets, frames, counts, 0, loss_of(targets), loss_of)
 
 
 def _flags(rows: list[int], losses: Tensor) -> Tensor:

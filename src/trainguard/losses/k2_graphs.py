@@ -1,8 +1,11 @@
-"""Looks inside a k2 graph, once it has given no path."""
+"""Looks inside a k2 graph."""
 
 from __future__ import annotations
 
 from typing import Any
+
+import torch
+from torch import Tensor
 
 
 def shortest_path(arcs: Any, index: int) -> int | None:
@@ -37,3 +40,13 @@ def stray_labels(graphs: Any, vocabulary: int) -> dict[int, int]:
 
 def graph_count(graphs: Any) -> int:
     return int(graphs.arcs.dim0()) if graphs.arcs.num_axes() == 3 else 1
+
+
+def looped_tokens(graphs: Any) -> tuple[Tensor, Tensor]:
+    """Flat targets and their lengths. A CTC graph has a loop for each token. This read blocks."""
+    arcs = graphs.arcs
+    sources, targets, labels = arcs.values()[:, :3].long().T
+    loops = ((sources == targets) & (labels > 0)).nonzero().flatten()
+    is_one = arcs.num_axes() == 2
+    owners = loops * 0 if is_one else arcs.row_ids(1)[arcs.row_ids(2)[loops].long()]
+    return labels[loops], torch.bincount(owners, minlength=graph_count(graphs))

@@ -22,10 +22,11 @@ from ..explain.loss.refusal import refuse
 from ..patching import CodePatch, Patch
 from ..watch.loss.call import Call
 from ..watch.loss.running import current
+from . import gain
 from .k2_pruning import CODE, NO_TOKENS, Pruning, prune_ranges
 from .masking import leave_out
 from .rows import INFINITE_CODES, causes_of, explain_rows, rows_with_bad_tokens, shielded
-from .screened import BadRows, LossRows, Screened
+from .screened import DECODER_SLACK, BadRows, LossRows, Screened
 
 _FIRST_STAGES = ("", "_smoothed", "_pruned", "_joint")
 _signature = cache(inspect.signature)
@@ -41,6 +42,8 @@ class _FirstStage(NamedTuple):
     # The targets were cut to this width, because this k2 takes no more tokens than frames.
     cut_to: int | None
     pruning: Pruning | None
+    # Its lattice has scores only along the likely paths.
+    is_pruned: bool
 
 
 def patches() -> list[Patch]:
@@ -121,6 +124,7 @@ def _first_stage(
         per_frame if regular else 1,
         cut_to,
         pruning,
+        "ranges" in given,
     )
     return result
 
@@ -172,6 +176,8 @@ def _recursion(
         losses = losses.masked_fill(lengths > cut_to, float("inf"))
     raw = losses.detach().masked_fill(poisoned, float("nan"))
     infinite, per_frame = raw.isposinf(), first.per_frame
+    if call.is_measured and not first.is_pruned:
+        gain.measure(call, px, _gain, py, passed, original, raw)
 
     def too_short() -> Tensor:
         short = frames * per_frame < lengths.clamp(min=1) if per_frame else frames < 1
@@ -191,14 +197,25 @@ def _recursion(
         (*INFINITE_CODES, CODE) if held else INFINITE_CODES,
         causes,
         [raw, first.symbols, lengths, frames],
-        partial(_explain, *first[2:]),
-        per_row=lambda: caller_variable("reduction", "k2") == "none",
+        partial(_explain, *first[2:-1]),
+        reduction=lambda: caller_variable("reduction", "k2"),
     )
     scores = -leave_out(call, screened, [(px, 0), (py, 0)])
     if not return_grad:
         return scores
     call.scratch["k2 left out"] = call.row_losses[-1].left_out
     return scores, result[1]
+
+
+def _gain(
+    px: Tensor, py: Tensor, boundary: Tensor, recursion: Callable[..., Tensor], own: Tensor
+) -> Tensor:
+    def backwards(scores: Tensor) -> Tensor:
+        times = gain.reversed_frames(boundary[:, 3], scores.shape[2])
+        return scores.gather(2, times[:, None].expand_as(scores))
+
+    other = -recursion(px=backwards(px), py=backwards(py), boundary=boundary)
+    return gain.columns(own, other, gain.if_reversible(boundary[:, 2]))
 
 
 def _explain(
@@ -209,7 +226,9 @@ def _explain(
     pruning: Pruning | None,
     values: Values,
 ) -> LossRows:
-    rows = explain_rows(vocabulary, blank, partial(_needed, per_frame, cut_to), values)
+    rows = explain_rows(
+        vocabulary, blank, partial(_needed, per_frame, cut_to), values, slack=DECODER_SLACK
+    )
     return rows if pruning is None or per_frame is None else pruning.explain(rows, per_frame + 1)
 
 

@@ -19,7 +19,7 @@ from .screened import BadRows, LossRows, RowLosses, Screened
 def leave_out(call: Call, screened: Screened, inputs: Sequence[tuple[Tensor, int]] = ()) -> Tensor:
     """The losses with the bad rows left out. `inputs` are the loss's, with their batch axes."""
     losses, policy = screened.losses, call.plan.policy
-    purpose = training.of_loss(call.expected, losses, screened.per_row)
+    purpose = training.of_loss(call.expected, losses, screened.reduction)
     left_out = skipping = None
     for code, rows, _ in _bad_rows(call, screened, purpose):
         if policy.intervenes(code):
@@ -34,17 +34,18 @@ def leave_out(call: Call, screened: Screened, inputs: Sequence[tuple[Tensor, int
         for tensor, axis in inputs:
             if tensor.grad_fn is not None:
                 call.masks.append(tensor.register_hook(partial(mask_gradient, masked, axis)))
-    if purpose is Purpose.TRAINING:
-        losses = _without_unwanted(call, losses, screened) if call.unwanted else losses
-    elif left_out is not None:
+    unwanted = _unwanted(call, losses, screened) if call.unwanted else None
+    if unwanted is not None and purpose is not Purpose.SCORING:
+        losses = losses.masked_fill(unwanted, 0)
+    if purpose is Purpose.SCORING and left_out is not None:
         # Zero would be the best possible score.
-        if purpose is Purpose.SCORING:
-            losses = losses.masked_fill(left_out, float("inf"))
-        elif not screened.zero_infinity:
-            losses = losses.masked_fill(left_out.all(), float("inf"))
+        losses = losses.masked_fill(left_out, float("inf"))
+    elif purpose is Purpose.VALIDATION:
+        gone = [unwanted, None if screened.zero_infinity else left_out]
+        losses = _as_of_the_rest(losses, [each for each in gone if each is not None], screened)
     result = losses if screened.reduce is None else screened.reduce(losses)
     plain = screened.explain, purpose, screened.zero_infinity
-    call.row_losses.append(RowLosses(*plain, screened.numbers, left_out, skipping, result))
+    call.row_losses.append(RowLosses(*plain, screened.numbers, left_out, skipping, result, inputs))
     return result
 
 
@@ -61,6 +62,10 @@ def is_requested(call: Call, code: str) -> bool:
     return call.plan.policy.is_requested(code)
 
 
+def is_kept_out(call: Call, code: str) -> bool:
+    return call.plan.policy.intervenes(code)
+
+
 def _bad_rows(call: Call, screened: Screened, purpose: Purpose) -> list[BadRows]:
     policy, codes = call.plan.policy, screened.codes
     tokens = [] if screened.bad_tokens is None else [BadRows("bad-token", screened.bad_tokens)]
@@ -74,14 +79,25 @@ def _bad_rows(call: Call, screened: Screened, purpose: Purpose) -> list[BadRows]
     return [*tokens, *(b for b in screened.causes() if b.own or purpose is Purpose.TRAINING)]
 
 
-def _without_unwanted(call: Call, losses: Tensor, screened: Screened) -> Tensor:
+def _unwanted(call: Call, losses: Tensor, screened: Screened) -> Tensor | None:
     unwanted = set(map(id, call.unwanted))
     rows = expected_order(call.batches[0].utterances, len(losses), screened.segments)
     if not rows:
-        return losses
+        return None
     call.has_left_out_unwanted = True
-    flags = torch.tensor([id(each) in unwanted for each in rows])
-    return losses.masked_fill(to_device_of(flags, losses), 0)
+    return to_device_of(torch.tensor([id(each) in unwanted for each in rows]), losses)
+
+
+def _as_of_the_rest(losses: Tensor, masks: list[Tensor], screened: Screened) -> Tensor:
+    """A row that is gone must not count as a perfect one, in a mean or as the whole batch."""
+    if not masks:
+        return losses
+    gone = masks[0] | masks[-1]
+    if screened.reduction() == "mean":
+        # With no row gone the factor is exactly one.
+        every = torch.ones_like(losses)
+        losses = losses * (every.sum() / every.masked_fill(gone, 0).sum().clamp(min=1))
+    return losses.masked_fill(gone.all(), float("inf"))
 
 
 def mask_gradient(rows: Tensor, axis: int, gradient: Tensor | None) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import compat
 from ..device import Values, to_device_of
 from ..incidents.findings import Fault
-from .screened import BadRows, LossRows
+from .screened import CTC_SLACK, BadRows, LossRows
 
 # A row's loss is infinite for want of frames, or else because the model gave it a score of -inf.
 INFINITE_CODES = ("unalignable", "non-finite-loss")
@@ -65,6 +65,7 @@ def explain_rows(
     needed: Callable[[Sequence[int]], int],
     values: Values,
     known_frames: list[int] | None = None,
+    slack: float = CTC_SLACK,
 ) -> LossRows:
     """`needed` gives the fewest frames that can hold some tokens.
 
@@ -79,7 +80,7 @@ def explain_rows(
         seen = set(targets)
     plain = not seen or (min(seen) >= 0 and max(seen) < vocabulary and blank not in seen)
     if plain and sum(each) < math.inf:
-        return LossRows(had, tokens_of, losses=each)
+        return LossRows(had, tokens_of, (), (), None, each, lengths, vocabulary, slack)
     faults = []
     for row, (loss, tokens) in enumerate(zip(each, tokens_of())):
         stray = next((token for token in tokens if not 0 <= token < vocabulary), None)
@@ -92,9 +93,9 @@ def explain_rows(
             faults.append(Fault("non-finite-loss", "dropped", found, row, own=False))
         elif blank in tokens:
             found = f"has the blank id {blank} inside its target"
-            faults.append(Fault("bad-token", "logged", found, row, own=False))
+            faults.append(Fault("bad-token", "logged", found, row, {"blank": blank}, own=False))
     with_nan = [row for row, loss in enumerate(each) if math.isnan(loss)]
-    return LossRows(had, tokens_of, faults, with_nan, losses=each)
+    return LossRows(had, tokens_of, faults, with_nan, None, each, lengths, vocabulary, slack)
 
 
 def _tokens(targets: list[Any], lengths: list[Any]) -> list[list[int]]:

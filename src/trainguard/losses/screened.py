@@ -11,6 +11,9 @@ from ..device import Values
 from ..incidents.findings import Fault
 from ..watch.training import Purpose
 
+# A wrong word costs less where a decoder or a predictor can emit it without hearing it.
+CTC_SLACK, DECODER_SLACK = 3.0, 1.25
+
 
 class LossRows(NamedTuple):
     """What the host knows about the rows of one loss."""
@@ -24,6 +27,11 @@ class LossRows(NamedTuple):
     segments: Sequence[tuple[int, int]] | None = None
     # Each row's own loss. A lattice that the user scores shows none.
     losses: Sequence[float] = ()
+    # How many tokens each row has, and how many the model knows, where the loss shows that.
+    counts: Sequence[float] = ()
+    vocabulary: int = 0
+    # A row that is fewer nats above its peers is no suspect. It was tuned for each kind of loss.
+    slack: float = CTC_SLACK
 
 
 class BadRows(NamedTuple):
@@ -47,8 +55,8 @@ class Screened(NamedTuple):
     # What `explain` needs on the host. The first has one number for each row, NaN where it is.
     numbers: list[Tensor]
     explain: Callable[[Values], LossRows]
-    # Whether the caller gets each row's loss, and not their sum or mean.
-    per_row: Callable[[], bool]
+    # What the caller gets of the rows' losses: "none", "mean" or "sum".
+    reduction: Callable[[], str]
     # The user's own `zero_infinity=True` leaves the infinite rows out.
     zero_infinity: bool = False
     # The library's own reduction, if the stand-in has to apply it.
@@ -69,6 +77,8 @@ class RowLosses(NamedTuple):
     skipping: Tensor | None = None
     # What the stand-in returned.
     result: Tensor | None = None
+    # The scores that it was given, each with its batch axis.
+    inputs: Sequence[tuple[Tensor, int]] = ()
 
     def without_tensors(self) -> RowLosses:
         """For a report that outlives the call, and must not keep its graph."""

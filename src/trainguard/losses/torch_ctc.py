@@ -14,7 +14,7 @@ from torch import Tensor
 from ..device import to_device_of
 from ..patching import Patch
 from ..watch.loss.running import current
-from . import normalisation
+from . import gain, normalisation
 from .masking import leave_out, mask_gradient
 from .rows import (
     INFINITE_CODES,
@@ -36,7 +36,8 @@ def patches() -> list[Patch]:
         if type(module) is ModuleType and name.partition(".")[0] != "torch":
             own = list(vars(module).items())
             places += [(module, key) for key, value in own if value is torch.ctc_loss]
-    return [Patch(*place, _ctc_loss, op="aten::ctc_loss") for place in places]
+    # A script is in `sys.modules` twice, since multiprocessing adds it as `__mp_main__`.
+    return [Patch(*place, _ctc_loss, op="aten::ctc_loss") for place in dict.fromkeys(places)]
 
 
 def _ctc_loss(
@@ -82,6 +83,12 @@ def _ctc_loss(
         # Only the CPU's kernel is known to give every such row inf. cuDNN's may give it zero.
         raw = raw.masked_fill(too_short(), float("inf"))
     infinite = raw.isposinf()
+    if call.is_measured and targets.numel():
+
+        def loss_of(other: Tensor) -> Tensor:
+            return original(alias, other, at_least_one, target_lengths, blank, _NONE, False)
+
+        gain.measure(call, alias, gain.of_ctc, safe, frames(), lengths, blank, raw, loss_of)
 
     def reduce(losses: Tensor) -> Tensor:
         # These are the operations of torch's own reductions, so a clean batch gives the same bits.
@@ -99,7 +106,7 @@ def _ctc_loss(
         lambda: causes_of(infinite, too_short()),
         [raw, targets, lengths, *([frames()] if known is None else [])],
         partial(explain_rows, vocabulary, blank, ctc_frames_needed, known_frames=known),
-        per_row=lambda: reduction == _NONE,
+        reduction=lambda: {_NONE: "none", _MEAN: "mean", _SUM: "sum"}[reduction],
         zero_infinity=zero_infinity,
         reduce=reduce,
     )

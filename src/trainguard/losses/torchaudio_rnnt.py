@@ -16,11 +16,14 @@ from ..explain.loss.refusal import refuse
 from ..patching import Patch
 from ..watch.loss.call import Call
 from ..watch.loss.running import current
+from . import gain
 from .masking import leave_out
 from .rows import INFINITE_CODES, causes_of, explain_rows, rows_with_bad_tokens
-from .screened import LossRows, Screened
+from .screened import DECODER_SLACK, LossRows, Screened
 
 _MOST_CUDA_LOGITS = 2**31
+# The gain takes a pass over a row's logits, which are the largest tensor of the step.
+_ROWS_MEASURED = 8
 
 
 def patches() -> list[Patch]:
@@ -64,6 +67,8 @@ def _rnnt_loss(
     no_frames = to_device_of(logit_lengths <= 0, raw)
     raw = raw.masked_fill(no_frames, float("inf"))
     infinite = raw.isposinf()
+    if call.is_measured and targets.numel():
+        gain.measure(call, logits, _gain, safe, frames, lengths, blank, raw)
     screened = Screened(
         raw,
         rows_with_bad_tokens(targets, safe, to_device_of(target_lengths, raw)),
@@ -71,13 +76,38 @@ def _rnnt_loss(
         INFINITE_CODES,
         partial(causes_of, infinite, no_frames),
         [raw, targets, target_lengths, logit_lengths],
-        partial(explain_rows, vocabulary, blank, lambda tokens: 1),
-        per_row=lambda: caller_variable("reduction", "torchaudio") == "none",
+        partial(explain_rows, vocabulary, blank, lambda tokens: 1, slack=DECODER_SLACK),
+        reduction=lambda: caller_variable("reduction", "torchaudio"),
     )
     # The gradient is not masked, since that would be a pass over the largest tensor of the step.
     # With clamped ids and lengths, it is finite in the rows that are left out.
     costs = leave_out(call, screened)
     return (costs, *result[1:]) if isinstance(result, tuple) else costs
+
+
+def _gain(
+    logits: Tensor, targets: Tensor, frames: Tensor, lengths: Tensor, blank: int, own: Tensor
+) -> Tensor:
+    """It runs the recursion itself, since torchaudio's would need a copy of the logits."""
+    count = min(len(logits), _ROWS_MEASURED)
+    frames, lengths = (to_device_of(each[:count], logits).long() for each in (frames, lengths))
+    next_tokens = torch.constant_pad_nd(targets.long(), (0, 1))
+    pairs = torch.stack([torch.full_like(next_tokens, blank), next_tokens], 2)
+    times = gain.reversed_frames(frames, logits.shape[1])
+    lattices = [
+        (row.gather(2, pair.expand(len(row), -1, -1)) - row.logsumexp(2, True)).float()[order]
+        for row, pair, order in zip(logits, pairs, times)
+    ]
+    stays, emits = torch.stack(lattices).permute(3, 2, 0, 1)
+    # For each count of tokens and each frame: the score of all the blanks before that frame.
+    waited = stays.cumsum(2) - stays
+    scores = [waited[0]]
+    for emit, wait in zip(emits, waited[1:]):
+        scores.append((scores[-1] + emit - wait).logcumsumexp(1) + wait)
+    ends = (torch.stack(scores) + stays)[
+        lengths, torch.arange(count, device=logits.device), frames - 1
+    ]
+    return gain.columns(own[:count], -ends, gain.if_reversible(lengths))
 
 
 def _refuse_untrimmed(

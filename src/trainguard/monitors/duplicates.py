@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import time
+import weakref
 from collections import deque
 
 from .. import compat
@@ -26,7 +27,7 @@ class DuplicateMonitor(Monitor):
     def __init__(self, reporter: Reporter) -> None:
         self._reporter, self._started = reporter, time.time()
         self._batches = 0
-        self._recent: deque[tuple[int, int, str]] = deque(maxlen=_MOST_WORKERS)
+        self._recent: deque[tuple[object, int, str]] = deque(maxlen=_MOST_WORKERS)
         self._repeated: set[str] = set()
         self._last_serial = -1
         self._first: list[tuple[str, tuple[str, ...]]] = []
@@ -52,7 +53,7 @@ class DuplicateMonitor(Monitor):
     def _within_pass(self, info: BatchInfo, digest: str, holds: str) -> Finding | None:
         if info.source is None:
             return None
-        entry = id(info.source), info.source.passes, digest
+        entry = weakref.ref(info.source), info.source.passes, digest
         if entry in self._recent:
             self._repeated.add(digest)
         self._recent.append(entry)

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..batch.utterances import Utterances
 from ..incidents.findings import Finding, Utterance
 from ..incidents.folder import RunFolder
+from ..incidents.record import Incident
 from ..layouts.view import BatchView
+from ..losses.screened import LossRows
 from ..watch.tracker import BatchInfo
+
+# It is a prime, so that a loop which takes turns between tasks is measured on all of them.
+MEASURED_EVERY = 19
 
 
 class Visits(NamedTuple):
@@ -22,6 +27,8 @@ class Visits(NamedTuple):
     losses: Sequence[float]
     # The rows were in the order of the batch, which is what leaving some out has counted on.
     in_order: bool
+    # It is empty if the batch holds none.
+    transcripts: Sequence[Any] = ()
 
 
 class Trained(NamedTuple):
@@ -29,9 +36,15 @@ class Trained(NamedTuple):
 
     # The key of the loss function.
     function: int
+    name: str
     info: BatchInfo
+    # As in `Call`.
+    extent: tuple[int, int]
     # The sum of the losses that it returned, or `None` if it returned none.
     total: float | None
+    # Those of its CTC and RNN-T losses, and of its decoder if that was read and has proof.
+    rows: Sequence[LossRows]
+    decoder: LossRows | None
     # Matching rows to utterances takes work, which is done only for a monitor that asks.
     visits: Callable[[], Visits]
     # What monitors found `unwanted`, if a loss has left it out.
@@ -41,7 +54,7 @@ class Trained(NamedTuple):
 class Monitor:
     """Override what you need, since only that is called. Findings go through the policy."""
 
-    # While it is set, only `on_folder` is called.
+    # While it is set, only the last three methods are called.
     is_idle = False
 
     def on_batch(self, view: BatchView, info: BatchInfo, peak: float | None) -> Sequence[Finding]:
@@ -56,9 +69,22 @@ class Monitor:
         """For each training call, once its numbers are on the host."""
         return ()
 
+    def on_measured(self, call: Trained, gains: Sequence[Any], level: float) -> Sequence[Finding]:
+        """For one call of `MEASURED_EVERY`, with the `gain.columns` of each of its losses.
+
+        `level` is the mean loss since the last such call.
+        """
+        return ()
+
     def on_step(self, info: BatchInfo) -> Sequence[Finding]:
         """Before each optimizer step, while the gradients are there."""
         return ()
+
+    def on_pass(self) -> None:
+        """When a loader starts."""
+
+    def on_incident(self, incident: Incident) -> None:
+        """For each incident of this process."""
 
     def on_folder(self, folder: RunFolder | None) -> None:
         """Once training has begun in a run folder, and with `None` when that is closed."""
@@ -72,14 +98,23 @@ class Monitors:
         self.on_batch: list[Monitor] = []
         self.unwanted: list[Monitor] = []
         self.on_loss: list[Monitor] = []
+        self.on_measured: list[Monitor] = []
         self.on_step: list[Monitor] = []
 
     def add(self, *monitors: Monitor) -> None:
         self.all += monitors
-        for name in ("on_batch", "unwanted", "on_loss", "on_step"):
+        for name in ("on_batch", "unwanted", "on_loss", "on_measured", "on_step"):
             own = (m for m in monitors if getattr(type(m), name) is not getattr(Monitor, name))
             getattr(self, name).extend(own)
 
     def on_folder(self, folder: RunFolder | None) -> None:
         for monitor in self.all:
             monitor.on_folder(folder)
+
+    def on_pass(self) -> None:
+        for monitor in self.all:
+            monitor.on_pass()
+
+    def on_incident(self, incident: Incident) -> None:
+        for monitor in self.all:
+            monitor.on_incident(incident)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress, repeat
-from operator import mul, truediv
+from operator import attrgetter, mul, truediv
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,8 @@ from ..batch.utterances import Utterances
 from ..incidents.findings import Finding, Utterance, ids_of
 from ..incidents.folder import RunFolder
 from ..incidents.reporter import Reporter
-from ..incidents.scores import ScoreFile, key_of
+from ..incidents.scores import ScoreFile, digests_of, key_of
+from ..incidents.soundness import CALLS_TO_DIVERGE
 from ..incidents.text import count, some
 from ..policy import as_unavoidable
 from .functions import by_function
@@ -29,11 +30,16 @@ from .watchlist import Watchlist
 CODE = "suspect-transcript"
 # A row is compared with the nearest in length among the latest rows.
 _LATEST, _NEAREST, _FEWEST = 512, 128, 16
-# So many nats are added to both losses, so that a ratio of two tiny ones means nothing.
-_SLACK = 8.0
+# Some nats are added to both losses, so that a ratio of two tiny ones means nothing. A model that
+# is still poor is unsure of sound rows too, so the usual loss adds to that, up to this.
+_MOST_SLACK = 8.0
 # Below this median loss, in nats, a model may be learning wrong transcripts by heart.
 _MEMORISED = 0.1
 _SHARE_WINDOW = 1000
+_LEFT_OUT = (
+    "Left that out of CTC, RNN-T and cross entropy, and still scored it. Any other term of your "
+    "loss still trains on it."
+)
 
 
 class Peers:
@@ -94,7 +100,13 @@ class TranscriptMonitor(Monitor):
         if not self._policy.drops_on_request(CODE):
             return []
         suspects, keys = self._suspects(), map(key_of, utterances.ids.steady)
-        found = {index: suspects[key] for index, key in enumerate(keys) if key in suspects}
+        digests = digests_of(utterances.columns.transcripts or [None] * len(utterances))
+        # A transcript that has been corrected since is another one.
+        found = {
+            index: suspects[key][0]
+            for index, (key, digest) in enumerate(zip(keys, digests))
+            if key in suspects and suspects[key][1] in (digest, -1)
+        }
         fade = max(0.0, 1 - len(utterances) / _SHARE_WINDOW)
         self._rows, self._left_out = self._rows * fade + len(utterances), self._left_out * fade
         room = int(self._policy.limits.max_suspect_share * self._rows - self._left_out)
@@ -107,7 +119,8 @@ class TranscriptMonitor(Monitor):
     def on_loss(self, call: Trained) -> list[Finding]:
         if self._policy.ignores(CODE):
             return []
-        names, frames, losses, in_order = call.visits()
+        names, frames, losses, in_order, texts = call.visits()
+        digests = dict(zip(names, digests_of(texts or [None] * len(names))))
         if call.left_out:
             self._reporter.record([call.info], as_unavoidable(_left_out(call.left_out, in_order)))
         if frames and not (min(frames) > 0 and math.isfinite(sum(losses))):
@@ -117,18 +130,33 @@ class TranscriptMonitor(Monitor):
         # A batch that repeats another in place of a lost one is no new visit.
         if not frames or not call.info.size:
             return []
+        # While a run diverges, a row's loss says nothing of its transcript.
+        high_calls = self._reporter.soundness.high_calls
+        if high_calls >= CALLS_TO_DIVERGE:
+            return []
         losses = list(map(max, losses, repeat(0.0)))
         usual = self._peers(call.function).usual_losses(frames, losses)
-        pairs = zip(names, losses, usual or losses)
-        scores = [math.log((own + _SLACK) / (peers + _SLACK)) for name, own, peers in pairs if name]
+        rows = [call.decoder] if call.decoder and not call.rows else call.rows
+        least = sum(map(attrgetter("slack"), rows)) / len(rows)
+        own, peers = np.array([losses, usual or losses])
+        slack = np.minimum(least + peers, _MOST_SLACK)
+        scores = list(compress(np.log((own + slack) / (peers + slack)).tolist(), names))
         memorised = usual is not None and sum(usual) < _MEMORISED * len(usual)
-        self._store(call, sum(losses) / sum(frames), list(filter(None, names)), scores, memorised)
+        names = list(filter(None, names))
+        visits = names, scores, list(map(digests.__getitem__, names))
+        self._store(call, sum(losses) / sum(frames), *visits, memorised)
         self._calls += 1
         self._calls_to_update -= 1
-        return self._tell() if self._calls_to_update <= 0 and scores else []
+        return self._tell() if self._calls_to_update <= 0 and scores and not high_calls else []
 
     def _store(
-        self, call: Trained, loss: float, names: list[str], scores: list[float], memorised: bool
+        self,
+        call: Trained,
+        loss: float,
+        names: list[str],
+        scores: list[float],
+        digests: list[int],
+        memorised: bool,
     ) -> None:
         if self._folder is None:
             return
@@ -137,16 +165,18 @@ class TranscriptMonitor(Monitor):
         try:
             # After an error the file is opened again, which mends a record that was cut off.
             file, self._file = self._file or ScoreFile(run_dir, rank), None
-            has_room = file.append(call.info.step, loss, names, scores, memorised, most, left_out)
+            has_room = file.append(
+                call.info.step, loss, names, scores, memorised, most, left_out, digests
+            )
             self._file = file
         except Exception as error:
             self._reporter.log.trouble(f"write the scores in {run_dir}", error)
             return
         if not has_room:
             full = "trainguard's scores have reached Limits.max_score_bytes, and grow no more."
-            self._reporter.log.once("scores", full)
+            self._reporter.log.once("scores", self._reporter.log.advice(full))
 
-    def _suspects(self) -> dict[int, float]:
+    def _suspects(self) -> dict[int, tuple[float, int]]:
         if self._calls_to_update <= 0:
             # Epochs are long in a long run, so the files are read less and less often.
             self._calls_to_update = max(10, self._calls // 20)
@@ -173,7 +203,7 @@ def _left_out(utterances: Sequence[Utterance], in_order: bool) -> Finding:
         CODE,
         f"the transcript of {some(ids_of(utterances))} is probably wrong.",
         "dropped",
-        wording={"dropped": "Left that out of the loss, and still scored it."},
+        wording={"dropped": _LEFT_OUT},
         named=tuple(utterances),
         drops=tuple(utterances),
         spends_budget=False,

@@ -29,8 +29,8 @@ class Watchlist:
         self._totals = np.empty(0)
         self._visits = np.empty(0, np.int32)
         self._judged_at = 0
-        # The mean score of each suspect, by its key.
-        self.suspects: dict[int, float] = {}
+        # The score of each suspect and the digest of its transcript, by its key.
+        self.suspects: dict[int, tuple[float, int]] = {}
 
     def update(self) -> None:
         paths = sorted(self._run_dir.glob(scores.FILES)) if self._run_dir else []

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .. import compat
+from .. import compat, tree
 from ..patching import Patch, SharedPatches
 
 _COLLECTIVE = re.compile(r"broadcast|reduce|gather|scatter|all_?to_?all|barrier|^send|^recv")
@@ -80,3 +80,21 @@ def _method_patches() -> list[Patch]:
 
 
 _methods = SharedPatches(_method_patches)
+
+
+def _note_gather(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    # SyncBatchNorm and FSDP gather vectors, whose size does not follow the rows.
+    if any(each.dim() > 1 for each in tree.tensors(args[2:3])):
+        for note in list(gathers.users.values()):
+            note()
+    return original(*args, **kwargs)
+
+
+@functools.cache
+def _gather_patches() -> list[Patch]:
+    names = (name for name in vars(dist.ProcessGroup) if re.search("all_?gather", name))
+    return [Patch(dist.ProcessGroup, name, _note_gather) for name in names]
+
+
+# Each user leaves a function here, which is called when rows are gathered from all ranks.
+gathers = SharedPatches(_gather_patches)

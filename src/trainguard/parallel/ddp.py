@@ -35,7 +35,7 @@ class _Pass:
 class DdpPasses:
     """The forward passes through DDP of one loss call, over all attempts at that call."""
 
-    def __init__(self, on_entry: Callable[[nn.Module], None]) -> None:
+    def __init__(self, on_entry: Callable[[nn.Module], object] = id) -> None:
         """`on_entry` gets each module when DDP has first sent it rank 0's buffers."""
         self._on_entry = on_entry
         # Those that have issued their collectives, and how many of them this attempt has begun.
@@ -48,6 +48,15 @@ class DdpPasses:
     @property
     def models(self) -> list[Any]:
         return list(dict.fromkeys(each.ddp for each in self._passes))
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        """Around a trial that fails as the first attempt did, and so shows that one's passes."""
+        _watching.shown = self._passes
+        try:
+            yield
+        finally:
+            _watching.shown = None
 
     def start_attempt(self) -> None:
         if compat.in_process_group():
@@ -102,6 +111,7 @@ class DdpPasses:
 class _Watching(threading.local):
     passes: DdpPasses | None = None
     bypass = False
+    shown: list[_Pass] | None = None
 
 
 _watching = _Watching()
@@ -190,7 +200,11 @@ def _forward(original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: An
         if ddp.device_ids:
             device = torch.device(ddp.device_type, ddp.device_ids[0])
             args, kwargs = tree.map_tensors((args, kwargs), lambda tensor: tensor.to(device))
-        return ddp.module(*args, **kwargs)
+        own = _Pass(ddp)
+        if _watching.shown is not None:
+            _watching.shown.append(own)
+        output, own.returned = ddp.module(*args, **kwargs), True
+        return output
     if passes is None:
         return original(ddp, *args, **kwargs)
     with passes.begin(ddp):

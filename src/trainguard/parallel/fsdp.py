@@ -22,7 +22,8 @@ def is_flattened(parameter: Tensor) -> bool:
 
 def is_sharded(modules: Iterable[nn.Module]) -> bool:
     parameters = (parameter for module in modules for parameter in module.parameters())
-    return any(is_dtensor(each) or is_flattened(each) for each in parameters)
+    # DeepSpeed's ZeRO 3 gives each parameter that it shards a number.
+    return any(is_dtensor(p) or is_flattened(p) or hasattr(p, "ds_id") for p in parameters)
 
 
 def flattened_groups(parameters: Sequence[Tensor]) -> dict[Any, Any]:

@@ -21,7 +21,7 @@ from .. import compat, tree
 Info = TypeVar("Info")
 # How far a loop may read ahead and still have its moved or repacked batches recognised.
 _MOST_IN_FLIGHT = 64
-shape_of = attrgetter("shape")
+shape_of, _source_of = attrgetter("shape"), attrgetter("source")
 _referent = weakref.ref.__call__
 
 
@@ -97,6 +97,15 @@ class Handouts(Generic[Info]):
             if is_open and all(map(is_, map(_referent, each.tensors), tensors)):
                 return each
         return None
+
+    def within_reach(self) -> list[Handout[Info]]:
+        """Those in flight, but for the one that a loader which reads ahead is still holding."""
+        in_flight = self.in_flight
+        latest: dict[Any, Handout[Info]] = dict(zip(map(_source_of, in_flight), in_flight))
+        for source, each in latest.items():
+            if source.is_read_ahead and source not in self._ended and not each.used_by:
+                in_flight = tuple(filterfalse([each].__contains__, in_flight))
+        return list(in_flight)
 
     def start_epoch(self, source: object) -> None:
         """A loop that left the last epoch early has left its batches too."""

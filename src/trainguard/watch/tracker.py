@@ -44,8 +44,21 @@ class Source:
     declared: bool | None
     # Gives utterances the names that they have in the user's manifest or dataset. It may be slow.
     look_up: Callable[[Sequence[Utterance]], list[Utterance]]
+    # Its batches differ in their number of rows, so nobody can gather a result for each row.
+    varies: bool = False
+    # Its batches only try the memory, as icefall's before training, until one is stepped on.
+    is_probe: bool = False
+    # The loader's `BatchPlan`.
+    plan: Any = None
+    # Until its pass ends, the loop cannot have its latest batch yet.
+    is_read_ahead: bool = False
     # How often it has been started.
     passes: int = 0
+    # The utterances of its latest pass, and whether the last batch of that was evaluation.
+    seen: int = 0
+    lost: int = 0
+    excluded: int = 0
+    evaluates: bool = False
     # For each state of (model.training, gradients enabled): whether its last such batch trained.
     trained: dict[tuple[bool, bool], bool] = field(default_factory=dict)
 
@@ -67,8 +80,17 @@ class BatchInfo:
     reported: tuple[tuple[str, str], ...] = ()
     # The loss functions whose result for this batch went through a backward pass.
     trained_by: tuple[int, ...] = ()
-    # It takes the place of a lost batch, and must add no gradient.
+    # It takes the place of a lost batch, and must add to no gradient and no score.
     dummy = False
+    # The rows that are only copies of others, and how many rows it has with them.
+    gaps: tuple[int, ...] = ()
+    rows = 0
+    # For an unknown layout: gives the `Items` that it was collated from, if they can be had.
+    items: Callable[[], Any] | None = None
+    # The guard has made it from a batch in an unknown layout, so the model may not take it.
+    is_guess = False
+    # It is run as training is, and counts as no step.
+    is_probe = False
     position: Position | None = None
     replaces: BatchInfo | None = None
 
@@ -124,7 +146,14 @@ class BatchTracker:
         self._policy = policy
         self.handouts: Handouts[BatchInfo] = Handouts()
         # The number of the latest training batch, and the utterances of the whole run.
-        self.step = self.seen = self.lost = 0
+        self.step = self.seen = self.lost = self.excluded = 0
+        # The optimizer steps that were due, and those of them that somebody skipped.
+        self.due_steps = self.skipped_steps = 0
+        self._last_skipped: object = None
+        self.loads = 0
+        self.is_probing = self.has_had_gradients = False
+        # The loaders whose latest pass has not been summed up yet.
+        self._open_passes: dict[Source, None] = {}
         self._evaluated = 0
         self.position: Position | None = None
         self._serials = itertools.count()
@@ -140,6 +169,9 @@ class BatchTracker:
     def set_position(self, epoch: Any, step: Any) -> None:
         position = (self.position or Position()).moved_to(epoch, step)
         self.position = position if position.numbers() else None
+
+    def forget_position(self) -> None:
+        self.position = None
 
     def place(self, info: BatchInfo) -> None:
         """A batch is about to be used, and the trainer may have given its number by now."""
@@ -161,9 +193,12 @@ class BatchTracker:
 
         `state` is a key of `source.trained`.
         """
-        counted = 0 if size is None else max(size, 1)
+        is_probe = self.is_probing or (source is not None and source.is_probe)
+        counted = 0 if size is None or is_probe else max(size, 1)
         info = BatchInfo(next(self._serials), self.step, False, counted)
-        info.source, info.fetched_in = source, state
+        info.source, info.fetched_in, info.is_probe = source, state, is_probe
+        if source is not None:
+            source.seen, source.evaluates = source.seen + counted, not training
         if self.position is not None:
             info.position = self._position_for(training)
         self.seen += info.size
@@ -173,6 +208,8 @@ class BatchTracker:
         else:
             self._evaluated += 1
         info.name = f"batch {self.step}" if training else f"evaluation batch {self._evaluated}"
+        if is_probe:
+            info.name = "the trial batch"
         return info
 
     def _position_for(self, training: bool) -> Position | None:
@@ -181,12 +218,38 @@ class BatchTracker:
 
     def start_pass(self, source: Source) -> None:
         source.passes += 1
+        source.seen = source.lost = source.excluded = 0
+        self._open_passes[source] = None
         self.handouts.start_epoch(source)
 
     def end_pass(self, source: Source, position: Position | None) -> None:
         """`position` takes the place of one that was set for a batch which never came."""
         self.handouts.end_epoch(source)
         self.position = position or self.position
+
+    def close_passes(self, only: Source | None = None) -> list[Source]:
+        """The evaluation loaders whose latest pass is over, each once."""
+        over = [s for s in list(self._open_passes) if s is only or (only is None and s.evaluates)]
+        for source in over:
+            self._open_passes.pop(source, None)
+        return [source for source in over if source.evaluates]
+
+    def exclude(self, info: BatchInfo, number: int) -> None:
+        if info.source is not None and not info.is_probe:
+            self.excluded += number
+            info.source.excluded += number
+
+    def note_sizes_vary(self, source: Source) -> None:
+        source.varies = True
+
+    def note_items(self, info: BatchInfo, items: Callable[[], Any]) -> None:
+        info.items = items
+
+    def note_guess(self, info: BatchInfo) -> None:
+        info.is_guess = True
+
+    def note_gaps(self, info: BatchInfo, gaps: tuple[int, ...], rows: int) -> None:
+        info.gaps, info.rows = gaps, rows
 
     def upcoming(self, training: bool) -> BatchInfo:
         """For an incident that belongs to no batch. It is not counted."""
@@ -206,14 +269,15 @@ class BatchTracker:
     def hand_out(self, info: BatchInfo, batch: Any, utterances: Utterances) -> None:
         info.utterances = utterances
         self._loaded.append(info)
+        self.loads += 1
         self.handouts.add(info, info.source, batch)
 
-    def replace(self, lost: BatchInfo, dummy: bool) -> BatchInfo:
+    def replace(self, lost: BatchInfo) -> BatchInfo:
         """For another batch that takes the step of a lost one. It has nothing more to lose."""
         info = BatchInfo(next(self._serials), lost.step, lost.training, 0, lost.name)
         info.source, info.fetched_in, info.position = lost.source, lost.fetched_in, lost.position
-        info.skipped_for = lost.skipped_for if dummy else None
-        info.dummy, info.replaces = dummy, lost
+        info.skipped_for, info.is_probe = lost.skipped_for, lost.is_probe
+        info.dummy, info.replaces = True, lost
         return info
 
     def count_again(self, handout: Handout[BatchInfo], training: bool) -> None:
@@ -231,6 +295,8 @@ class BatchTracker:
         if size > info.size > 0 and not info.lost:
             more, info.size = size - info.size, size
             self.seen += more
+            if info.source is not None:
+                info.source.seen += more
             if info.training:
                 self.budget.add(info.step, more, self._policy.limits)
 
@@ -263,15 +329,26 @@ class BatchTracker:
             self._set_training(info, True)
         if info.stage < Stage.ACCUMULATED:
             info.stage = Stage.ACCUMULATED
+            self.has_had_gradients |= not info.is_probe
         if function is not None and function not in info.trained_by:
             info.trained_by += (function,)
         if info not in self._accumulated:
             self._accumulated.append(info)
 
-    def gradients_cleared(self) -> None:
-        for info in self._accumulated:
+    def gradients_cleared(self) -> tuple[BatchInfo, ...]:
+        """Returns the batches whose gradients they were."""
+        batches = tuple(self._accumulated)
+        for info in batches:
             info.stage = Stage.DONE
         self._accumulated.clear()
+        return batches
+
+    def note_skipped_step(self, batches: tuple[BatchInfo, ...], was_due: bool = True) -> None:
+        """Several optimizers may skip one step. It `was_due` if `finish_step` has counted it."""
+        if batches[-1] is not self._last_skipped and not batches[-1].is_probe:
+            self._last_skipped = batches[-1]
+            self.skipped_steps += 1
+            self.due_steps += not was_due
 
     def finish_step(self) -> tuple[BatchInfo, ...]:
         """The batches whose gradients an optimizer is about to use."""
@@ -279,9 +356,11 @@ class BatchTracker:
             for info in self._presumably_accumulated():
                 self.accumulated(info)
                 self.place(info)
-        batches = tuple(self._accumulated)
+        batches = self.gradients_cleared()
         self.budget.step_size = sum(info.size for info in batches) if len(batches) > 1 else 0
-        self.gradients_cleared()
+        self.due_steps += 1
+        if batches[-1].is_probe and batches[-1].source is not None:
+            batches[-1].source.is_probe = False
         self._loaded.clear()
         self.events += 1
         return batches
@@ -299,6 +378,7 @@ class BatchTracker:
             if not training and info.source.declared:
                 return
             info.source.trained[info.fetched_in] = training
+            info.source.evaluates = not training
         if training and not info.training:
             self._start_training(info)
         elif info.training and not training and info.step == self.step and info.size:
@@ -308,9 +388,10 @@ class BatchTracker:
             info.step, info.training = self.step, False
 
     def _start_training(self, info: BatchInfo) -> None:
-        self.step += 1
+        self.step += not info.is_probe
         info.step, info.training = self.step, True
-        self.budget.add(info.step, info.size, self._policy.limits)
+        if not info.is_probe:
+            self.budget.add(info.step, info.size, self._policy.limits)
 
     # Some of it is lost
 
@@ -337,6 +418,8 @@ class BatchTracker:
         number = min(number, info.size - info.lost)
         info.lost += number
         self.lost += number
+        if info.source is not None:
+            info.source.lost += number
         if number and info.training and finding.spends_budget:
             self.budget.lose(info.step, finding.code, number)
         return number
@@ -347,5 +430,8 @@ class BatchTracker:
     def load_state(self, state: Mapping[str, Any]) -> None:
         """Changes nothing if `state` is malformed."""
         totals = int(state["steps"]), int(state["seen"]), int(state["lost"])
+        # A state from 0.2.0 or before has none of these.
+        more = [int(state.get(name) or 0) for name in ("excluded", "skipped_steps", "updates")]
         self.budget = Budget.from_state(state["budget"])
+        self.excluded, self.skipped_steps, self.due_steps = more[0], more[1], more[1] + more[2]
         self.step, self.seen, self.lost = totals

@@ -96,11 +96,10 @@ def of_result(
     return False if losses and is_evident else None
 
 
-def of_loss(expected: Expectation, losses: Tensor, per_row: Callable[[], bool]) -> Purpose:
-    """`per_row` says whether the caller gets each row's loss, and not their sum or mean."""
+def of_loss(expected: Expectation, losses: Tensor, reduction: Callable[[], str]) -> Purpose:
     trains = losses.requires_grad or gets_gradient(losses)
     if not expected.training:
-        return Purpose.SCORING if not trains and per_row() else Purpose.VALIDATION
+        return Purpose.SCORING if not trains and reduction() == "none" else Purpose.VALIDATION
     # With no model in sight, nothing says that scores without a gradient were detached.
     if trains or (torch.is_grad_enabled() and not expected.has_model):
         return Purpose.TRAINING

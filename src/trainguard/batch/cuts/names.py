@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,8 +10,9 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from ...incidents.findings import CutTraces, Utterance
+from ..nemo import NamedId
 
-REPEAT = re.compile(r"_repeat\d+")
+_REPEAT = re.compile(r"_repeat\d+")
 # What `repeat` and lhotse's transforms of the audio add to an id.
 _ADDED = r"_((repeat|it|sp|tp|vp|rs|ln|cl|lowpassed)-?[\d.]+|rvb|wpe)"
 _SUFFIX = re.compile(rf"{_ADDED}$")
@@ -48,15 +50,18 @@ def earlier_ids(name: str) -> list[str]:
     return names
 
 
-def possible_ids(utterances: Iterable[Utterance]) -> list[str] | None:
-    """All that a manifest could show these to be. It is `None` if that could be anything."""
-    ids: list[str] = []
-    for each in utterances:
-        if each.traces is not None and is_random(each.traces.id):
-            return None
-        earlier = earlier_ids(REPEAT.sub("", each.traces.id)) if each.traces else ()
-        ids += (each.id, *each.aliases, *earlier)
-    return ids
+def prefixes(name: str) -> Iterator[str]:
+    """lhotse's transforms append `_something`, so a cut's first id is among these."""
+    while name:
+        yield name
+        name = name.rpartition("_")[0]
+
+
+def without_repeats(name: str, times: int) -> str:
+    """`times` is how many `cuts.repeat` the cut has come through. Any earlier mark is its own."""
+    for match in list(_REPEAT.finditer(name))[::-1][:times]:
+        name = name[: match.start()] + name[match.end() :]
+    return name
 
 
 def tracks_of(cut: Any) -> list[Any]:
@@ -85,10 +90,28 @@ def files_of(cut: Any) -> list[str]:
     return list(dict.fromkeys(files))
 
 
+def stored_in(track: Any) -> tuple[str | None, list[str]]:
+    """The local file that holds a cut's features, and those that hold its audio."""
+    features, recording = (getattr(track, name, None) for name in ("features", "recording"))
+    path, kind = getattr(features, "storage_path", None), getattr(features, "storage_type", "")
+    if features is not None and path is not None and kind.endswith("_files"):
+        path = os.path.join(path, features.storage_key)
+    audio = [str(each.source) for each in getattr(recording, "sources", ()) if each.type == "file"]
+    return None if path is None or kind.endswith("_url") else str(path), audio
+
+
+def source_of(track: Any) -> str | None:
+    """Features may be computed or dropped on the way, so the audio comes first."""
+    files = files_of(track)
+    return files[-1] if files else None
+
+
 def name_of(cut: Any, track: Any = None) -> Utterance:
     """For a cut as the sampler gave it. `track` picks one of its tracks."""
     name = _DUPLICATE.sub("", cut.id)
     track = speech_tracks(cut)[0] if track is None else track
+    if isinstance(track.id, NamedId):
+        return Utterance(track.id.name)
     if track is not cut and is_random(name):
         # It was padded or mixed before the sampler. A manifest saved after that holds this id.
         return name_of_track(track)._replace(aliases=(name,))
@@ -107,18 +130,14 @@ def name_of_track(track: Any) -> Utterance:
 def name_without_sampler(cut: Any, track: Any = None) -> Utterance:
     """For a cut that the dataset's own transforms may have renamed as well."""
     name = name_of(cut, track)
-    if name.traces is None or is_random(name.traces.id):
-        return name
-    return name._replace(aliases=(*name.aliases, *likely_ids(name.traces)))
+    return name._replace(traces=name.traces and name.traces._replace(is_sampled=False))
 
 
-def likely_ids(traces: CutTraces) -> list[str]:
-    """The id before lhotse's suffixes, for want of a manifest that would make it certain."""
-    unrepeated = REPEAT.sub("", traces.id)
+def before_perturbation(traces: CutTraces) -> list[str]:
+    """The id before its recording's transforms, for want of a manifest that has that id."""
     # Perturbing a cut discards its stored features, so with them a suffix is the manifest's own.
     perturbed = traces.perturbed and not traces.has_features
-    plain = earlier_ids(unrepeated)[-1] if perturbed else unrepeated
-    return [plain] if plain != traces.id else []
+    return earlier_ids(traces.id)[1:][-1:] if perturbed else []
 
 
 def trace_supervisions(
@@ -189,16 +208,12 @@ def match_texts(texts: Sequence[Any], sampled: Iterable[Any], adds_noise: bool) 
 
 
 def by_prefix(known: Mapping[str, Any], name: str) -> Any:
-    """Transforms append `_something`, so the longest known prefix is the source."""
-    while name and name not in known:
-        name = name.rpartition("_")[0]
-    return known.get(name)
+    return next((known[each] for each in prefixes(name) if each in known), None)
 
 
 def _named(name: str, track: Any) -> Utterance:
-    recording = getattr(track, "recording_id", None)
-    renamed = _SUFFIX.search(name) and (REPEAT.search(name) or not track.has_features)
-    return Utterance(name, recording=recording, traces=_traces(name, track) if renamed else None)
+    traces = _traces(name, track)
+    return Utterance(name, recording=traces.recording, traces=traces)
 
 
 def _traces(name: str, track: Any) -> CutTraces:
@@ -210,6 +225,9 @@ def _traces(name: str, track: Any) -> CutTraces:
         track.duration,
         track.has_features,
         bool(getattr(getattr(track, "recording", None), "transforms", None)),
+        source_of(track),
+        len(track.supervisions),
+        is_sampled=True,
     )
 
 

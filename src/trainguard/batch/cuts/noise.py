@@ -1,31 +1,30 @@
-"""Tells whether a fault lies with the speech, or with the noise that lhotse mixed into it."""
+"""Tells whether a fault lies with the noise that lhotse mixes in, and keeps such noise out."""
 
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from ...failures import chain_of
 from ...tree import is_cut
 from .manifests import parts_of
-from .names import files_of, speech_tracks, tracks_of
+from .names import files_of, speech_tracks, stored_in, tracks_of
+from .sampled import cuts_in, with_cuts
 
 
 def noise_behind(error: BaseException | None, sampled: Iterable[Any]) -> Any:
     """The cut that was being read when `error` was raised, unless it is the speech of `sampled`."""
     reading = None
-    # lhotse raises each error again with more text, so the deepest frames are the first error's.
-    for _ in range(20):
-        if error is None:
-            break
-        for frame, _ in traceback.walk_tb(error.__traceback__):
-            if "self" in frame.f_code.co_varnames[:1] and frame.f_code.co_name.startswith("load_"):
-                owner = frame.f_locals.get("self")
-                reading = owner if is_cut(owner) else reading
-        error = error.__cause__ or error.__context__
+    for frame, _ in (pair for e in chain_of(error) for pair in traceback.walk_tb(e.__traceback__)):
+        if "self" in frame.f_code.co_varnames[:1] and frame.f_code.co_name.startswith("load_"):
+            owner = frame.f_locals.get("self")
+            reading = owner if is_cut(owner) else reading
     if reading is None or tracks_of(reading)[0] is not reading:
         return None
     own = {file for cut in sampled for track in speech_tracks(cut) for file in files_of(track)}
@@ -44,33 +43,86 @@ def is_out_of_range(track: Any, max_abs: float) -> bool:
     return False
 
 
-def mixers_of(dataset: object) -> list[Any]:
-    """The `CutMix` transforms of a dataset."""
-    parts = parts_of(dataset)
-    return [p for p in parts if any(kind.__name__ == "CutMix" for kind in type(p).__mro__)]
+class Noise:
+    """The noise of one dataset. A cut under suspicion stays out only if it is bad when loaded."""
+
+    def __init__(
+        self,
+        dataset: object,
+        max_abs: float,
+        ordered: Collection[str],
+        suspects: Iterable[str],
+    ) -> None:
+        """`ordered` are the ids that the user leaves out. `suspects` are ids or files."""
+        self._dataset, self._max_abs = dataset, max_abs
+        self._ordered, self._suspects = ordered, set(suspects)
+        self.unreadable: set[str] = set()
+        self._allowed: list[tuple[Any, Any]] | None = None
+
+    @cached_property
+    def mixers(self) -> list[Any]:
+        """The `CutMix` transforms of the dataset."""
+        parts = parts_of(self._dataset)
+        return [p for p in parts if any(kind.__name__ == "CutMix" for kind in type(p).__mro__)]
+
+    def suspect(self, track: Any, is_unreadable: bool) -> None:
+        self._suspects.update(files_of(track))
+        self.unreadable.update(files_of(track) if is_unreadable else ())
+        self._allowed = None
+
+    def forget_unreadable(self) -> None:
+        """For an outage, after which the same files may load again."""
+        self._suspects -= self.unreadable
+        self.unreadable, self._allowed = set(), None
+
+    @contextmanager
+    def limited(self, index: Any, none: bool = False) -> Iterator[Any]:
+        """Gives `index` without its bad noise, and lets the mixers draw no bad noise meanwhile."""
+        if not (none or self._ordered or self._suspects):
+            yield index
+            return
+        changes = [(m, m.cuts.from_cuts([])) for m in self.mixers] if none else self._good_noise()
+        originals = [(mixer, mixer.cuts) for mixer, _ in changes]
+        try:
+            for mixer, cuts in changes:
+                mixer.cuts = cuts
+            yield with_cuts(index, [self._cleaned(cut, none) for cut in cuts_in(index) or ()])
+        finally:
+            for mixer, cuts in originals:
+                mixer.cuts = cuts
+
+    def _good_noise(self) -> list[tuple[Any, Any]]:
+        if self._allowed is None:
+            kept = ((m, [cut for cut in m.cuts if not self._is_bad(cut)]) for m in self.mixers)
+            self._allowed = [(m, m.cuts.from_cuts(c)) for m, c in kept if len(c) < len(m.cuts)]
+        return self._allowed
+
+    def _cleaned(self, cut: Any, none: bool) -> Any:
+        """`cuts.mix` has drawn its noise before the sampler, so that is taken out of the mix."""
+        if tracks_of(cut)[0] is cut:
+            return cut
+        speech = set(map(id, speech_tracks(cut)))
+
+        def is_wanted(track: Any) -> bool:
+            leaves = [each for each in tracks_of(track.cut) if files_of(each)]
+            is_noise = bool(leaves) and speech.isdisjoint(map(id, leaves))
+            return not (is_noise and (none or any(map(self._is_bad, leaves))))
+
+        tracks = list(filter(is_wanted, cut.tracks))
+        return cut if len(tracks) == len(cut.tracks) else replace(cut, tracks=tracks)
+
+    def _is_bad(self, track: Any) -> bool:
+        files = files_of(track)
+        if track.id in self._ordered or not self.unreadable.isdisjoint(files):
+            return True
+        if self._suspects.isdisjoint((track.id, *files, stored_in(track)[0])):
+            return False
+        return not _loads(track) or is_out_of_range(track, self._max_abs)
 
 
-def noise_limited(
-    mixers: list[Any], keep: Callable[[Any], bool] | None
-) -> AbstractContextManager[None]:
-    """Let the mixers draw only from the noise that `keep` accepts, or with `None` from none."""
-    kept = ([] if keep is None else list(filter(keep, mixer.cuts)) for mixer in mixers)
-    return noise_replaced([(m, m.cuts.from_cuts(cuts)) for m, cuts in zip(mixers, kept)])
-
-
-def noise_without(mixers: list[Any], ids: frozenset[str]) -> list[tuple[Any, Any]]:
-    """For `noise_replaced`: the mixers that hold any of these cuts, each with its other ones."""
-    affected = [mixer for mixer in mixers if any(cut.id in ids for cut in mixer.cuts)]
-    return [(m, m.cuts.from_cuts([c for c in m.cuts if c.id not in ids])) for m in affected]
-
-
-@contextmanager
-def noise_replaced(changes: list[tuple[Any, Any]]) -> Iterator[None]:
-    originals = [(mixer, mixer.cuts) for mixer, _ in changes]
-    try:
-        for mixer, cuts in changes:
-            mixer.cuts = cuts
-        yield
-    finally:
-        for mixer, cuts in originals:
-            mixer.cuts = cuts
+def _loads(track: Any) -> bool:
+    for load in (track.load_features, track.load_audio):
+        with suppress(Exception):
+            if load() is not None:
+                return True
+    return False

@@ -35,6 +35,11 @@ class Item(NamedTuple):
     # Its strings, and its sequences of whole numbers, by their keys.
     texts: Mapping[Any, Any] = {}
 
+    def as_utterance(self, row: int = 0) -> Utterance:
+        """For a batch in an unknown layout, which shows no length and no transcript itself."""
+        length, text = max(self.shape, default=0), self.texts.get("text")
+        return self.name._replace(row=row, length=length, transcript=text, texts=self.texts)
+
 
 def of_cut(cut: Any) -> Item:
     length = cut.num_frames or cut.num_samples or 0

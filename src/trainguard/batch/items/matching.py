@@ -80,11 +80,7 @@ def without_layout(items: Sequence[Item], by_values: Candidates, are_cuts: bool)
     if not is_known and not are_cuts:
         return []
     return [
-        item.name._replace(
-            row=row if is_known else -1,
-            length=max(item.shape, default=0),
-            transcript=item.texts.get("text"),
-        )
+        item.as_utterance(row if is_known else -1)
         for row, item in enumerate([items[at] for at in order] if is_known else items)
     ]
 

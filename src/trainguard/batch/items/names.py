@@ -14,6 +14,7 @@ from torch.utils.data import BatchSampler, Subset
 
 from ... import compat
 from ...incidents.findings import EVALUATION_SET, Utterance, item_named
+from ..nemo import ManifestPaths, NamedItem
 from .contents import fields_of
 
 _IDS = ("id", "ID", "utt_id", "utterance_id", "uid", "audio_id", "segment_id")
@@ -27,8 +28,8 @@ _PATHS = (
     "filename",
     "wav",
 )
-# With one of these an item is only a part of its file, so the path would name other items too.
-_PARTS = ("offset", "start", "begin", "start_time", "begin_time")
+# With a key such as `start_sample`, an item is only a part of its file, and so are other items.
+_PARTS = frozenset(("offset", "start", "begin", "onset", "end", "stop", "segment", "chunk"))
 
 
 class ItemNames:
@@ -40,13 +41,18 @@ class ItemNames:
         while isinstance(dataset, Subset):
             self._subsets.append(dataset.indices)
             dataset = dataset.dataset
+        # ESPnet's samplers ask for an utterance by its id in `wav.scp`.
+        espnet = getattr(sys.modules.get("espnet2.train.dataset"), "AbsDataset", ())
+        self._takes_ids = isinstance(dataset, espnet)
         tables = sys.modules.get("datasets")
         self._is_table = isinstance(dataset, getattr(tables, "Dataset", ()))
         # SpeechBrain's datasets list their ids too.
         self._column = _id_column(dataset) if self._is_table else getattr(dataset, "data_ids", None)
+        self._column = ManifestPaths.of(dataset) if self._column is None else self._column
 
     def by_index(self, index: Any) -> Utterance:
-        return item_named(index, self.suffix)
+        is_id = self._takes_ids and isinstance(index, str)
+        return Utterance(index) if is_id else item_named(index, self.suffix)
 
     def _by_id(self, name: str) -> Utterance:
         """Each split of a corpus may number its rows from zero, so a number is like an index."""
@@ -73,9 +79,11 @@ class ItemNames:
 
 
 def _own_id(item: Any) -> str | None:
+    if isinstance(item, NamedItem):
+        return item.name
     fields = dict(fields_of(item))
     values = [fields.get(key) for key in _IDS]
-    if not any(key in fields for key in _PARTS):
+    if _PARTS.isdisjoint("_".join(map(str, fields)).lower().split("_")):
         audio = fields.get("audio")
         values += [value for key in _PATHS if not isinstance(value := fields.get(key), int)]
         values += [audio.get("path")] if isinstance(audio, dict) else []

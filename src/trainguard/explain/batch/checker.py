@@ -5,7 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from ... import tree
+from ...batch.gaps import nearest_rows, places_left
 from ...batch.utterances import Utterances
+from ...failures import is_fatal
 from ...incidents.dumps import Dump
 from ...incidents.findings import Finding, Utterance, ids_of, sentence_for
 from ...incidents.reporter import Reporter
@@ -16,13 +19,15 @@ from ...policy import as_logged, as_skipped
 from ...randomness import RandomState
 from ...watch.loader.checked import NOTHING, Checked, Options
 from ...watch.loader.plan import BatchPlan
+from ...watch.loader.screen import has_nan
 from ...watch.tracker import BatchInfo
+from ..rows.ways import Way, ways_for
 from .checks import check
 from .repair import Repair, plan_repair, rebuild
 from .rules import Rules
 from .shape import check_shape
 
-FILLED = "A copy of a good row takes the place of each, so that the shapes stay."
+FILLED = "A copy of a good row holds the place of each, and a guarded loss leaves that out."
 
 
 class Checker:
@@ -45,10 +50,8 @@ class Checker:
         checked, findings = given, list[Finding]()
         with self._reporter.log.survives("check a batch"):
             if view is None:
-                found = [_holds_nan(info, options)]
-            else:
-                found = self._find(given.batch, view, extremes, info, plan) + advice
-            if found:
+                checked, findings = self._without_nan(given, info, plan, options)
+            elif found := self._find(given.batch, view, extremes, info, plan) + advice:
                 decided = self._decide(found, info, options)
                 checked, findings = self._apply(given, view, decided, plan, options)
         self._reporter.report([info], findings, lambda _: dump_of(given.batch, view))
@@ -62,6 +65,36 @@ class Checker:
         names = (view.utterances[index] for index in repair.keep)
         renamed = map(Utterance.named_as, after.utterances, names)
         return Checked(repaired, Utterances.of(renamed, after.utterances.columns))
+
+    def _without_nan(
+        self, given: Checked, info: BatchInfo, plan: BatchPlan, options: Options
+    ) -> tuple[Checked, list[Finding]]:
+        """For an unknown layout. Rows that hold NaN alone are dropped, if the rest holds none."""
+        ways = (
+            ways_for(given.batch, info, given.utterances, plan.fields) if options.can_drop else ()
+        )
+        for way in ways:
+            split = _split_by_nan(way)
+            if split is None:
+                continue
+            bad, rest = split
+            named = tuple(way.names[row] for row in bad)
+            found = f"{some(each.id for each in named)} holds NaN."
+            finding = Finding(
+                "non-finite-input", found, "dropped", named=named, culprits=named, drops=named
+            )
+            decided = self._decide([finding], info, options)
+            self._reporter.tracker.resize(info, len(way.names))
+            if [each.action for each in decided] != ["dropped"]:
+                return self._apply(given, None, decided, plan, options)
+            self._reporter.tracker.note_guess(info)
+            if options.gathers:
+                places = places_left(bad, len(way.names) - len(bad))
+                rest = way.pick([places[row] for row in nearest_rows(bad, len(places))])
+            return rest._replace(gaps=tuple(bad)), decided
+        return self._apply(
+            given, None, self._decide([_holds_nan(info, options)], info, options), plan, options
+        )
 
     def _find(
         self,
@@ -82,7 +115,7 @@ class Checker:
         return findings
 
     def _decide(self, findings: list[Finding], info: BatchInfo, options: Options) -> list[Finding]:
-        if options.gathers:
+        if options.gathers and not options.strips:
             decided = self._policy.decide_for_gather(findings)
         else:
             decided = self._policy.decide(findings, options.can_skip)
@@ -111,6 +144,8 @@ class Checker:
             repair = plan_repair(view, findings, self._policy.limits.max_abs, options.gathers)
             if repair.keep and (options.can_drop or "dropped" not in actions):
                 repaired = self.rebuilt(given.batch, view, repair, plan)
+                dropped = (row for row in range(len(view.utterances)) if row not in repair.keep)
+                repaired = repaired._replace(gaps=tuple(dropped))
                 note = FILLED if options.gathers else ""
                 return repaired, [_also(f, note) if f.drops else f for f in findings]
         if not options.can_skip:
@@ -122,6 +157,23 @@ def _also(finding: Finding, sentence: str) -> Finding:
     if not sentence or finding.action not in ("dropped", "skipped"):
         return finding
     return replace(finding, wording={finding.action: f"{sentence_for(finding)} {sentence}"})
+
+
+def _split_by_nan(way: Way) -> tuple[list[int], Checked] | None:
+    every = range(len(way.names))
+    try:
+        bad = [row for row in every if has_nan(tree.tensors(way.pick([row]).batch))]
+        rest = (
+            way.pick([row for row in every if row not in bad])
+            if 0 < len(bad) < len(every)
+            else None
+        )
+    except Exception as error:
+        # A dataset may open its files only in a worker, and a collate function may refuse one item.
+        if is_fatal(error):
+            raise
+        return None
+    return None if rest is None or has_nan(tree.tensors(rest.batch)) else (bad, rest)
 
 
 def _holds_nan(info: BatchInfo, options: Options) -> Finding:

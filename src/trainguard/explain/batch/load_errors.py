@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ... import compat
-from ...batch.cuts.names import earlier_ids
+from ...batch.cuts.names import is_random, prefixes
 from ...incidents.findings import Action, Finding
 from ...incidents.quarantine import Quarantine
 from ...incidents.record import Incident
@@ -16,9 +17,11 @@ from ...incidents.text import some
 from ...policy import as_logged
 from ...watch.loader.notes import Notes
 from ...watch.tracker import BatchInfo
+from .missing import is_missing
 from .salvage import Failure
+from .sightings import Sightings
 
-_OUTAGE = "Nothing else loads either, so check the storage and the dataset's code."
+_OUTAGE = "Nothing else is known to load. If more fail, check the storage and the dataset's code."
 
 
 class LoadErrors:
@@ -28,6 +31,13 @@ class LoadErrors:
         self._reporter, self._policy = reporter, reporter.policy
         self._quarantine = Quarantine()
         self.failing = self._quarantine.failing
+        self.sightings = Sightings(reporter)
+        # The files of the noise that has been at fault in this run.
+        self.noise_files: set[str] = set()
+
+    def may_clear(self, ids: Iterable[str] | None) -> bool:
+        """Whether a cut that has failed may be among these, which have loaded."""
+        return ids is None or not all(map(self.failing.isdisjoint, map(prefixes, ids)))
 
     def read_journals(self) -> None:
         """Learn which cuts have failed on the other ranks, and in earlier runs."""
@@ -45,15 +55,19 @@ class LoadErrors:
             self._clear_loaded(notes, info)
         if not notes.failures:
             return []
+        noise = (each.name for each in notes.failures if each.is_noise)
+        self.noise_files.update(each.file for each in noise if each and each.file)
         findings = []
         for code in dict.fromkeys(failure.code for failure in notes.failures):
             failures = [failure for failure in notes.failures if failure.code == code]
             lost = any(failure.lost for failure in failures)
             remedy: Action = "skipped" if notes.nothing_left else "dropped" if lost else "repaired"
             finding = _finding(failures, remedy)
+            if notes.error is None:
+                wording = {**wording, "logged": "The dataset went on without that."}
             findings.append(replace(finding, wording={**finding.wording, **wording}))
         decided = policy.decide(findings)
-        if not all(policy.intervenes(finding.code) for finding in findings):
+        if notes.error is not None and not all(policy.intervenes(each.code) for each in findings):
             self._record(info, *as_logged(decided))
             compat.reraise(notes.error)
         incidents = self._record(info, *decided)
@@ -70,18 +84,22 @@ class LoadErrors:
     def _clear_loaded(self, notes: Notes, info: BatchInfo) -> None:
         loaded: set[str] = set()
         with self._reporter.log.survives("look a cut up in its manifest"):
-            for each in info.source.look_up(notes.loaded) if info.source else ():
+            likely = [
+                each
+                for each in notes.loaded
+                if self.may_clear([each.id]) or (each.traces and is_random(each.traces.id))
+            ]
+            for each in info.source.look_up(likely) if info.source else ():
                 loaded.update((each.id, *each.aliases))
-        names = self.failing & loaded
-        if names:
-            # A cut that is repeated or perturbed is in the quarantine under each of its ids.
-            every = [name for name in self.failing if names.intersection(earlier_ids(name))]
-            self.clear(every, f"{some(sorted(names))} failed to load earlier, and loads now.", info)
+        is_held = self.sightings.is_held
+        names = sorted(name for name in self.failing & loaded if not is_held((name, "load-error")))
+        every = self._quarantine.all_ids_of(names) & self.failing
+        self.clear(list(every), f"{some(names)} failed to load earlier, and loads now.", info)
 
     def _record(self, info: BatchInfo, *findings: Finding) -> list[Incident]:
         heard = [finding for finding in findings if not self._policy.ignores(finding.code)]
         incidents = self._reporter.record([info], heard)
-        self._note([(time.time(), incident) for incident in incidents])
+        self._note([(round(time.time(), 3), incident) for incident in incidents])
         return incidents
 
     def _note(self, incidents: Sequence[tuple[float, Incident]]) -> None:
@@ -92,18 +110,40 @@ class LoadErrors:
 def _finding(failures: Sequence[Failure], remedy: Action) -> Finding:
     named = [(failure.name, failure.proven) for failure in failures if failure.name is not None]
     outage = any(not proven and not name.positional for name, proven in named)
+    is_noise = all(failure.is_noise for failure in failures)
+    details: dict[str, Any] = (
+        {"candidates": [name.id for name, proven in named if not proven]} if outage else {}
+    )
+    for name, _ in named:
+        if name.file is not None:
+            details.setdefault("files", {}).setdefault(name.file, []).append(name.id)
     return Finding(
         failures[0].code,
-        some((failure.found for failure in failures), 3, "; ") + ".",
+        some(_phrases(failures), 3, "; ") + ".",
         remedy,
         wording={
             "dropped": "Loaded the rest.",
-            "repaired": "Loaded the batch again.",
+            "repaired": f"Loaded the batch again{' with other noise' * is_noise}.",
             "logged": "Let the error through.",
         },
         fix=_OUTAGE if outage else None,
         named=tuple(name for name, proven in named if proven or name.positional or name.is_index),
         culprits=tuple(name for name, proven in named if proven),
         lost=sum(failure.lost for failure in failures),
-        details={"candidates": [name.id for name, proven in named if not proven]} if outage else {},
+        details=details,
     )
+
+
+def _phrases(failures: Sequence[Failure]) -> list[str]:
+    """One archive holds many cuts, and is named once for all of them."""
+    missing: dict[str, list[str]] = {}
+    others = []
+    for name, found, _, _, _, is_noise in failures:
+        if name is not None and name.file is not None and is_missing(name.file):
+            missing.setdefault(name.file, []).append(
+                f"the noise cut {name.id}" if is_noise else name.id
+            )
+        else:
+            others.append(found)
+    gone = (f"{some(ids)} failed to load, since {file} is missing" for file, ids in missing.items())
+    return [*gone, *others]

@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from ... import tree
 from ...failures import add_note
+from ...incidents.evidence import Evidence
 from ...incidents.findings import Action, Finding
-from ...incidents.text import describe_error
+from ...incidents.text import describe_error, printable
+from ...layouts import read_view
 from ...layouts.view import BatchView
 from ...watch.loader.checked import Options
+from ...watch.loader.exclusion import Doubts, held_by
 from ...watch.loader.feed import Feed
-from ...watch.loader.notes import Notes
+from ...watch.loader.notes import Held, Notes
+from ...watch.loader.screen import has_nan
 from ...watch.tracker import BatchInfo
 from .checker import FILLED
+from .missing import stream_behind
+from .recheck import Recheck
 from .repair import Repair
+from .streams import end_of_stream
 
 _FIX = (
     "Look for a worker that died or ran out of memory, or an error in the sampler or an iterable "
@@ -33,18 +43,40 @@ class Mishaps:
     def without_excluded(
         self, batch: Any, view: BatchView, notes: Notes
     ) -> tuple[Any, BatchView | None, Notes]:
-        """For ids that only the batch shows, as when it comes from a generator."""
-        feed, batches = self._feed, self._parts.batches
-        keep = [at for at, each in enumerate(view.utterances) if not feed.exclusion.holds(each)]
-        dropped = len(view.utterances) - len(keep)
-        if not dropped:
+        """For ids that only the batch shows, and for faults that only the batch shows."""
+        feed, batches, excluded = self._feed, self._parts.batches, self._feed.options.exclude
+        rows = [row for row, each in enumerate(view.utterances) if excluded.may_name(each)]
+        if not rows:
             return batch, view, notes
-        notes = replace(notes, excluded=notes.excluded + dropped, nothing_left=not keep)
+        recheck = Recheck(batch, view, self._policy, self._reporter.setup.digests())
+        out: dict[int, Held] = {}
+        for row, found in zip(rows, feed.source.look_up([view.utterances[row] for row in rows])):
+            names = (view.utterances[row].id, found.id, *found.aliases)
+            held = self._held(excluded.doubts(names), partial(recheck.holds, row))
+            if held or not excluded.ordered.isdisjoint(names):
+                out[row] = held
+        if not out:
+            return batch, view, notes
+        keep = [row for row in range(len(view.utterances)) if row not in out]
+        notes = replace(notes.without(out), nothing_left=not keep)
         if not keep:
             return None, None, notes
-        batch, utterances = batches.checker.rebuilt(batch, view, Repair(keep), feed.plan)
-        smaller = batches.read(batch, feed.plan)
+        batch, utterances, *_ = batches.checker.rebuilt(batch, view, Repair(keep), feed.plan)
+        smaller = read_view(batch, self._policy.settings.layout)
         return batch, smaller and smaller.with_utterances(utterances), notes
+
+    def release_items(self, batch: Any, notes: Notes) -> None:
+        """For an unknown layout, whose worker has left out the items that are still at fault."""
+        doubts = self._feed.options.exclude.doubts(item.name.id for item in notes.items)
+        if doubts and not has_nan(tree.tensors(batch)):
+            self._held(doubts, lambda evidence: False)
+
+    def _held(self, doubts: Doubts, holds: Callable[[Evidence], bool]) -> Held:
+        held = held_by(doubts, holds)
+        # A load error is cleared by `LoadErrors`, with or without `exclude`.
+        cases = ((name, each.code) for name, each in doubts if each.code != "load-error")
+        self._parts.load_errors.sightings.note_sound(each for each in cases if each not in held)
+        return held
 
     def survives_loading(self, notes: Notes, info: BatchInfo, options: Options) -> bool:
         """Reports the items that failed to load, and returns whether any of the batch is left."""
@@ -75,15 +107,18 @@ class Mishaps:
 
     def stop(self, error: Exception) -> None:
         """For an error that no item is to blame for. Going on would cut the epoch short."""
+        noted = end_of_stream(error)
+        file, fix = noted or (stream_behind(error), _FIX)
+        reading = printable(f" It was reading {file}.") if file else ""
         finding = Finding(
             "load-error",
-            f"the loader cannot go on: {describe_error(error, 2000)}.",
+            f"the loader cannot go on: {describe_error(error, 2000)}.{reading}",
             "raised",
             wording={"logged": "Let the error through."},
-            fix=_FIX,
+            fix=fix,
         )
         info = self._tracker.upcoming(self._feed.expects_training())
         # The error itself goes on, since loops catch it by its type.
         for incident in self._reporter.record([info], self._policy.decide([finding])):
-            if incident.action == "raised":
-                add_note(error, f"trainguard: {_FIX}")
+            if incident.action == "raised" and not (noted and hasattr(error, "__notes__")):
+                add_note(error, f"trainguard:{reading} {fix}")

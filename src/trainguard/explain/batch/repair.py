@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,8 +12,9 @@ from ... import tree
 from ...incidents.findings import Finding
 from ...layouts.view import BatchView
 from ...watch.loader.plan import BatchPlan
+from ..rows.slicing import Slicer
 from .companions import Companion, companions_of, has_subsampled_companion, targets_have_companion
-from .select import select, take
+from .select import like, select, take
 
 
 class Repair(NamedTuple):
@@ -77,6 +77,10 @@ def rebuild(batch: Any, view: BatchView, repair: Repair, plan: BatchPlan) -> Any
     if fields.per_utterance is not None:
         group = select(batch[fields.per_utterance], repair.keep, len(view.utterances))
         result = tree.with_children(result, {fields.per_utterance: group})
+    if view.one_to_one and plan.fields.samples:
+        for fixed in Slicer(batch, view.row_count, plan.fields.samples).left_alone():
+            if fixed not in (*fields, (fields.per_utterance, "text")):
+                result = tree.with_value(result, fixed, tree.get(batch, fixed))
     for path, value in (
         *zip((each.path for each in timed), tensors),
         (fields.lengths, lengths),
@@ -85,7 +89,7 @@ def rebuild(batch: Any, view: BatchView, repair: Repair, plan: BatchPlan) -> Any
         (fields.targets, _targets(batch, view, repair.keep)),
     ):
         if path is not None and value is not None:
-            result = tree.with_value(result, path, _like(tree.get(batch, path), value))
+            result = tree.with_value(result, path, like(tree.get(batch, path), value))
     return view.after_repair(result, batch) if view.after_repair else result
 
 
@@ -142,9 +146,3 @@ def _targets(batch: Any, view: BatchView, keep: list[int]) -> Tensor | None:
     if view.kind.trims and max(counts) >= width and not targets_have_companion(batch, view, width):
         targets = targets[:, : max(0, *(counts[index] for index in keep))]
     return take(targets, keep)
-
-
-def _like(old: Any, new: Any) -> Any:
-    if isinstance(old, Tensor):
-        return tree.pinned_like(new if isinstance(new, Tensor) else old.new_tensor(new), old)
-    return np.asarray(new, old.dtype) if isinstance(old, np.ndarray) else type(old)(new)

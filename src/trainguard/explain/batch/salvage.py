@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from ...batch.cuts.names import files_of, name_of, name_of_track
-from ...batch.cuts.noise import noise_behind, noise_limited
+from ...batch.cuts.noise import noise_behind
+from ...batch.cuts.sampled import cuts_in, with_cuts
 from ...failures import is_fatal
 from ...incidents.findings import Utterance
 from ...incidents.text import describe_error, some
 from ...tree import is_cut
+from .missing import file_behind
 
-# If more noise cuts than this fail in one batch, the storage of the noise is taken to be down.
-_MOST_BAD_NOISE = 4
 _MOST_UNPROVEN = 256
 
 
@@ -27,6 +26,7 @@ class Failure(NamedTuple):
     lost: int = 1
     # Other cuts loaded after it had failed, so this is no general outage.
     proven: bool = True
+    is_noise: bool = False
 
 
 class LoadError(NamedTuple):
@@ -35,13 +35,32 @@ class LoadError(NamedTuple):
     text: str
     # The mixed-in cut that could not be read, if that is the cause.
     noise: Any = None
+    # The file that could not be read, if the error is of one item or of its noise.
+    file: str | None = None
 
 
 def load_error(error: Exception, items: Sequence[Any]) -> LoadError:
     if is_fatal(error):
         raise error
     cuts = [item for item in items if is_cut(item)]
-    return LoadError(describe_error(error), noise_behind(error, cuts) if cuts else None)
+    noise = noise_behind(error, cuts) if cuts else None
+    is_of_one = noise is not None or len(items) == 1
+    file = file_behind(error, noise or next(iter(cuts), None)) if is_of_one else None
+    return LoadError(describe_error(error), noise, file)
+
+
+def unreadable(cuts: Sequence[Any]) -> dict[int, Failure]:
+    """The cuts that fail without any dataset, by their place. Features are tried before audio."""
+    for first in ("features", "recording"):
+        failures = {}
+        for place, cut in enumerate(cuts):
+            has_features = cut.has_features and (first == "features" or not cut.has_recording)
+            load = cut.load_features if has_features else cut.load_audio
+            if isinstance(error := attempt(lambda _: load(), [cut]), LoadError):  # noqa: B023
+                failures[place] = cut_failure(cut, error, "failed to load")
+        if failures:
+            break
+    return failures
 
 
 class Salvager:
@@ -58,50 +77,33 @@ class Salvager:
 
     def loaded(self, cut: Any, load: Callable[[Sequence[Any]], Any]) -> list[Failure]:
         """Note that `cut` has loaded. Returns the cuts of an earlier outage that still fail."""
-        self._load_known_good = lambda: _attempt(load, [cut])
+        self._load_known_good = lambda: attempt(load, [cut])
         failures = []
         while self._unproven:
             item, load_item = self._unproven.popleft()
-            if isinstance(error := _attempt(load_item, [item]), LoadError):
+            if isinstance(error := attempt(load_item, [item]), LoadError):
                 failures.append(self._failure(item, error, "still fails now that others load"))
         return [failure._replace(lost=0) for failure in failures]
 
     def salvage(
-        self,
-        items: list[Any],
-        load: Callable[[Sequence[Any]], Any],
-        first: LoadError,
-        mixers: list[Any],
-    ) -> tuple[Any, list[Failure]]:
-        """The batch of the good items, or a `LoadError` if there is none, and what was lost."""
-        # Noise is drawn at random, so it is left out while the speech is being judged.
-        with noise_limited(mixers, None):
-            good, result, failures = self._judge(items, load, first)
-        if mixers and not isinstance(result, LoadError):
-            with_noise, noise_failures = _with_noise(good, load, first, mixers)
-            result = result if isinstance(with_noise, LoadError) else with_noise
-            failures += noise_failures
-        if not failures:
-            failures = [Failure(None, f"a batch failed to load once: {first.text}", lost=0)]
-        return result, failures
-
-    def _judge(
         self, items: list[Any], load: Callable[[Sequence[Any]], Any], first: LoadError
-    ) -> tuple[list[Any], Any, list[Failure]]:
+    ) -> tuple[list[int], Any, list[Failure]]:
+        """The places of the good items, their batch or else a `LoadError`, and what was lost."""
+
         def error_of(picks: Sequence[int]) -> LoadError | None:
-            result = _attempt(load, [items[pick] for pick in picks])
+            result = attempt(load, [items[pick] for pick in picks])
             return result if isinstance(result, LoadError) else None
 
         suspects = [pick for pick in range(len(items)) if error_of([pick])]
         # Each suspect is tried again after the others, since the fault may lie with the network.
         errors = {pick: error for pick in suspects if (error := error_of([pick]))}
         good = [pick for pick in range(len(items)) if pick not in errors]
-        result = _attempt(load, [items[pick] for pick in good]) if good else first
+        result = attempt(load, [items[pick] for pick in good]) if good else first
         failures = []
         if isinstance(result, LoadError) and good:
             together = result
             majority = _majority(good, lambda pair: error_of(pair) is None) if good[1:] else []
-            result = _attempt(load, [items[pick] for pick in majority]) if majority else result
+            result = attempt(load, [items[pick] for pick in majority]) if majority else result
             if isinstance(result, LoadError):
                 found = f"{len(good)} items load alone but not together, and no majority agrees"
                 failures.append(Failure(None, f"{found}: {together.text}", lost=len(good)))
@@ -115,61 +117,59 @@ class Salvager:
         if not proven:
             self._unproven.extend((items[pick], load) for pick in errors if self._name_item)
             alone = [each._replace(proven=each.code != "load-error") for each in alone]
-        return [items[pick] for pick in good], result, alone + failures
+        return good, result, alone + failures
 
     def _storage_works(self) -> bool:
         load = self._load_known_good
         return load is not None and not isinstance(load(), LoadError)
 
     def _failure(self, item: Any, error: LoadError, how: str) -> Failure:
-        if not is_cut(item):
-            name = (
-                self._name_item(item) if self._name_item else Utterance("an item", positional=True)
-            )
-            return Failure(name, f"{name.id} {how}: {error.text}")
-        speech = name_of(item)
-        if error.noise is not None:
-            noise = _noise_failure(error)
-            return noise._replace(found=f"{noise.found}, and is mixed into {speech.id}", lost=1)
-        if "NoneType" in error.text and any(each.text is None for each in item.supervisions):
-            return Failure(speech, f"{speech.id} has None for a transcript", "empty-text")
-        return Failure(speech, f"cut {speech.id} ({some(files_of(item), 3)}) {how}: {error.text}")
+        if is_cut(item):
+            return cut_failure(item, error, how)
+        name = self._name_item(item) if self._name_item else Utterance("an item", positional=True)
+        return Failure(name._replace(file=error.file), f"{name.id} {how}: {error.text}")
 
 
-def _attempt(load: Callable[[Sequence[Any]], Any], items: Sequence[Any]) -> Any:
+def salvage_zipped(
+    index: Any, load: Callable[[Any], Any], first: LoadError
+) -> tuple[list[int], Any, list[Failure]]:
+    """As `Salvager.salvage`. Such a dataset takes a cut of each set, so none can be tried alone."""
+    cuts = cuts_in(index) or []
+    bad = unreadable(cuts)
+    good = [place for place in range(len(cuts)) if place not in bad]
+    rest = with_cuts(index, [None if place in bad else cut for place, cut in enumerate(cuts)])
+    result = attempt(lambda _: load(rest), cuts) if good else first
+    failures = [each._replace(proven=bool(good)) for each in bad.values()]
+    if good and isinstance(result, LoadError):
+        found = f"{len(good)} cuts can be read, and the dataset fails on them: {result.text}"
+        failures.append(Failure(None, found, lost=len(good)))
+    return good, result, failures
+
+
+def cut_failure(cut: Any, error: LoadError, how: str) -> Failure:
+    speech = name_of(cut)
+    if error.noise is not None:
+        noise = noise_failure(error)
+        return noise._replace(found=f"{noise.found}, and is mixed into {speech.id}", lost=1)
+    if "NoneType" in error.text and any(each.text is None for each in cut.supervisions):
+        return Failure(speech, f"{speech.id} has None for a transcript", "empty-text")
+    files = error.file or some(files_of(cut), 3)
+    return Failure(
+        speech._replace(file=error.file), f"cut {speech.id} ({files}) {how}: {error.text}"
+    )
+
+
+def attempt(load: Callable[[Sequence[Any]], Any], items: Sequence[Any]) -> Any:
     try:
         return load(items)
     except Exception as error:
         return load_error(error, items)
 
 
-def _with_noise(
-    items: list[Any], load: Callable[[Sequence[Any]], Any], first: LoadError, mixers: list[Any]
-) -> tuple[Any, list[Failure]]:
-    """Load good speech with the noise that can be read."""
-    result: Any = first
-    failures: list[Failure] = []
-    broken: set[str] = set()
-    for _ in range(_MOST_BAD_NOISE):
-        if result.noise is not None and _is_drawn_by(mixers, result.noise):
-            failures.append(_noise_failure(result))
-            broken.update(files_of(result.noise))
-        limit = noise_limited(mixers, lambda cut: broken.isdisjoint(files_of(cut)))
-        with limit if broken else nullcontext():
-            result = _attempt(load, items)
-        if not isinstance(result, LoadError):
-            return result, failures
-    return result, [Failure(None, f"a batch loads only without noise: {result.text}", lost=0)]
-
-
-def _is_drawn_by(mixers: list[Any], noise: Any) -> bool:
-    files = set(files_of(noise))
-    return any(files.intersection(files_of(cut)) for mixer in mixers for cut in mixer.cuts)
-
-
-def _noise_failure(error: LoadError) -> Failure:
+def noise_failure(error: LoadError) -> Failure:
     name, files = name_of_track(error.noise), some(files_of(error.noise), 3)
-    return Failure(name, f"the noise cut {name.id} ({files}) failed to load: {error.text}", lost=0)
+    found = f"the noise cut {name.id} ({files}) failed to load: {error.text}"
+    return Failure(name._replace(file=error.file), found, lost=0, is_noise=True)
 
 
 def _majority(picks: list[int], agree: Callable[[list[int]], bool]) -> list[int]:

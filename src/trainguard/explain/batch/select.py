@@ -39,3 +39,10 @@ def select(node: Any, picks: list[int], size: int, skip: Any = None, root: bool 
 
 def take(tensor: Tensor, picks: list[int], axis: int = 0) -> Tensor:
     return tensor.index_select(axis, torch.tensor(picks, dtype=torch.long, device=tensor.device))
+
+
+def like(old: Any, new: Any) -> Any:
+    """These values in a tensor, array or list of the kind that `old` is."""
+    if isinstance(old, Tensor):
+        return tree.pinned_like(new if isinstance(new, Tensor) else old.new_tensor(new), old)
+    return np.asarray(new, old.dtype) if isinstance(old, np.ndarray) else type(old)(new)

@@ -22,9 +22,8 @@ from ...parallel import collectives, ddp
 from ...randomness import RandomState
 from ...watch.loss.call import Call
 from ...watch.step.passes import graph_nodes
-from ..rerun import trial
+from ..rerun import CannotRetry, require_repeatable, trial
 from . import memory
-from .retry import CannotRetry, require_repeatable
 
 # These functions run a backward pass of their own, to parameters that are not in the graph.
 _HIDES_PARAMETERS = re.compile("checkpoint|reversible", re.IGNORECASE)
@@ -128,7 +127,7 @@ class BackwardRetry:
         last = self._last
         for node in graph_nodes(self._roots):
             compat.free_saved_tensors(node)
-        rows = () if last.skipped else self._recompute()
+        rows = () if last.skipped else self._recompute(finding)
         # DDP waits for every parameter, so one that got nothing the second time is given zeros.
         rest = list(self._unreached.values())
         if rest:
@@ -142,9 +141,9 @@ class BackwardRetry:
             if not any(id(parameter) in self._unreached for parameter in model.parameters()):
                 raise CannotRetry("it came after the last parameter, where DDP cannot resume")
 
-    def _recompute(self) -> tuple[int, ...]:
+    def _recompute(self, finding: Finding) -> tuple[int, ...]:
         """Returns the rows that had to be dropped."""
-        for smaller, rows in memory.smaller_calls(self._last.call, may_drop=True):
+        for smaller, rows in memory.smaller_calls(self._last.call, finding, may_drop=True):
             self._require_open_reduction()
             if not self._unreached or self._fits(smaller):
                 return rows

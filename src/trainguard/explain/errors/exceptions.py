@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -76,12 +76,3 @@ def known_cause(error: Exception, held: Sequence[Utterance]) -> Cause | None:
 
 def may_come_from_data(error: Exception) -> bool:
     return not isinstance(error, _OF_THE_CODE)
-
-
-def find_culprits(utterances: Sequence[int], fails: Callable[[list[int]], bool]) -> list[int]:
-    """Those that fail on their own, by halving. `utterances` together are known to fail."""
-    if len(utterances) == 1:
-        return list(utterances)
-    middle = len(utterances) // 2
-    halves = list(utterances[:middle]), list(utterances[middle:])
-    return [index for half in halves if fails(half) for index in find_culprits(half, fails)]

@@ -1,4 +1,4 @@
-"""After a guarded loss function has raised: puts that on record, or tries again on request."""
+"""After a guarded loss function has raised: puts that on record, or tries again."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from ...watch.loader.replacement import LastGoodArguments
 from ...watch.loss.call import Call
 from ...watch.model.statistics import largest_values, statistics_are_finite
 from ..loss.kept import dump_call, has_one_batch
-from ..rerun import rewind
+from ..rerun import CannotRetry, rewind
 from .notes import Errors, Explained
-from .retry import CannotRetry, Retry
+from .retry import Retry
 
 _WHERE = "in the loss function"
 
@@ -44,6 +44,8 @@ class Failures(NamedTuple):
         plan, dump = call.plan, partial(dump_call, call)
         reporter, policy = plan.reporter, plan.policy
         is_altered = _altered_beside_batches(call)
+        is_written = bool(call.tensors) and compat.write_counts(call.tensors) != call.writes
+        call.has_lost_its_batch = is_written and not (call.is_cloned or is_altered)
         call.release()
         if is_device_error(error):
             note_device_error(reporter, error, _WHERE, call.batches, dump)
@@ -59,18 +61,30 @@ class Failures(NamedTuple):
             if isinstance(error, GuardError):
                 return None
             explained, why_not = self.errors.explain(error, call.batches, _WHERE), None
-            wanted = policy.retries_exceptions and not (explained.cause or call.dummy)
+            # Until the function has worked, such errors as a `NameError` need no search.
+            is_plausible = (
+                explained.may_come_from_data or bool(plan.has_worked) or policy.retries_exceptions
+            )
+            wanted = (
+                policy.drops_rows("exception")
+                and is_plausible
+                and not (explained.cause or call.dummy)
+            )
             wanted = policy.retries_out_of_memory if explained.out_of_memory else wanted
-            if wanted and call.model_state is not None:
+            if _is_requested(call, explained):
+                # A retry on request hopes that the fault has passed, so it goes on from here.
+                call.before = None
+            if wanted:
                 try:
                     retry = Retry(call, self.enter, self.leave)
                     retry.require_safe()
                     if is_altered:
                         raise CannotRetry("the function has changed an argument that is no batch")
+                    compat.end_checkpoints(error)
                     text = drop_traceback(error) if explained.out_of_memory else ""
                     return Failure([error], explained, retry, text)
                 except CannotRetry as refusal:
-                    why_not = str(refusal)
+                    why_not = str(refusal) if _is_requested(call, explained) else None
             could_drop = has_one_batch(call) and call.expected.training in plan.has_worked
             self.errors.report(error, explained, call.batches, dump, could_drop, why_not)
         return None
@@ -83,16 +97,24 @@ class Failures(NamedTuple):
                 done = retry.with_less_memory(explained.finding, self.errors.sizes.advice())
             else:
                 last_good = self.last_good.of(call.function, call.batches[0].path or ())
-                done = retry.without_culprits(explained.finding, last_good)
+                done = retry.without_culprits(explained, last_good)
             errors.clear()
             return done
         except CannotRetry as refusal:
-            rewind(call)
+            if call.model_state is not None:
+                rewind(call)
             if text:
                 add_note(errors[0], f"It was first raised here:\n{text}")
             dump = partial(dump_call, call)
-            self.errors.report(errors[0], explained, call.batches, dump, why_not=str(refusal))
+            why_not = str(refusal) if _is_requested(call, explained) else None
+            could_drop = has_one_batch(call) and call.expected.training in call.plan.has_worked
+            self.errors.report(errors[0], explained, call.batches, dump, could_drop, why_not)
             return ()
+
+
+def _is_requested(call: Call, explained: Explained) -> bool:
+    """By default the user's error is raised with its plain note if no row is shown to cause it."""
+    return explained.out_of_memory or call.plan.policy.retries_exceptions
 
 
 def _altered_beside_batches(call: Call) -> bool:

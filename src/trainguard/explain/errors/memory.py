@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from ...incidents.findings import Finding, ids_of
 from ...incidents.text import some
 from ...policy import as_unavoidable
 from ...watch.loss.call import Call
+from ...watch.loss.sizes import text_size
 from ..loss.kept import can_drop_rows, with_rows
 
 
@@ -44,13 +46,16 @@ def _from_host(saved: Any) -> Tensor:
     return saved.values.to(saved.device).as_strided(saved.shape, saved.strides)
 
 
-def smaller_calls(call: Call, may_drop: bool) -> Iterator[tuple[Call, tuple[int, ...]]]:
-    """The whole call, and then without its longest 1, 2, 4... rows. Each comes with those rows."""
+def smaller_calls(
+    call: Call, error: Finding, may_drop: bool
+) -> Iterator[tuple[Call, tuple[int, ...]]]:
+    """The whole call, and then without its longest 1, 2, 4... rows, each with those rows."""
     yield call, ()
     if not may_drop or not can_drop_rows(call):
         return
     utterances = call.batches[0].utterances
-    by_length = sorted(range(len(utterances)), key=lambda row: -utterances[row].length)
+    size = text_size if error.details.get("longest") == "text" else attrgetter("length")
+    by_length = sorted(range(len(utterances)), key=lambda row: -size(utterances[row]))
     dropped = 0
     while dropped < len(utterances) - 1:
         dropped = min(max(2 * dropped, 1), len(utterances) - 1)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...failures import add_note, is_out_of_memory
+from ...failures import add_note, is_bad_index, is_out_of_memory
 from ...incidents.device_errors import MOST_LISTED
 from ...incidents.findings import Finding, batch_holds
 from ...incidents.reporter import Dumper, Reporter
@@ -18,8 +18,9 @@ from . import exceptions
 from .exceptions import Cause, Where
 
 _REPLAY = "Reproduce it with trainguard.replay."
-_DROP = 'To drop the utterances that cause it, pass overrides={"exception": "repair"}.'
+_DROP = 'To skip such a batch, pass overrides={"exception": "repair"}.'
 _SMALLER = "Lower the batch's duration."
+_SHORTER = "Filter out such long transcripts, or pass Limits(max_tokens=...)."
 _OFFLOAD = 'To run such a batch again with less memory, pass overrides={"out-of-memory": "repair"}.'
 
 
@@ -34,6 +35,7 @@ class Explained(NamedTuple):
     cause: Cause | None
     out_of_memory: bool
     may_come_from_data: bool
+    is_bad_index: bool
 
 
 class Errors:
@@ -54,6 +56,8 @@ class Errors:
         if where.shapes is not None:
             details["shapes"] = where.shapes
         sizes = self.sizes.note_failure(held) if out_of_memory else ""
+        if out_of_memory:
+            details["longest"] = "text" if self.sizes.blames_text else "audio"
         context = f" {cause.found}" if cause and cause.found else ""
         context += batch_holds(held, MOST_LISTED)
         finding = Finding(
@@ -67,7 +71,9 @@ class Errors:
             fatal=True,
         )
         from_data = not (cause or out_of_memory) and exceptions.may_come_from_data(error)
-        return Explained(finding, where, context, sizes, cause, out_of_memory, from_data)
+        return Explained(
+            finding, where, context, sizes, cause, out_of_memory, from_data, is_bad_index(error)
+        )
 
     def report(
         self,
@@ -88,7 +94,10 @@ class Errors:
         is_dumped = dump and folder is not None and folder.has_room("exception", policy.limits)
         advice = [cause.fix] if cause else []
         if explained.out_of_memory:
-            advice += [_SMALLER, *[_OFFLOAD] * (not policy.retries_out_of_memory)]
+            advice += [
+                _SHORTER if self.sizes.blames_text else _SMALLER,
+                *[_OFFLOAD] * (not policy.retries_out_of_memory),
+            ]
         not_retried = f" The guard could not get past it, since {why_not}." if why_not else ""
         could_drop = could_drop and explained.may_come_from_data and not policy.retries_exceptions
         fix = " ".join(advice + [_REPLAY] * bool(is_dumped) + [_DROP] * could_drop)
@@ -99,4 +108,4 @@ class Errors:
             if "dump" in incident.details:
                 note += f" It is saved in {policy.settings.run_dir}/{incident.details['dump']}."
             note = f"trainguard: {note}{explained.sizes}{not_retried}"
-            add_note(error, printable(" ".join([note, *advice])))
+            add_note(error, printable(" ".join([note, *map(reporter.log.advice, advice)])))

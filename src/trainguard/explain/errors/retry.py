@@ -1,4 +1,4 @@
-"""On request, calls a loss function again after it has raised. Failed attempts leave no trace."""
+"""Calls a loss function again after it has failed. Failed attempts leave no trace."""
 
 from __future__ import annotations
 
@@ -9,26 +9,21 @@ from functools import partial
 from typing import Any
 
 from ...failures import is_fatal, is_out_of_memory
-from ...incidents.findings import Finding, ids_of
-from ...incidents.text import describe_error, some
+from ...incidents.findings import Action, Finding
+from ...incidents.text import describe_error
 from ...parallel.collectives import CollectiveRefused
 from ...policy import as_skipped, as_unavoidable
 from ...watch.loader.replacement import LastGoodBatch
 from ...watch.loss.call import Call
-from ...watch.loss.running import BackwardInRerun
-from ..loss.kept import can_drop_rows, dump_call, has_one_batch, with_batch, with_rows
-from ..rerun import rewind, run_again, trial, why_not_again
-from . import exceptions, memory
-
-
-class CannotRetry(Exception):
-    """Its text says why, and follows the word "since"."""
-
-
-def require_repeatable(call: Call) -> None:
-    why_not = why_not_again(call) or (call.ddp_passes and call.ddp_passes.why_not_again)
-    if why_not:
-        raise CannotRetry(why_not)
+from ..loss.kept import (
+    dump_call,
+    with_batch,
+)
+from ..rerun import CannotRetry, require_repeatable, rewind, run_again
+from ..rows.culprits import Culprits, Trials, has_rows
+from ..rows.findings import for_exception
+from . import memory
+from .notes import Explained
 
 
 class Retry:
@@ -49,77 +44,66 @@ class Retry:
     def with_less_memory(self, finding: Finding, advice: str) -> tuple[Any, ...]:
         call = self._call
         # Evaluation on many ranks may gather a result for each row.
-        may_drop = not call.plan.batches.gathers(call.expected.training)
-        for smaller, rows in memory.smaller_calls(call, may_drop):
+        may_drop = not call.plan.batches.gathers(
+            call.expected.training, call.batches[0].info.source
+        )
+        for smaller, rows in memory.smaller_calls(call, finding, may_drop):
             done = self._attempt(smaller, is_out_of_memory, on_host=True)
             if done:
                 memory.report_repair(call, finding, rows, advice)
                 return done
         raise CannotRetry("even the least that it could run did not fit")
 
-    def without_culprits(self, finding: Finding, last_good: LastGoodBatch) -> tuple[Any, ...]:
-        call, training = self._call, self._call.expected.training
-        if not has_one_batch(call):
+    def without_culprits(self, explained: Explained, last_good: LastGoodBatch) -> tuple[Any, ...]:
+        call, training, policy = self._call, self._call.expected.training, self._reporter.policy
+        if call.batches[1:]:
             raise CannotRetry("the call does not hold exactly one batch")
-        if last_good and self._fails(with_batch(call, last_good.take())):
+        # The guard's own repair of an unknown layout must not end a run.
+        insists = policy.retries_exceptions or call.batches[0].info.is_guess
+        if not (insists or has_rows(call)):
+            raise CannotRetry("the rows of this batch are not known")
+        trials = Trials(call, numbers=False)
+        recurs = trials.recurs()
+        if insists and last_good and trials.fails(with_batch(call, last_good.take())):
             raise CannotRetry("the last good batch now fails too, so the data is not at fault")
-        finding = replace(finding, remedy="dropped", fatal=False, fix="Check that data.")
-        (finding,) = self._reporter.policy.decide([finding], can_skip=training)
-        done = self._drop_culprits(finding) if finding.action == "dropped" else ()
-        if not done and training and last_good:
+        finding = replace(explained.finding, remedy="dropped", fatal=False, fix="Check that data.")
+        (finding,) = policy.decide([finding], can_skip=training)
+        if not recurs and policy.retries_exceptions:
+            done = self._attempt(call, _is_not_fatal)
+            if done:
+                wording: dict[Action, str] = {"repaired": "It did not recur."}
+                self._report(
+                    as_unavoidable(replace(finding, remedy="repaired", wording=wording, named=()))
+                )
+                return done
+        is_wanted = recurs and finding.action == "dropped"
+        culprits = trials.culprits(may_be_most=policy.retries_exceptions) if is_wanted else None
+        if culprits is not None:
+            done = self._attempt(culprits.smaller, _is_not_fatal)
+            culprits.effects.keep_last_run()
+            if done:
+                self._report(for_exception(call, finding, culprits, explained.is_bad_index))
+                return done
+        if insists and training and last_good:
             done = self._attempt(with_batch(call, last_good.take()), _is_not_fatal, dummy=True)
             if done:
                 self._report(as_skipped([finding]))
-        if not done:
-            raise CannotRetry("no part of the batch runs, and no good batch can take its place")
-        return done
+                return done
+        raise CannotRetry("no part of the batch runs, and no good batch can take its place")
 
-    def _drop_culprits(self, finding: Finding) -> tuple[Any, ...]:
-        call = self._call
-        if not can_drop_rows(call):
-            return ()
-        utterances = call.batches[0].utterances
-        every = range(len(utterances))
-        bad = exceptions.find_culprits(every, lambda keep: self._fails(with_rows(call, keep)))
-        keep = [index for index in every if index not in bad]
-        # Evaluation on many ranks may gather a result for each row, so copies fill the gaps.
-        if keep and call.plan.batches.gathers(call.expected.training):
-            keep = [min(keep, key=lambda good: abs(good - index)) for index in every]
-        if not keep:
-            return ()
-        done = self._attempt(with_rows(call, keep) if bad else call, _is_not_fatal)
-        if done:
-            culprits = tuple(utterances[index] for index in bad)
-            cause = f" It is caused by {some(ids_of(culprits))}." if ids_of(culprits) else ""
-            finding = replace(
-                finding,
-                found=finding.found + cause,
-                remedy="dropped" if bad else "repaired",
-                wording={"dropped": "Dropped what causes it.", "repaired": "It did not recur."},
-                named=culprits,
-                culprits=culprits,
-                drops=culprits,
-                rows=tuple(bad),
-            )
-            self._report(as_unavoidable(finding))
-        return done
+    def without(self, culprits: Culprits) -> tuple[Call, Any]:
+        """After a first run that has returned. The trials have shown that this one passes."""
+        attempt = culprits.smaller.again(is_silent=False)
+        _rewind(attempt)
+        try:
+            return attempt, self._run(attempt)
+        finally:
+            culprits.effects.keep_last_run()
 
     def _report(self, findings: list[Finding]) -> None:
         self._reporter.report(
             [self._call.batches[0].info], findings, partial(dump_call, self._call)
         )
-
-    def _fails(self, call: Call) -> bool:
-        try:
-            with trial(call):
-                return False
-        except (CollectiveRefused, BackwardInRerun):
-            # The first run failed before it got this far.
-            return False
-        except Exception as error:
-            if is_fatal(error):
-                raise
-            return True
 
     def _attempt(
         self,
@@ -132,14 +116,14 @@ class Retry:
         self.require_safe()
         attempt = self._latest = call.again(is_silent=False)
         attempt.dummy |= dummy
-        rewind(attempt)
+        _rewind(attempt)
         try:
             with memory.activations_on_host() if on_host else nullcontext():
                 result = self._run(attempt)
         except CollectiveRefused:
             raise CannotRetry("the function now calls its models in another order") from None
         except Exception as error:
-            rewind(attempt)
+            _rewind(attempt)
             if is_expected(error):
                 return ()
             if is_fatal(error):
@@ -161,6 +145,13 @@ class Retry:
         finally:
             self._leave(attempt)
             attempt.model_inputs = ()
+
+
+def _rewind(call: Call) -> None:
+    """The loop has not gone on since the call began, so all that has changed is the call's."""
+    rewind(call)
+    if call.before is not None:
+        call.before.restore()
 
 
 def _is_not_fatal(error: Exception) -> bool:

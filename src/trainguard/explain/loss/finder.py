@@ -107,14 +107,17 @@ class BatchFinder:
             candidates,
             key=lambda h: (self._key in h.used_by, h.info.stage == Stage.DONE, not h.is_alive()),
         )
+        # A dummy repeats another batch, and only their order tells which of the two this is.
+        twins = [each for each in candidates if each is chosen or _are_twins(each, chosen)]
+        chosen = next((each for each in twins if self._key not in each.used_by), chosen)
         if self._key in chosen.info.trained_by and training:
             self._tracker.count_again(chosen, training)
-        rivals = tuple(each.info for each in candidates if each is not chosen)
+        rivals = tuple(each.info for each in candidates if each not in twins)
         return CallBatch(chosen.info, chosen.info.utterances, rivals=rivals)
 
     def _candidates(self, training: bool) -> Candidates:
         """A loader can take a training batch for evaluation, until that batch has been used."""
-        every = list(self._handouts.in_flight)
+        every = self._handouts.within_reach()
         same = [each for each in every if each.info.training == training]
         return same or [each for each in every if not each.used_by and training]
 
@@ -221,6 +224,11 @@ class BatchFinder:
             for row, name in zip(own, names)
         )
         return Utterances.of(carried, rows.columns)
+
+
+def _are_twins(*handouts: Handout[BatchInfo]) -> bool:
+    first, second = ({each.key for each in handout.info.utterances} for handout in handouts)
+    return any(each.info.dummy for each in handouts) and not first.isdisjoint(second)
 
 
 def _transcript(utterance: Utterance) -> Any:

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
+from torch import Tensor
+
+from ... import compat
 from ...incidents.findings import (
     Action,
     Fault,
@@ -19,11 +23,14 @@ from ...losses.screened import LossRows, RowLosses
 from ...policy import as_unavoidable
 from ...watch.loss import order
 from ...watch.loss.call import Call
+from ...watch.step.passes import graph_nodes
 from ...watch.tracker import BatchInfo, CallBatch, candidate_ids, certain_utterances
 from ...watch.training import Purpose
 from ..tracing.causes import BAD_INPUT, BAD_MASK, BAD_WEIGHTS, Diagnosis
 
 Explained = Sequence[tuple[RowLosses, LossRows]]
+_BLANK_IS_A_TOKEN = "If that id is a real token, pass the blank's own id to the loss, as blank=."
+_TRAINS_ON = "It still trains the other terms of your loss."
 
 
 def row_findings(call: Call, losses: Explained, training: bool) -> list[Finding]:
@@ -33,9 +40,18 @@ def row_findings(call: Call, losses: Explained, training: bool) -> list[Finding]
         for kind in dict.fromkeys((fault.code, fault.remedy) for fault in faults):
             same = [fault for fault in faults if (fault.code, fault.remedy) == kind]
             is_free = training and _train_elsewhere(same, rows, losses)
+            # Where a call holds two batches, or splits one, another loss may have other rows.
+            is_whole = not call.batches[1:] and len(rows.frames) >= len(call.batches[0].utterances)
+            trains_on = training and is_whole and (is_free or _has_other_terms(call))
             for finding in _findings_of(call, loss, rows, same):
                 finding = replace(finding, spends_budget=False) if is_free else finding
-                if is_free and finding.handled:
+                if trains_on:
+                    wording = {
+                        **finding.wording,
+                        "dropped": f"{finding.wording['dropped']} {_TRAINS_ON}",
+                    }
+                    finding = replace(finding, drops=(), lost=0, wording=wording)
+                if (is_free or trains_on) and finding.handled:
                     # The user expects such rows in this loss, so their data is not at fault.
                     finding = replace(finding, drops=(), culprits=(), lost=0)
                 # Intermediate CTC losses, and the simple and pruned RNN-T ones, meet the same rows.
@@ -54,6 +70,32 @@ def _train_elsewhere(faults: Sequence[Fault], own: LossRows, losses: Explained) 
             if dropped.isdisjoint(each.at for each in faults) if is_alike else not dropped:
                 return True
     return False
+
+
+def _has_other_terms(call: Call) -> bool:
+    """Whether the activations behind these losses get another gradient, as from a decoder."""
+    # A row's gradient is masked at a loss's inputs, and in k2's CTC at its result.
+    masked = [tensor for loss in call.row_losses for tensor, _ in loss.inputs]
+    for loss in (each for each in call.row_losses if not each.inputs):
+        if loss.result is None:
+            return False
+        masked.append(loss.result)
+    ends = {each.grad_fn for each in masked} - {None}
+    beside = _reached(call.losses, ends) - ends
+    return any(node in beside and not hasattr(node, "variable") for node in graph_nodes(ends))
+
+
+def _reached(losses: Sequence[Tensor], ends: set[Any]) -> set[Any]:
+    """The nodes that these losses give a gradient to, short of the `ends`."""
+    todo, seen = [(loss.grad_fn, loss.output_nr) for loss in losses], set[Any]()
+    while todo:
+        node, output = edge = todo.pop()
+        if node is not None and edge not in seen:
+            seen.add(edge)
+            inputs = () if node in ends else node.next_functions
+            # DDP passes all of a model's outputs through one node, and each only for itself.
+            todo += inputs[output : output + 1] if compat.is_ddp_sink(node) else inputs
+    return {node for node, _ in seen}
 
 
 def _as_handled(fault: Fault, loss: RowLosses, training: bool) -> Fault | None:
@@ -92,6 +134,8 @@ def _findings_of(call: Call, loss: RowLosses, rows: LossRows, faults: list[Fault
             details=details,
             wording=_wording(loss, finding, handled, len(rows.faults) == count),
             handled=handled,
+            needs_model=True,
+            fix=_BLANK_IS_A_TOKEN if "blank" in details else None,
         )
         findings.append(finding if finding.rows else _without_ids(finding, batches, count))
     return findings
@@ -100,7 +144,9 @@ def _findings_of(call: Call, loss: RowLosses, rows: LossRows, faults: list[Fault
 def _wording(loss: RowLosses, finding: Finding, handled: bool, all_bad: bool) -> dict[Action, str]:
     them = "it" if len({id(each) for each in finding.named}) == 1 else "them"
     dropped = f"{'zero_infinity=True left' if handled else 'Left'} {them} out of this loss."
-    if loss.purpose is Purpose.SCORING and not handled:
+    if loss.purpose is Purpose.VALIDATION and handled:
+        dropped += " A mean counts that as a loss of zero, as it does unguarded."
+    elif loss.purpose is Purpose.SCORING and not handled:
         dropped = f"Gave {them} an infinite loss."
     elif loss.purpose is Purpose.VALIDATION and all_bad and not loss.zero_infinity:
         dropped += " No row is left, so the loss is infinite."

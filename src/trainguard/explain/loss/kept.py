@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from ...incidents.dumps import Dump
 from ...incidents.record import UsageError
 from ...layouts import read_view
 from ...layouts.view import BatchView
 from ...watch.loader.checked import Checked
+from ...watch.loader.plan import BatchPlan
 from ...watch.loss.call import Call
 from ...watch.tracker import BatchInfo, CallBatch
 from ..batch.checker import dump_of
+from ..batch.recheck import values_digest
 from ..batch.repair import Repair
 
 
@@ -22,6 +26,12 @@ def dump_call(call: Call, info: BatchInfo) -> Dump:
         given = [value for _, value in call.kept.each() if hasattr(value, "shape")]
         return dump_of(given, None, call.random_state)
     return dump_of(call.kept.get(batch.path), _view(call, batch), call.random_state)
+
+
+def plan_of(call: Call, batch: CallBatch) -> BatchPlan:
+    """That of the batch's loader, which has seen more of its kind than the function has checked."""
+    source = batch.info.source
+    return source.plan if source is not None else call.plan.batch_plans[batch.path or ()]
 
 
 def has_one_batch(call: Call) -> bool:
@@ -45,8 +55,14 @@ def with_rows(call: Call, keep: list[int]) -> Call:
     view = _view(call, batch)
     if view is None or batch.path is None:
         raise LookupError("the rows of this batch are not known")
-    whole, plan = call.kept.get(batch.path), call.plan.batch_plans[batch.path]
+    whole, plan = call.kept.get(batch.path), plan_of(call, batch)
     return with_batch(call, call.plan.batches.checker.rebuilt(whole, view, Repair(keep), plan))
+
+
+def digests_of_rows(call: Call, rows: Sequence[int]) -> dict[Any, str]:
+    """By the key of each row's utterance."""
+    view = _view(call, call.batches[0]) if has_one_batch(call) else None
+    return {view.utterances[row].key: values_digest(view, row) for row in rows} if view else {}
 
 
 def _view(call: Call, batch: CallBatch) -> BatchView | None:

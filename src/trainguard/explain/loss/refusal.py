@@ -37,6 +37,7 @@ def refuse(
         culprits=named if own and proven else (),
         rows=places_of(named, batches) if proven else (),
         fatal=True,
+        needs_model=True,
     )
     decided = plan.policy.decide([finding])
     if decided and (call.is_silent or call.dummy):

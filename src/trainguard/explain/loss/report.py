@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...device import Values, read
 from ...incidents.findings import Finding
@@ -11,6 +12,7 @@ from ...policy import Policy
 from ...watch.loss.call import Call
 from ...watch.model.models import are_same
 from ...watch.model.statistics import Snapshot, statistics_are_finite
+from ..rows.findings import BAD_INDEX
 from ..step.statistics import bad_statistics
 from ..tracing.locate import locate
 from . import findings, naming
@@ -24,11 +26,10 @@ def explain_call(
     largest: Values,
     statistics: Snapshot,
     samples: Values,
-    probed: Sequence[Values],
 ) -> tuple[list[Finding], bool]:
     """The findings, and whether the loss is finite. A guess at the call's batch gets settled.
 
-    `largest` and `statistics` are those after the call, and `probed` is for `call.probes`.
+    `largest` and `statistics` are those after the call.
     """
     plan, training = call.plan, bool(call.training)
     policy, losses = plan.policy, list(zip(call.row_losses, rows))
@@ -41,6 +42,15 @@ def explain_call(
     same = call.has_same_inputs or are_same(call.tensors, call.model_inputs)
     plan.names.learn(rows, call.batches, rows_moved(samples, same))
 
+    if call.has_bad_index:
+        # What was computed from a clamped index is no result, and shows no other fault.
+        is_skipped = training and not call.ran_backward and bool(plan.has_worked)
+        fatal = replace(BAD_INDEX, remedy="raised", fatal=True)
+        return [
+            findings.with_diagnosis(BAD_INDEX if is_skipped else fatal, call.batches, None)[0]
+        ], False
+    if plan.fields.to_come and plan.names.is_learning and call.function is not None:
+        plan.fields.note(dict(call.kept.each()), len(call.batches[0].utterances))
     found = findings.row_findings(call, losses, training)
     bad = findings.bad_loss(call, totals, losses, training)
     if bad is not None and not policy.ignores(bad.code):
@@ -53,8 +63,6 @@ def explain_call(
     skipped = bad is not None and training and policy.intervenes(bad.code)
     if not skipped and not statistics_are_finite(largest):
         found.append(bad_statistics(statistics))
-    for (_, advise), values in zip(call.probes, probed):
-        found += plan.reporter.news(advise(values))
     return found, bad is None
 
 

@@ -31,4 +31,5 @@ def visits_with_proof(
         [frames for _, frames, _ in seen.values()],
         [sum(values) / len(values) for _, _, values in seen.values()],
         names.keeps_order,
+        [each.transcript for each, _, _ in seen.values()],
     )

@@ -12,7 +12,7 @@ from ...incidents.text import describe_module, some
 from ...watch.model.attention import is_padding_mask, is_torch_attention
 from .reordering import Reordering
 from .tracer import Sighting, Tracer, Visit
-from .values import is_within, largest_finite
+from .values import has_stray_minus_inf, is_within, largest_finite
 
 BAD_INPUT = "bad input"
 BAD_MASK = "bad-mask"
@@ -64,6 +64,15 @@ def diagnose(tracer: Tracer) -> Diagnosis | None:
     if sighting.operation is not None:
         found = f"It began in the backward pass of {place}, in {sighting.operation}."
         return Diagnosis("computation", found, visit.name, rows, moved)
+    *_, root = visit.lineage()
+    given = (
+        a for n, a in root.arguments.items() if isinstance(a, Tensor) and n not in root.masks()
+    )
+    if any(
+        each.is_floating_point() and each.numel() and has_stray_minus_inf(each) for each in given
+    ):
+        found = f"The cause is bad input: the model was given -inf, which {place} made NaN."
+        return Diagnosis(BAD_INPUT, found, None, rows, moved)
     cause, why = _cause(sighting, visit, list(rows.values()))
     rows = {} if cause == BAD_WEIGHTS else rows
     return Diagnosis(cause, f"It began in {place}{why}.", visit.name, rows, moved)

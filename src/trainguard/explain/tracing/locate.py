@@ -25,6 +25,11 @@ from .causes import Diagnosis, diagnose
 from .reordering import RowWatch
 from .tracer import Tracer
 
+_KEPT_FROM_RERUN = (
+    "This backward pass has reached a tensor that your code kept from trainguard's rerun of a bad "
+    "batch. Pass Guard(locate=False)."
+)
+
 
 class _Seen(NamedTuple):
     diagnosis: Diagnosis | None
@@ -107,6 +112,8 @@ def _run(call: Call, seed: float | None, traced: bool) -> _Seen:
 
     def refuse(forgotten: object) -> Any:
         """The function takes gradients of its own, as by `torch.autograd.grad`."""
+        if not running():
+            raise RuntimeError(_KEPT_FROM_RERUN)
         refusals.append(forgotten)
         raise BackwardInRerun
 
@@ -118,7 +125,8 @@ def _run(call: Call, seed: float | None, traced: bool) -> _Seen:
         compat.compilation_paused(),
         Tracer(models if traced else (), traced and seed is not None, watch) as tracer,
     ):
-        with suppress(BackwardInRerun), trial(call, around_forward()) as every:
+        # A trace changes no result, and so need not repeat what is done only at this step.
+        with suppress(BackwardInRerun), trial(call, around_forward(), rewinds=False) as every:
             losses = [loss for loss in every if loss.requires_grad]
             tracer.stop_forward(losses)
             if seed is not None and losses:

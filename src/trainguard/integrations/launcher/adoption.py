@@ -2,64 +2,64 @@
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
-from dataclasses import fields, replace
-from multiprocessing.util import Finalize
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 from torch import nn
 from torch.utils.data import DataLoader
 
 from ... import compat
-from ...guard import Guard, Internals, latest_guard
-from ...incidents.quarantine import quarantined
+from ...guard import Guard, Internals
 from ...incidents.record import UsageError
-from ...incidents.text import count
-from ...settings import Limits, Settings, choose, resolve
 from ...watch.loader.feed import LoaderOptions
 from ...watch.loader.loader import feed_of
-from .options import LOOP, LOSS, Options, stop
+from .options import LOOP, LOSS, stop
+from .run import this_run
+from .tensorboard import RecipeWriter
 
 _EVALUATION = re.compile(r"(^|_)(val|valid|validation|dev|test|eval)(_|$)")
 
 
 class Adoption:
-    def __init__(self, options: Options, wrapped: Collection[str]) -> None:
+    def __init__(self, wrapped: Collection[str]) -> None:
         """`wrapped` are the names of the script's functions that have been found so far."""
-        self._options, self._wrapped = options, wrapped
-        self._guard: Guard | None = None
-        self._exclude: frozenset[str] = frozenset()
+        self._run, self._wrapped = this_run(), wrapped
+        self._options = self._run.options
         # For each function, the loaders of its last call by their `id`, each with its wrapper.
         self._loaders: dict[str, dict[int, tuple[Any, Any]]] = {}
         self._found: dict[str, None] = {}
         self._params: Any = None
         self._has_told = False
-        try:
-            resolve({**vars(Settings()), **self._arguments({}, Limits())})
-        except UsageError as error:
-            stop(error)
 
-    @property
-    def has_begun(self) -> bool:
-        return self._guard is not None
+    @cached_property
+    def _writer(self) -> RecipeWriter:
+        internals = Internals(self._run.guard)
+        writer = RecipeWriter(internals.reporter, lambda: _field(self._params, "batch_idx_train"))
+        internals.learning.listeners.append(writer)
+        return writer
 
     def loss(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+        if self._run.has_trainer:
+            # The trainer's own step is guarded, and this function is a part of that.
+            return function
         guard = self._start(arguments)
         if not self._found:
             self._adopt_models(guard, arguments)
         guarded = guard.loss(function)
         if LOOP not in self._wrapped:
-            self._tell(guard)
+            if self._options.exclude_quarantined:
+                stop(f"--exclude-quarantined needs the loaders, and the script has no {LOOP}.")
+            self._tell()
         return guarded
 
     def loop(self, function: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the arguments to replace."""
         guard = self._start(arguments)
         self._adopt_models(guard, arguments)
+        self._writer.adopt(arguments.values())
         loaders: dict[int, tuple[Any, Any]] = {}
         changed = {
             name: self._with_loaders(guard, name, value, loaders)
@@ -69,40 +69,24 @@ class Adoption:
         if function == LOOP:
             if self._options.exclude_quarantined and not loaders:
                 stop(f"--exclude-quarantined needs the loaders, and {LOOP} was given none.")
-            self._tell(guard)
+            self._tell()
         return changed
 
-    def _arguments(self, overrides: Mapping[str, str], limits: Limits) -> dict[str, Any]:
-        options = self._options
-        for name in options.limits:
-            choose(name, [spec.name for spec in fields(Limits)], "--limit")
-        changes = {name.lower(): value for name, value in options.limits.items()}
-        given = {"mode": options.mode, "run_dir": options.run_dir}
-        return {
-            **{name: value for name, value in given.items() if value is not None},
-            "overrides": {**overrides, **options.overrides},
-            "limits": replace(limits, **changes),
-        }
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """For icefall's scan for out-of-memory, whose batches come again in the epoch."""
+        tracker = Internals(self._run.guard).reporter.tracker
+        tracker.is_probing = True
+        try:
+            yield
+        finally:
+            tracker.is_probing = False
 
     def _start(self, arguments: Mapping[str, Any]) -> Guard:
-        """The guard is chosen this late so that a script that has its own gets no second one."""
         holders = (each for each in arguments.values() if not isinstance(each, nn.Module))
         params = next((p for p in holders if _field(p, "exp_dir") or _field(p, "cur_epoch")), None)
         self._params = arguments.get("params", self._params) if params is None else params
-        if self._guard is not None:
-            return self._guard
-        guard = self._guard = latest_guard() or Guard()
-        policy, exp_dir = Internals(guard).reporter.policy, _field(params, "exp_dir")
-        if policy.settings.run_dir is None and isinstance(exp_dir, (str, os.PathLike)):
-            guard.configure(run_dir=Path(exp_dir, "trainguard"))
-        guard.configure(**self._arguments(policy.given_overrides, policy.limits))
-        if self._options.exclude_quarantined:
-            if policy.settings.run_dir is None:
-                stop("--exclude-quarantined needs --run-dir, since the script shows no exp_dir.")
-            self._exclude = frozenset(quarantined(policy.settings.run_dir, missing_ok=True))
-        # Unlike atexit, this also runs when a multiprocessing child ends.
-        Finalize(None, Internals(guard).tell_summary, exitpriority=3)
-        return guard
+        return self._run.begin(None if self._run.has_begun else _field(params, "exp_dir"))
 
     def _adopt_models(self, guard: Guard, arguments: Mapping[str, Any]) -> None:
         optimizers = {
@@ -140,7 +124,7 @@ class Adoption:
             training = False if _EVALUATION.search(name) else True if "train" in name else None
             # A recipe that mixes several loaders counts the batches of all, in its own way.
             numbered = self._set_position if name in ("train_dl", "train_loader") else None
-            options = LoaderOptions(training, self._exclude, before_loading=numbered)
+            options = LoaderOptions(training, before_loading=numbered)
             guarded = Internals(guard).loader(value, options)
         loaders[id(value)] = value, guarded
         self._found[name] = None
@@ -148,28 +132,20 @@ class Adoption:
 
     def _set_position(self, number: int) -> None:
         epoch = _field(self._params, "cur_epoch")
-        if self._guard is not None:
-            self._guard.set_position(epoch=epoch if isinstance(epoch, int) else None, step=number)
+        self._run.guard.set_position(epoch=epoch if isinstance(epoch, int) else None, step=number)
 
-    def _tell(self, guard: Guard) -> None:
+    def _tell(self) -> None:
         if self._has_told:
             return
-        self._has_told, reporter = True, Internals(guard).reporter
+        self._has_told = True
         losses = [name for name in self._options.losses or [LOSS] if name in self._wrapped]
         if not losses and not self._found:
             stop(
                 f"{LOOP} was given no model, optimizer or DataLoader, so nothing would be guarded."
             )
-        policy, run_dir = reporter.policy, reporter.policy.settings.run_dir
-        line = f"guarding {', '.join([*losses, *self._found])} in {policy.mode_name} mode, "
-        line += f"with the run folder {run_dir}." if run_dir else "with no run folder."
-        if self._options.exclude_quarantined:
-            line += f" Excluding {count(len(self._exclude), 'quarantined id')}."
-        if not losses:
-            line += " Found no loss function: name one with --loss."
-        if not any(self._loaders.values()):
-            line += " Found no loader."
-        reporter.log.tell(line if policy.active else "the mode is off.", compat.rank(0))
+        remarks = "" if losses else " Found no loss function: name one with --loss."
+        remarks += "" if any(self._loaders.values()) else " Found no loader."
+        self._run.tell(", ".join([*losses, *self._found]), remarks)
 
 
 def _is_loader(value: Any) -> bool:

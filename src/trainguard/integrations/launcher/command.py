@@ -1,4 +1,4 @@
-"""Runs the script as `python SCRIPT` would: its `__main__`, arguments, exit status and errors."""
+"""Runs the script as `python` would: its `__main__`, arguments, exit status and errors."""
 
 from __future__ import annotations
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +14,9 @@ from .options import LOOP, LOSS, Options, stop
 if TYPE_CHECKING:
     from .adoption import Adoption
 
+_SCAN = "scan_pessimistic_batches_for_oom"
 # Each of these is given the model and a loader.
-_LOOPS = (LOOP, "scan_pessimistic_batches_for_oom", "compute_validation_loss")
+_LOOPS = (LOOP, _SCAN, "compute_validation_loss")
 
 
 class Functions:
@@ -62,16 +64,11 @@ class Functions:
         self._wrappers[name] = functools.wraps(function)(wrapper)
         return self._wrappers[name]
 
-    def require_use(self) -> None:
-        if not self._wrappers or not self._adoption.has_begun:
-            names = " or ".join([*self._losses, LOOP])
-            stop(f"{self._options.script} ended without calling {names}, so nothing was guarded.")
-
     @cached_property
     def _adoption(self) -> Adoption:
         from .adoption import Adoption
 
-        return Adoption(self._options, self._wrappers.keys())
+        return Adoption(self._wrappers.keys())
 
     def _loss(self, function: Callable[..., Any]) -> Callable[..., Any]:
         adoption, guarded = self._adoption, None
@@ -93,7 +90,8 @@ class Functions:
                 adoption.loop(name, {})
                 return function(*args, **kwargs)
             bound.arguments.update(adoption.loop(name, bound.arguments))
-            return function(*bound.args, **bound.kwargs)
+            with adoption.probing() if name == _SCAN else nullcontext():
+                return function(*bound.args, **bound.kwargs)
 
         return loop
 

@@ -8,10 +8,11 @@ import importlib.util
 import os
 import symtable
 import sys
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType
 from typing import Any
 
+from . import trainers, unguarded
 from .functions import Functions
 from .options import LOOP, LOSS, Options, stop
 
@@ -19,42 +20,88 @@ _HOOK = "__trainguard__"
 
 
 def run(options: Options, namespace: dict[str, Any], is_first: bool) -> None:
-    code = _compile(options)
+    trainers.watch()
     # Python puts the folder of what it was started with first, unless it is told not to.
     if namespace["__name__"] == "__main__" and not (
         getattr(sys.flags, "safe_path", 0) or sys.flags.isolated
     ):
-        sys.path[0] = os.path.dirname(os.path.realpath(options.path))
-    functions = Functions(options, namespace)
+        sys.path[0] = (
+            os.path.dirname(os.path.realpath(options.path)) if options.path else os.getcwd()
+        )
+    if options.path is None:
+        path, package = _find_module(options.script)
+        # A relative import warns unless `__spec__` agrees with `__package__`.
+        namespace["__spec__"] = _ChildSpec(namespace["__spec__"], package)
+    else:
+        path, package = options.path, None
+    sys.argv[0] = options.script if options.path else path
+    module, has_functions = _parse(path, options)
+    unguarded.check_at_first_backward(options, has_functions)
     namespace.update(
-        {_HOOK: functions.wrap_new},
-        __file__=options.path,
+        {_HOOK: Functions(options, namespace).wrap_new},
+        __file__=path,
         __doc__=None,
-        __package__=None,
+        __package__=package,
         __cached__=None,
         __builtins__=builtins,
-        __loader__=SourceFileLoader("__main__", options.path),
+        __loader__=SourceFileLoader("__main__", path),
     )
-    exec(code, namespace)
-    # A script that starts other processes leaves the training to them.
-    if is_first and not any(name.startswith("multiprocessing.popen_") for name in sys.modules):
-        functions.require_use()
+    exec(_compile(module, path), namespace)
+    if is_first:
+        unguarded.check_at_end(options)
 
 
 def run_again(namespace: dict[str, Any]) -> None:
-    options = Options.inherited()
-    sys.argv[0] = options.script
-    run(options, namespace, is_first=False)
+    run(Options.inherited(), namespace, is_first=False)
 
 
-def _compile(options: Options) -> CodeType:
+class _ChildSpec(ModuleSpec):
+    """It names the launcher's module to whatever starts a process, and the script's package."""
+
+    def __init__(self, child: ModuleSpec, package: str) -> None:
+        super().__init__(child.name, child.loader, origin=child.origin)
+        self._package = package
+
+    @property
+    def parent(self) -> str:
+        return self._package
+
+
+def _find_module(name: str) -> tuple[str, str]:
+    """The file that `python -m` would run, and its package."""
     try:
-        with open(options.path, "rb") as file:
+        spec = importlib.util.find_spec(name)
+        if spec is not None and spec.submodule_search_locations is not None:
+            spec = importlib.util.find_spec(f"{name}.__main__")
+    except ModuleNotFoundError as error:
+        # A package on the way may lack a library of its own, and that is the script's error.
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        spec = None
+    if spec is None or not str(spec.origin).endswith(".py"):
+        stop(f"found no module {name} to run. Give -m a name that python -m takes.")
+    return str(spec.origin), spec.parent or ""
+
+
+def _parse(path: str, options: Options) -> tuple[ast.Module, bool]:
+    """Also says whether the script may have a function to guard."""
+    try:
+        with open(path, "rb") as file:
             source = file.read()
     except OSError as error:
         stop(f"cannot open {options.script}: {error.strerror}. Give the path of a Python file.")
-    module = ast.parse(source, options.path)
-    _require_functions(module, importlib.util.decode_source(source), options)
+    module = ast.parse(source, path)
+    if any(isinstance(node, ast.alias) and node.name == "*" for node in ast.walk(module)):
+        return module, True
+    symbols = symtable.symtable(importlib.util.decode_source(source), path, "exec").get_symbols()
+    names = {each.get_name() for each in symbols if each.is_assigned() or each.is_imported()}
+    for loss in options.losses:
+        if loss.partition(".")[0] not in names:
+            stop(f"--loss {loss}: {options.script} has no such name at its top level.")
+    return module, bool(options.losses) or not names.isdisjoint((LOOP, LOSS))
+
+
+def _compile(module: ast.Module, path: str) -> CodeType:
     statements, module.body = module.body, []
     for statement in statements:
         module.body.append(statement)
@@ -63,21 +110,4 @@ def _compile(options: Options) -> CodeType:
         if not is_future and not isinstance(statement, ast.Expr):
             call = ast.Expr(ast.Call(ast.Name(_HOOK, ast.Load()), [], []))
             module.body.append(ast.copy_location(call, statement))
-    return compile(ast.fix_missing_locations(module), options.path, "exec", dont_inherit=True)
-
-
-def _require_functions(module: ast.Module, source: str, options: Options) -> None:
-    if any(isinstance(node, ast.alias) and node.name == "*" for node in ast.walk(module)):
-        return
-    symbols = symtable.symtable(source, options.path, "exec").get_symbols()
-    names = {each.get_name() for each in symbols if each.is_assigned() or each.is_imported()}
-    for loss in options.losses:
-        if loss.partition(".")[0] not in names:
-            stop(f"--loss {loss}: {options.script} has no such name at its top level.")
-    if options.exclude_quarantined and LOOP not in names:
-        stop(f"--exclude-quarantined needs the loaders, and {options.script} has no {LOOP}.")
-    if not options.losses and names.isdisjoint((LOOP, LOSS)):
-        stop(
-            f"{options.script} has neither {LOOP} nor {LOSS}, so nothing would be guarded. Name "
-            "its loss function with --loss, or add the lines from the README to the script."
-        )
+    return compile(ast.fix_missing_locations(module), path, "exec", dont_inherit=True)

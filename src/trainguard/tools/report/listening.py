@@ -1,4 +1,4 @@
-"""Looks the suspects up in a manifest: their transcripts, their audio, and where they gather."""
+"""Looks utterances up in a manifest: their transcripts, their audio, and where they gather."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import copy
 import json
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ import numpy as np
 
 from ...batch.cuts.names import earlier_ids
 from ...incidents.record import UsageError
-from ...incidents.suspects import Suspect
 from ...incidents.text import count, describe_error
 from ..scan import manifest
 from ..sources import FLAG, runs_or_fetches
@@ -39,18 +38,23 @@ class Gathering(NamedTuple):
 
 class Listening:
     def __init__(
-        self, suspects: Sequence[Suspect], paths: Sequence[Path], allow_commands: bool = False
+        self,
+        suspects: Collection[str],
+        shown: Collection[str],
+        paths: Sequence[Path],
+        allow_commands: bool = False,
     ) -> None:
+        """Gatherings are counted over the `suspects`. Only the `shown` can be played."""
+        suspects, shown = set(suspects), set(shown)
         # lhotse adds suffixes to a cut's id, so the manifest may know it by an earlier one.
         wanted: dict[str, list[str]] = {}
-        for suspect in suspects:
-            for name in earlier_ids(suspect.id):
-                wanted.setdefault(name, []).append(suspect.id)
+        for later in suspects | shown:
+            for name in earlier_ids(later):
+                wanted.setdefault(name, []).append(later)
         self._cuts: dict[str, dict[str, Any]] = {}
         self._groups: dict[str, set[tuple[str, str]]] = {}
         self._sizes: Counter[tuple[str, str]] = Counter()
         self._total = 0
-        shown = {suspect.id for suspect in suspects[:MOST_SHOWN]}
         for cut in (cut for path in paths for cut in _cuts_in(path)):
             groups = _groups_of(cut)
             self._total += 1
@@ -59,6 +63,7 @@ class Listening:
                 if name == cut["id"] or name not in self._groups:
                     self._groups[name] = groups
                     self._cuts.update({name: cut} if name in shown else {})
+        self._groups = {name: own for name, own in self._groups.items() if name in suspects}
         self.missing = len(suspects) - len(self._groups)
         self.refused = {
             name for name, cut in self._cuts.items() if not allow_commands and runs_or_fetches(cut)

@@ -33,7 +33,9 @@ def write_page(report: Report, path: Path) -> None:
     page = environment.get_template("page.html").render(
         batches=_dumped_batches(report),
         report=report,
-        suspects=_suspects(report),
+        suspects=[{**vars(each), **_clip(report, each.id)} for each in report.shown_suspects],
+        unalignable=[_clip(report, name) for name in report.unalignable[:MOST_SHOWN]],
+        learning=plots.gain_over_run(report.learning) if report.learning else None,
         loss=plots.loss_over_run(report.loss) if report.loss else None,
         timeline=plots.over_time({cause.code: cause.steps for cause in causes}) if causes else None,
         some=some,
@@ -45,13 +47,11 @@ def write_page(report: Report, path: Path) -> None:
         raise UsageError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def _suspects(report: Report) -> list[dict[str, Any]]:
-    rows, listening = [], report.listening
-    for each in report.suspects[:MOST_SHOWN]:
-        audio, remark = listening.audio_of(each.id) if listening else (None, "")
-        text = listening.text_of(each.id) if listening else None
-        rows.append({**vars(each), "audio": audio, "remark": remark, "text": text})
-    return rows
+def _clip(report: Report, name: str) -> dict[str, Any]:
+    listening = report.listening
+    audio, remark = listening.audio_of(name) if listening else (None, "")
+    text = listening.text_of(name) if listening else None
+    return {"id": name, "audio": audio, "remark": remark, "text": text}
 
 
 def _dumped_batches(report: Report) -> list[dict[str, Any]]:

@@ -54,6 +54,23 @@ def loss_over_run(points: Sequence[tuple[int, float]]) -> str:
     return _as_uri(figure)
 
 
+def gain_over_run(points: Sequence[tuple[int, float, float | None]]) -> str:
+    figure = Figure(figsize=(10, 2.4), layout="constrained")
+    axes = figure.subplots()
+    (steps, gains, shares), marker = np.array(points, float).T, "." if len(points) < 20 else ""
+    axes.axhline(0, color="0.8", linewidth=1)
+    axes.plot(steps, gains, marker=marker)
+    axes.set_ylabel("audio gain, nats a token", color="C0")
+    axes.set(xlabel="step", ylim=(min(gains.min(), 0) - 0.05, 1.05 * max(gains.max(), 1)))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if not np.isnan(shares).all():
+        right = axes.twinx()
+        right.plot(steps, shares, marker=marker, color="C1")
+        right.set_ylabel("blank share", color="C1")
+        right.set_ylim(0, 1.02)
+    return _as_uri(figure)
+
+
 def spectrogram(frames: Tensor) -> str:
     """Features as they are, audio as a log spectrum. What is not finite is red."""
     frames = frames.reshape(len(frames), -1)

@@ -10,9 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ...incidents import first_batches, journal
+from ...explain.batch.missing import is_missing
+from ...incidents import first_batches, journal, ledger, totals
 from ...incidents.codes import CODES
 from ...incidents.findings import to_incident
+from ...incidents.locating import require_run_folder
 from ...incidents.position import describe
 from ...incidents.quarantine import Quarantine
 from ...incidents.record import Incident
@@ -20,12 +22,12 @@ from ...incidents.suspects import judge, score_files
 from ...incidents.text import count, some
 from ..terminal import say, show_table
 from .listening import MOST_SHOWN, REFUSED, Listening
-from .losses import loss_curve
+from .losses import gain_curve, loss_curve
 from .restarts import Restarts
 from .stops import Stops
 
 JSON_VERSION = 1
-_WORST = 15
+_WORST, _WORST_SCORERS = 15, 10
 
 
 @dataclass
@@ -71,18 +73,24 @@ class Report:
         self, *run_dirs: Path, cuts: Sequence[Path] = (), allow_commands: bool = False
     ) -> None:
         """Nodes that share no file system each have a folder of their own."""
-        self.run_dirs = list({each.resolve(): each for each in run_dirs}.values())
+        found = map(require_run_folder, run_dirs)
+        self.run_dirs = list({each.resolve(): each for each in found}.values())
+        self.latest = totals.of_latest_job(self.run_dirs)
+        # The ids that failed to load, by the file that could not be read.
+        self._files: dict[str, dict[str, None]] = {}
         self.warnings: list[str] = []
         self.ranks: set[int] = set()
         # For each dump, the fix for each of its codes.
         self.dumps: dict[tuple[Path, str], dict[str, str]] = {}
         self._causes: dict[str, Cause] = {}
         self._recordings: dict[str, Recording] = {}
+        self._unalignable: dict[str, None] = {}
         quarantine, restarts = Quarantine(), Restarts(self.run_dirs)
         for run_dir in self.run_dirs:
             for time, incident in journal.read_with_times(run_dir, self.warnings.append):
                 self._add(incident, run_dir, time, restarts.step_of(time, incident))
                 quarantine.add(time, incident)
+            quarantine.add_entries(ledger.read(run_dir))
         self.stops = Stops(self.run_dirs)
         self.quarantined = quarantine.ids()
         # Ranks that share no folder could not see this in training.
@@ -90,13 +98,18 @@ class Report:
         if shared is not None and shared.code not in self._causes:
             self._add(to_incident(shared, "step 1", step=1), self.run_dirs[0], 0.0, 1)
         self.has_scores = bool(score_files(self.run_dirs))
-        self.suspects, self.why_no_suspects = judge(self.run_dirs)
-        self.listening = Listening(self.suspects, cuts, allow_commands) if cuts else None
+        self.suspects, self.why_no_suspects, worst = judge(self.run_dirs, _WORST_SCORERS)
+        # With no suspect, the highest scorers are still the first to listen to.
+        self.shown_suspects = self.suspects[:MOST_SHOWN] or list(worst)
+        self.unalignable = [each for each in self._unalignable if each in self.quarantined]
+        shown = [*(each.id for each in self.shown_suspects), *self.unalignable[:MOST_SHOWN]]
+        names = [each.id for each in self.suspects]
+        self.listening = Listening(names, shown, cuts, allow_commands) if cuts else None
         self.gatherings = self.listening.gatherings() if self.listening else []
         if self.listening and self.listening.missing:
             self.warnings.append(f"{count(self.listening.missing, 'suspect')} not found in --cuts.")
         if self.listening and self.listening.refused:
-            whose = count(len(self.listening.refused), "suspect")
+            whose = count(len(self.listening.refused), "cut")
             self.warnings.append(f"The audio of {whose} is not read. {REFUSED}")
 
     def _add(self, incident: Incident, run_dir: Path, time: float, step: int) -> None:
@@ -119,12 +132,29 @@ class Report:
             recording = self._recordings.setdefault(name, Recording(name))
             recording.codes[code] += 1
             recording.cuts[cut] = None
+            self._unalignable.update({cut: None} if code == "unalignable" else {})
+        for file, ids in details.get("files", {}).items() if code == "load-error" else ():
+            self._files.setdefault(file, {}).update(dict.fromkeys(ids))
         if "dump" in details:
             self.dumps.setdefault((run_dir, details["dump"]), {})[code] = fix
 
     @cached_property
     def loss(self) -> list[tuple[int, float]]:
         return loss_curve(self.run_dirs)
+
+    @cached_property
+    def learning(self) -> list[tuple[int, float, float | None]]:
+        return gain_curve(self.run_dirs)
+
+    @property
+    def about_learning(self) -> str:
+        if not self.learning:
+            return ""
+        # One reading is noisy, so the last few are taken together.
+        _, gains, shares = zip(*self.learning[-5:])
+        gain, share = sum(gains) / len(gains), shares[-1]
+        blanks = "" if share is None else f", and {share:.0%} of the frames were blank"
+        return f"At the end the audio gain was {gain:.2f} nats for each token{blanks}."
 
     @property
     def causes(self) -> list[Cause]:
@@ -133,6 +163,20 @@ class Report:
     @property
     def worst(self) -> list[Recording]:
         return self._at_fault()[:_WORST]
+
+    @property
+    def files(self) -> list[tuple[str, str, list[str]]]:
+        """Each file that failed to load, how it is now, and its utterances. The worst is first."""
+        ranked = sorted(self._files.items(), key=lambda pair: (-len(pair[1]), pair[0]))
+        return [(f, "missing" if is_missing(f) else "there", list(ids)) for f, ids in ranked]
+
+    @property
+    def about_latest(self) -> str:
+        """What is no incident, and must not pass for a run in which all went well."""
+        latest = self.latest
+        if latest is None or not (latest.excluded or latest.skipped_steps or latest.updates == 0):
+            return ""
+        return f"The latest job: {latest.totals}."
 
     def _at_fault(self) -> list[Recording]:
         at_fault = (r for r in self._recordings.values() if self.quarantined.intersection(r.cuts))
@@ -158,6 +202,8 @@ class Report:
 
     def show(self) -> None:
         say(f"{some(self.run_dirs)}: {self.headline}", "bold")
+        if self.about_latest:
+            say(self.about_latest)
         for warning in self.warnings[:5]:
             say(warning, "yellow")
         if self.stops.are_telling:
@@ -166,10 +212,13 @@ class Report:
             say(self.stops.verdict)
         if self.incidents:
             self._show_incidents()
+        if self.learning:
+            say("")
+            say(self.about_learning)
         if self.has_scores:
             say("")
             say(self.about_suspects, "bold")
-        if self.suspects:
+        if self.shown_suspects:
             self._show_suspects()
 
     @property
@@ -213,23 +262,29 @@ class Report:
             "lost": self.lost,
             "causes": causes,
             "recordings": recordings,
+            "files": [{"file": file, "now": now, "ids": ids} for file, now, ids in self.files],
+            "latest": self.latest and vars(self.latest),
             "quarantined": sorted(self.quarantined),
             "suspects": list(map(vars, self.suspects)),
+            "highest": list(map(vars, self.shown_suspects)),
             "why_no_suspects": self.why_no_suspects,
             "gatherings": [each._asdict() for each in self.gatherings],
             "loss": self.loss,
+            "learning": self.learning,
             "ranks": list(map(vars, self.stops.beats)),
             "warnings": self.warnings,
         }
 
     def _show_suspects(self) -> None:
-        rows = [(each.id, f"{each.score:.2f}", each.visits) for each in self.suspects[:MOST_SHOWN]]
+        rows = [(each.id, f"{each.score:.2f}", each.visits) for each in self.shown_suspects]
+        title = "The worst suspects" if self.suspects else "The highest scores"
         if self.listening is None:
-            show_table("The worst suspects", ("id", "score", "visits"), rows)
-            say("To listen to them, add --cuts MANIFEST --html FILE. --json lists them all.")
+            show_table(title, ("id", "score", "visits"), rows)
+            every = " --json lists them all." if self.suspects else ""
+            say(f"To listen to them, add --cuts MANIFEST --html FILE.{every}")
         else:
             with_texts = [(*row, self.listening.text_of(row[0]) or "") for row in rows]
-            show_table("The worst suspects", ("id", "score", "visits", "transcript"), with_texts)
+            show_table(title, ("id", "score", "visits", "transcript"), with_texts)
         for line in self.about_gatherings:
             say(line)
 
@@ -239,6 +294,9 @@ class Report:
         show_table(
             "What was lost, and why", ("code", "lost", "incidents", "first", "last", "fix"), causes
         )
+        files = [(file, now, len(ids), some(ids, 3)) for file, now, ids in self.files[:_WORST]]
+        if files:
+            show_table("Files that failed to load", ("file", "now", "utterances", "ids"), files)
         worst = [(r.name, r.incidents, ", ".join(r.codes), some(r.cuts, 3)) for r in self.worst]
         if worst:
             show_table("The worst recordings", ("recording", "incidents", "codes", "cuts"), worst)

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 from lhotse import CutSet
 
-from ...incidents.findings import Finding, Utterance
 from ...incidents.text import describe_error
+from .checked import LONGEST_ID, Checked, broken, parse_json
 
-# The scan keeps every id in memory.
-_LONGEST_ID = 4096
 _OTHER_KINDS = {
     "sources": "recordings",
     "storage_type": "features",
@@ -32,40 +30,27 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
 _NEVER_NULL = ("start", "duration", "sampling_rate", "id", "supervisions", "sources", "tracks")
 
 
-class Checked(NamedTuple):
-    """One record. `id` is `None` if it is no cut."""
+def is_cut(raw: Any) -> bool:
+    return isinstance(raw, dict) and str(raw.get("type")).endswith("Cut")
 
-    id: str | None
-    findings: Sequence[Finding]
-    sampling_rate: int | None = None
-    features: int | None = None
-    supervisions: int | None = None
-    # If it is another kind of manifest's record, that kind.
-    other_kind: str | None = None
-    # Its data was asked for, and only a command or a download could give it.
-    is_unread: bool = False
+
+def other_kind(raw: Any) -> str | None:
+    """The kind of lhotse manifest that has such a record, if it is not that of cuts."""
+    keys = raw if isinstance(raw, dict) and "supervisions" not in raw else ()
+    return next((kind for key, kind in _OTHER_KINDS.items() if key in keys), None)
 
 
 def build(text: str) -> Any:
     """The cut, or else a `Checked`."""
     try:
-        if not text.isascii():
-            text.encode()
-        raw = json.loads(text)
-    except UnicodeEncodeError:
-        return _broken("it is not UTF-8")
-    except json.JSONDecodeError as error:
-        cut_off = "" if text.endswith("\n") else ", and the file may be truncated"
-        return _broken(f"it is not JSON ({error.msg}, column {error.colno}){cut_off}")
-    except (ValueError, RecursionError) as error:
-        return _broken(f"it is not JSON ({describe_error(error)})")
-    if not isinstance(raw, dict) or not str(raw.get("type")).endswith("Cut"):
-        keys = raw if isinstance(raw, dict) and "supervisions" not in raw else ()
-        kind = next((kind for key, kind in _OTHER_KINDS.items() if key in keys), None)
-        return _broken("it is JSON, but has no cut type")._replace(other_kind=kind)
+        raw = parse_json(text)
+    except ValueError as error:
+        return _broken(str(error))
+    if not is_cut(raw):
+        return _broken("it is JSON, but has no cut type")._replace(other_kind=other_kind(raw))
     name = raw.get("id")
-    if len(str(name)) > _LONGEST_ID:
-        return _broken(f"its id is past the limit of {_LONGEST_ID} characters")
+    if len(str(name)) > LONGEST_ID:
+        return _broken(f"its id is past the limit of {LONGEST_ID} characters")
     try:
         cut = next(iter(CutSet.from_dicts([raw])))
     except Exception as error:
@@ -99,6 +84,4 @@ def _wrong_types(node: Any, path: str) -> Iterator[str]:
 
 
 def _broken(why: str, name: object = None) -> Checked:
-    named = (Utterance(name),) if isinstance(name, str) else ()
-    found = f"this is not a cut: {why}."
-    return Checked(None, [Finding("bad-manifest", found, "dropped", named=named)])
+    return broken(f"this is not a cut: {why}.", name)

@@ -1,195 +1,205 @@
-"""`trainguard scan`: finds the bad cuts of lhotse manifests before training does."""
+"""`trainguard scan`: finds the bad utterances of manifests before training does."""
 
 from __future__ import annotations
 
+import bisect
 import itertools
+import pickle
+import tempfile
 from array import array
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import nullcontext
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from ...incidents.findings import Finding, Utterance, to_incident
+from ...incidents.findings import Action, Finding, Utterance, to_incident
 from ...incidents.record import Incident, UsageError
-from . import manifest
-from .cut_checks import Options, check_records, checker_for, without_supervision
-from .records import Checked
+from ...incidents.text import count
+from .checked import Checked
+from .cut_checks import without_supervision
+from .formats.base import Manifest, Verdicts
+from .ledger import Ledger
+from .manifest import Advance
+from .notes import Note, Notes
+from .options import Options
+from .workers import Workers
 
 # A file that starts with this many lines that are no cuts is no cut manifest.
 _PATIENCE = 100
-_Chunk = list[manifest.Record]
+# So large a share of so many transcripts cannot all be wrong.
+_NEARLY_ALL, _FEWEST_TO_BLAME = 0.9, 5
+_TOKEN_CODES = ("unknown-tokens", "unalignable")
 
 
 class Scan:
-    """Iterate it once for the incidents; then `cuts`, `bad` and `write_clean` are ready."""
+    """Iterate it once for the incidents; then the counts, `remarks` and `write_clean` are ready."""
 
-    def __init__(self, paths: Sequence[Path], options: Options, jobs: int = 1) -> None:
-        checker_for.cache_clear()
-        checker_for(options)
-        self._paths, self._options, self._jobs = paths, options, jobs
-        self.advance: Callable[[int], object] = lambda size: None
-        self.cuts = self.unread = 0
-        # One entry for each record, as small as can be: a manifest may have millions.
-        self._ids: list[str | None] = []
-        self._lines = array("Q")
-        self._rates, self._features = array("I"), array("I")
-        self._bad = bytearray()
-        self._ends: list[int] = []
+    def __init__(self, manifests: Sequence[Manifest], options: Options, jobs: int = 1) -> None:
+        self._manifests, self._options, self._jobs = manifests, options, jobs
+        self.noun = "cut" if all(each.holds_cuts for each in manifests) else "utterance"
+        self.advance: Advance | None = None
+        self.utterances = 0
+        self._notes = Notes()
+        # For each of `_TOKEN_CODES`, the transcripts that have it first.
+        self._misfits = dict.fromkeys(_TOKEN_CODES, 0)
+        # The codes for which records are left out.
+        self._reasons: Counter[str] = Counter()
+        # Which of the ledger's records are those of each manifest.
+        self._places: list[range] = []
 
     @property
     def bad(self) -> int:
-        return sum(self._bad)
+        return sum(self._ledger.bad)
 
     def __iter__(self) -> Iterator[Incident]:
-        seen: set[str] = set()
-        many = self._jobs > 1
-        pool = ProcessPoolExecutor(self._jobs, initializer=_one_thread) if many else nullcontext()
-        with pool as executor:
-            for path in self._paths:
-                yield from self._scan(path, executor, seen)
-                self._ends.append(len(self._ids))
-        yield from self._minorities("mixed-sampling-rate", self._rates, "a sampling rate of {} Hz")
-        yield from self._minorities("bad-shape", self._features, "{} features")
+        with tempfile.TemporaryFile() as names, tempfile.TemporaryFile() as held:
+            self._ledger = Ledger(names)
+            if self._options.tokens is None:
+                yield from self._incidents()
+                return
+            # Only the whole scan shows whether the tokenizer is at fault, so findings wait.
+            total = 0
+            for incident in self._incidents():
+                pickle.dump(incident, held)
+                total += 1
+            transcripts = self._notes.counts[Note.TOKENIZED]
+            if sum(self._misfits.values()) >= max(_NEARLY_ALL * transcripts, _FEWEST_TO_BLAME):
+                raise self._blame_tokenizer()
+            held.seek(0)
+            yield from (pickle.load(held) for _ in range(total))
 
-    def write_clean(self, out: Path) -> None:
-        """Cuts that training would only log, such as silence, stay."""
-        if all(self._bad):
+    def remarks(self) -> list[str]:
+        """How the manifests were read, what was assumed and what was not checked."""
+        read = dict.fromkeys(each.describe(self._options) for each in self._manifests)
+        return [*filter(None, read), *self._notes.sentences(self._options, self.noun)]
+
+    def write_clean(self, out: Path) -> str | None:
+        """What training would only log, such as silence, stays. Gives advice on the copy."""
+        first = self._manifests[0]
+        if all(self._ledger.bad):
+            code = self._reasons.most_common(1)[0][0]
+            causes = {
+                "empty-text": f", as when {first.text_elsewhere}",
+                "load-error": ", or in the folder at which its relative paths start",
+            }
             raise UsageError(
-                f"Every cut has a finding, so {out} would be empty, and was not written. A fault "
-                "of all cuts usually lies in how the manifest was made, as when the text is under "
-                '"custom" and not under "text".'
+                f"Every {self.noun} has a finding, most often {code}, so {out} would be empty, "
+                "and was not written. A fault of them all usually lies in how the manifest was "
+                f"made{causes.get(code, '')}."
             )
-        records = itertools.chain.from_iterable(map(manifest.read, self._paths))
-
-        def good() -> Iterator[manifest.Record]:
-            for record, bad in itertools.zip_longest(records, self._bad):
-                if record is None or bad is None:
-                    raise UsageError("A manifest changed during the scan. Nothing was written.")
-                if not bad:
-                    yield record
-
+        parts = [(m, self._verdicts(m, at)) for m, at in zip(self._manifests, self._places)]
         try:
-            manifest.write(out, good())
+            return first.write(out, parts)
         except OSError as error:
             raise UsageError(f"Cannot write {out}: {error.strerror or error}.") from error
 
-    def _scan(self, path: Path, executor: Executor | None, seen: set[str]) -> Iterator[Incident]:
+    def _verdicts(self, manifest: Manifest, places: range) -> Verdicts:
+        for record, index in itertools.zip_longest(manifest.records(), places):
+            if record is None or index is None or record.line != self._ledger.lines[index]:
+                raise UsageError(f"{manifest.path} changed during the scan. Nothing was written.")
+            yield record, not self._ledger.bad[index]
+
+    def _incidents(self) -> Iterator[Incident]:
+        ledger = self._ledger
+        with closing(Workers(self._options, self._jobs)) as workers:
+            for manifest in self._manifests:
+                start = len(ledger.bad)
+                yield from self._scan(manifest, workers)
+                self._places.append(range(start, len(ledger.bad)))
+        cuts = [at for each, at in zip(self._manifests, self._places) if each.holds_cuts]
+        # A user who gives a limit has said how long is too long.
+        outliers = ledger.outliers() if self._options.limits.max_frames is None else ()
+        ends = [each.stop for each in self._places]
+        late = itertools.chain(ledger.other_rates(cuts), ledger.other_shapes(), outliers)
+        for index, finding in late:
+            yield self._late(finding, self._manifests[bisect.bisect(ends, index)], index)
+
+    def _scan(self, manifest: Manifest, workers: Workers) -> Iterator[Incident]:
+        ledger, path = self._ledger, manifest.path
         # Findings wait until one cut shows that this is a cut manifest at all.
         waiting: list[Incident] = []
-        before, kind = self.cuts, None
+        before, kind, first = self.utterances, None, ""
         # A manifest of noise has no supervision at all, so a cut without one is a finding only
         # once another has one. Until then, these are the places of such cuts.
         unsupervised, is_speech = array("Q"), False
-        for record, checked in self._check(path, executor):
-            findings = checked.findings
-            is_speech |= bool(checked.supervisions)
-            if checked.id is not None:
-                self.cuts += 1
-                self.unread += checked.is_unread
-                if checked.id in seen:
-                    found = f"cut {checked.id} has the id of an earlier cut."
-                    named = (Utterance(checked.id),)
-                    findings = [
-                        *findings,
-                        Finding("duplicate-id", found, "dropped", named=named),
-                    ]
-                seen.add(checked.id)
-            self._ids.append(checked.id)
-            self._lines.append(record.line)
-            self._rates.append(_small(checked.sampling_rate))
-            self._features.append(_small(checked.features))
-            self._bad.append(bool(findings) and any(f.remedy != "logged" for f in findings))
+        records = manifest.records(self.advance, self._options.read_data)
+        for record, checked in workers.check(records, path):
+            findings = checked.findings if checked.id is None else self._count(manifest, checked)
+            is_bad = bool(findings) and any(each.remedy != "logged" for each in findings)
+            ledger.add(checked, record.line, is_bad)
             for finding in findings:
-                waiting.append(_incident(finding, path, record.line))
+                waiting.append(self._incident(finding, record.path or path, record.line))
+            is_speech |= bool(checked.supervisions)
             if checked.supervisions == 0:
-                unsupervised.append(len(self._ids) - 1)
+                unsupervised.append(len(ledger.bad) - 1)
             if is_speech and unsupervised:
-                yield from (self._unsupervised(path, index) for index in unsupervised)
+                for index in unsupervised:
+                    yield self._late(without_supervision(ledger.name(index)), manifest, index)
                 del unsupervised[:]
-            if self.cuts > before:
+            if waiting and not first:
+                first = f" {waiting[0].message.partition(' Changed nothing.')[0]}"
+            if self.utterances > before or not manifest.holds_cuts:
                 yield from waiting
                 waiting.clear()
             else:
                 kind = kind or checked.other_kind
                 if len(waiting) >= _PATIENCE:
                     break
-        if self.cuts == before:
-            first = f" {waiting[0].message.partition(' Changed nothing.')[0]}" if waiting else ""
-            what = f"{kind}, not cuts." if kind else f"no cuts.{first}"
+        if self.utterances > before:
+            return
+        if kind:
             raise UsageError(
-                f"{path} holds {what} Give a cut manifest; CutSet.from_manifests makes one."
+                f"{path} holds {kind}, not cuts. Give a cut manifest; CutSet.from_manifests "
+                "makes one."
             )
+        raise UsageError(f"{path} holds no {self.noun}s.{first}")
 
-    def _unsupervised(self, path: Path, index: int) -> Incident:
-        self._bad[index] = True
-        return _incident(without_supervision(str(self._ids[index])), path, self._lines[index])
+    def _count(self, manifest: Manifest, checked: Checked) -> Sequence[Finding]:
+        """Gives the findings of an utterance, with that of a repeated id."""
+        name, findings = str(checked.id), checked.findings
+        self.utterances += 1
+        if checked.notes:
+            self._notes.add(checked.notes, name)
+        if findings and (code := next((f.code for f in findings if f.code in _TOKEN_CODES), None)):
+            self._misfits[code] += 1
+        if self._ledger.is_new(f"{manifest.namespace}\n{name}{checked.part}"):
+            return findings
+        remedy: Action = "dropped" if manifest.needs_unique_ids else "logged"
+        if manifest.holds_cuts:
+            found, fix = f"cut {name} has the id of an earlier cut.", None
+        else:
+            found, fix = f"{name}{checked.part} is listed already.", "Remove or rename the copy."
+        named = (Utterance(name),)
+        return [*findings, Finding("duplicate-id", found, remedy, fix=fix, named=named)]
 
-    def _check(
-        self, path: Path, executor: Executor | None
-    ) -> Iterator[tuple[manifest.Record, Checked]]:
-        records = manifest.read(path, self.advance)
-        chunks = manifest.in_chunks(records, 16 if self._options.read_data else 256)
-        if executor is None:
-            for chunk in chunks:
-                yield from zip(chunk, check_records([r.text for r in chunk], self._options))
-            return
-        # Not `executor.map`, which would read the whole manifest first.
-        running: deque[tuple[_Chunk, Future[list[Checked]]]] = deque()
-        try:
-            for chunk in itertools.chain(chunks, [[]]):
-                if chunk:
-                    texts = [record.text for record in chunk]
-                    running.append((chunk, executor.submit(check_records, texts, self._options)))
-                while len(running) > (2 * self._jobs if chunk else 0):
-                    yield from zip(running[0][0], running[0][1].result())
-                    running.popleft()
-        except BrokenProcessPool as error:
-            line = running[0][0][0].line if running else 1
-            raise UsageError(
-                f"A worker died at or after line {line} of {path}. Try --jobs 1 to see why."
-            ) from error
+    def _late(self, finding: Finding, manifest: Manifest, index: int) -> Incident:
+        """For a record that the ledger has already."""
+        self._ledger.bad[index] |= finding.remedy != "logged"
+        return self._incident(finding, manifest.path, self._ledger.lines[index])
 
-    def _minorities(self, code: str, values: Sequence[int], phrase: str) -> Iterator[Incident]:
-        counts = Counter(values)
-        counts.pop(0, None)
-        if len(counts) < 2:
-            return
-        usual, number = counts.most_common(1)[0]
-        for path, start, end in zip(self._paths, [0, *self._ends], self._ends):
-            for index in range(start, end):
-                if values[index] not in (0, usual):
-                    self._bad[index] = True
-                    name = str(self._ids[index])
-                    found = (
-                        f"cut {name} has {phrase.format(values[index])}, and {number} of "
-                        f"{self.cuts} cuts have {phrase.format(usual)}."
-                    )
-                    finding = Finding(code, found, "dropped", named=(Utterance(name),))
-                    yield _incident(finding, path, self._lines[index])
+    def _incident(self, finding: Finding, path: Path, line: int) -> Incident:
+        where: dict[str, Any] = {"manifest": str(path), "line": line, "found": finding.found}
+        leaves_out = finding.remedy != "logged"
+        self._reasons[finding.code] += leaves_out
+        return to_incident(finding, f"{path} line {line}", **where, leaves_out=leaves_out)
 
-
-def require_other_file(out: Path, inputs: Sequence[Path]) -> None:
-    if not out.name.removesuffix(".gz").endswith((".jsonl", ".json")):
-        raise UsageError(
-            f"--write-clean {out}: end the name in .jsonl or .json, with or without .gz."
+    def _blame_tokenizer(self) -> UsageError:
+        unknown, too_many = self._misfits.values()
+        if unknown >= too_many:
+            cause = (
+                "It does not know their text. Check that it is the tokenizer of this corpus, and "
+                "that the text is normalised as in training: letter case, punctuation and script. "
+                "A byte-level BPE model, such as icefall's bbpe.model, knows text only after the "
+                "recipe has turned it into bytes, so scan without --tokens."
+            )
+        else:
+            cause = (
+                "It gives them more tokens than their frames can hold. Check that it is the "
+                "tokenizer of training, and check --subsampling, --frame-shift and --loss."
+            )
+        total = count(self._notes.counts[Note.TOKENIZED], "transcript")
+        return UsageError(
+            f"The tokenizer (--tokens {self._options.tokens}) fails {unknown + too_many} of "
+            f"{total}, so the fault is not in the {self.noun}s, and nothing was written. {cause}"
         )
-    if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
-        raise UsageError(f"--write-clean {out} is one of the inputs. Give another name.")
-
-
-def _incident(finding: Finding, path: Path, line: int) -> Incident:
-    where: dict[str, Any] = {"manifest": str(path), "line": line, "found": finding.found}
-    return to_incident(finding, f"{path} line {line}", **where)
-
-
-def _small(number: int | None) -> int:
-    return number if number is not None and 0 < number < 2**32 else 0
-
-
-def _one_thread() -> None:
-    torch.set_num_threads(1)

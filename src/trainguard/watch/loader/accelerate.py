@@ -22,6 +22,7 @@ def guard_any_loader(loader: Any, parts: LoaderParts, options: LoaderOptions) ->
         _stand_ins.acquire(id(parts))
     if not _can_guard_inside(loader):
         return guard_loader(loader, parts, options)
+    options = options._replace(is_read_ahead=True)
     loader.base_dataloader = guard_loader(loader.base_dataloader, parts, options, passing=True)
     return loader
 
@@ -74,17 +75,29 @@ def _prepare_loader(
 
 def _skip_first_batches(original: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
     """It builds a new loader for the rest of an epoch."""
-    return _guarded_like(_feed_within(dataloader), original(_inner(dataloader), num_batches))
+    feed, rest = _feed_within(dataloader), original(_inner(dataloader), num_batches)
+    if feed is None:
+        return rest
+    return guard_any_loader(rest, feed.parts, feed.options._replace(is_remainder=True))
 
 
 @functools.cache
 def _patches() -> list[Patch]:
     library = sys.modules["accelerate"]
     return [
-        Patch(library.Accelerator, "prepare", _prepare, runs_model=True),
-        Patch(library.Accelerator, "prepare_data_loader", _prepare_loader),
+        _method("prepare", _prepare),
+        _method("prepare_data_loader", _prepare_loader),
         CodePatch(library.skip_first_batches, _skip_first_batches),
     ]
+
+
+def _method(name: str, stand_in: Callable[..., Any]) -> Patch:
+    """In `prepare(guard.loader(loader))`, the method is looked up before the guard is called."""
+    owner = sys.modules["accelerate"].Accelerator
+    # Another library may have wrapped it, and the code of a closure cannot be replaced.
+    if getattr(getattr(owner, name), "__closure__", True):
+        return Patch(owner, name, stand_in, runs_model=True)
+    return CodePatch(getattr(owner, name), stand_in, runs_model=True)
 
 
 _stand_ins = SharedPatches(_patches)

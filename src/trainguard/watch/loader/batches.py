@@ -7,16 +7,19 @@ from typing import Any
 
 from ... import compat, tree
 from ...batch.cuts.names import Provenance
-from ...batch.utterances import NO_UTTERANCES
+from ...batch.utterances import NO_UTTERANCES, Utterances
 from ...explain.batch.checker import Checker
+from ...explain.batch.repair import Repair
+from ...explain.rows.slicing import Slicer
 from ...incidents.findings import Finding
 from ...incidents.record import UsageError
 from ...incidents.reporter import Reporter
 from ...layouts import read_view
 from ...layouts.view import BatchView
 from ...monitors.protocol import Monitors
-from ..tracker import BatchInfo
+from ..tracker import BatchInfo, Source
 from .checked import Checked, Options
+from .exclusion import Excluded
 from .plan import BatchPlan
 from .screen import Screening, screen
 
@@ -27,15 +30,30 @@ class BatchGuard:
     def __init__(self, reporter: Reporter, monitors: Monitors) -> None:
         self._reporter, self._policy, self._monitors = reporter, reporter.policy, monitors
         self.checker = Checker(reporter)
-        self._keeps_evaluation_rows = False
+        # An integration sets these: its trainer pairs each row's result with an item of the
+        # dataset; it never gathers a result for each row; it evaluates in a guarded function.
+        self.pairs_rows = self.never_gathers = self.strips = False
+        # What `trainguard run` leaves out of every loader.
+        self.excluded = Excluded()
+        # A loss function gathers rows in training, as a contrastive one does.
+        self.trains_on_gathered = False
 
-    def keep_evaluation_rows(self) -> None:
-        """For a trainer that pairs each row's result with an item of its dataset."""
-        self._keeps_evaluation_rows = True
+    def note_gather(self) -> None:
+        self.trains_on_gathered = True
 
-    def gathers(self, training: bool) -> bool:
-        """Whether a batch must keep its number of rows, as in evaluation on many ranks."""
-        return not training and (self._keeps_evaluation_rows or compat.world_size() > 1)
+    def gathers(self, training: bool, source: Source | None) -> bool:
+        """Whether a result must keep its number of rows, as in evaluation on many ranks."""
+        if training or self.never_gathers:
+            return False
+        return self.pairs_rows or (compat.world_size() > 1 and not (source and source.varies))
+
+    def with_rows(self, checked: Checked, has: int, picks: list[int], plan: BatchPlan) -> Checked:
+        """A batch of these of its `has` rows, in any layout. One may come several times."""
+        view = read_view(checked.batch, self._policy.settings.layout)
+        if view is None or view.malformed or len(view.utterances) != len(checked.utterances):
+            return Checked(Slicer(checked.batch, has, plan.fields.samples).pick(picks))
+        view = view.with_utterances(checked.utterances)
+        return self.checker.rebuilt(checked.batch, view, Repair(picks), plan)
 
     def may_read(self, batch: Any, warn: bool = True) -> bool:
         """Checking a batch that is on a device means waiting for the device."""
@@ -70,12 +88,18 @@ class BatchGuard:
         plan: BatchPlan,
         options: Options,
         screening: Screening | None = None,
+        held: Utterances = NO_UTTERANCES,
     ) -> Checked:
-        """The utterances of `view` must have their names. `screening` is that of a worker."""
+        """The utterances of `view` must have their names. `screening` is that of a worker.
+
+        With no view, `held` are the utterances that the batch's items have shown.
+        """
         advice: list[Finding] = []
-        given = Checked(batch, NO_UTTERANCES if view is None else view.utterances)
+        given = Checked(batch, held if view is None else view.utterances)
         try:
             screening = screening or screen(batch, view)
+            if plan.fields.to_come and screening.regular:
+                plan.fields.note(batch, len(given.utterances))
             if view is None:
                 self._warn_of_layout(batch)
                 is_clear = screening.regular
@@ -90,6 +114,8 @@ class BatchGuard:
                 is_clear = not advice and screening.regular and self._is_within(view, screening)
                 if is_clear:
                     plan.learn(batch, view)
+            else:
+                is_clear = plan.gives_up_on(view) and screening.regular
         except Exception as error:
             self._reporter.log.trouble("check a batch", error)
             return given
@@ -124,5 +150,6 @@ class BatchGuard:
         self._reporter.log.once(
             "layout",
             f"trainguard does not know the layout of this {type(batch).__name__} batch, and "
-            "checks it only for NaN. Describe it with Guard(layout=trainguard.Layout(...)).",
+            "checks it only for NaN. For its lengths and targets too, pass "
+            "Guard(layout=trainguard.Layout(...)).",
         )

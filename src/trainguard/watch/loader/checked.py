@@ -17,6 +17,8 @@ class Checked(NamedTuple):
     # The batch itself, a repaired one, or `NOTHING`.
     batch: Any
     utterances: Utterances = NO_UTTERANCES
+    # The places of the rows that were dropped. Under `Options.gathers`, copies are there.
+    gaps: tuple[int, ...] = ()
 
 
 class Options(NamedTuple):
@@ -26,8 +28,10 @@ class Options(NamedTuple):
     can_skip: bool = True
     # If not, other arguments have a row for each of its rows, so it runs whole or not at all.
     can_drop: bool = True
-    # This is evaluation on many ranks, which may gather a result for each row.
+    # This is evaluation that may gather a result for each row, so the batch keeps its size.
     gathers: bool = False
+    # Whatever runs the batch is known to take the copies out again.
+    strips: bool = False
     # A sentence on what runs in place of a skipped batch.
     replacement: str = ""
     # For a batch in an unknown layout: finds the utterances that hold NaN when loaded alone.

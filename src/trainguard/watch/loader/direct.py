@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from ...callers import is_called_by
 from ...tree import is_cut_set
@@ -65,7 +65,7 @@ class _Direct:
     def __init__(self, feed: Feed) -> None:
         self._feed, self.dataset = feed, feed.loader.dataset
         # These batches are no part of the loader's passes, so they have a source of their own.
-        self._source = feed.new_source()
+        self._source = feed.new_source(is_probe=True)
 
     def load(self, cuts: Any) -> Any:
         """`NOTHING` if the guard is off, or if neither these cuts nor any others load."""
@@ -82,16 +82,12 @@ class _Direct:
         for cut in feed.manifests.first_cuts(_MOST_TRIED):
             batch, notes = fetcher.load(feed.exclusion.request(cuts.from_cuts([cut])))
             if not notes.nothing_left:
-                dummy = tracker.replace(loaded.info, dummy=True)
+                dummy = tracker.replace(loaded.info)
                 return epoch.hand_out(loaded._replace(info=dummy, checked=Checked(batch)))
         return NOTHING
 
 
 def loads_cuts(feed: Feed) -> bool:
     """Only then does one index give a whole batch."""
-    if not feed.rewiring.is_possible or feed.loader.batch_sampler is not None:
-        return False
-    is_lhotses = (
-        kind.__module__.startswith("lhotse.") for kind in type(feed.loader.sampler).__mro__
-    )
-    return any(is_lhotses) and feed.parts.reporter.policy.active
+    is_possible = feed.rewiring.samples_cuts and feed.parts.reporter.policy.active
+    return is_possible and not isinstance(feed.loader.dataset, IterableDataset)

@@ -8,6 +8,7 @@ from typing import Any
 
 from ... import compat, tree
 from ...explain.batch.mishaps import Mishaps
+from ...explain.batch.passes import sum_up_pass
 from ...failures import is_device_error
 from ...incidents.device_errors import note_device_error
 from ...layouts.view import BatchView
@@ -18,7 +19,7 @@ from ..tracker import Source
 from .checked import NOTHING, Checked, Loaded
 from .feed import Feed
 from .notes import NO_NOTES, Fetched, Notes, Sealed
-from .replacement import BatchQueue
+from .queue import BatchQueue
 
 
 class Epoch(Iterator[Any]):
@@ -29,16 +30,10 @@ class Epoch(Iterator[Any]):
         self._feed, self._parts, self._source = feed, feed.parts, source
         self._reporter, self._models = feed.parts.reporter, feed.parts.models
         self._policy, self._tracker = self._reporter.policy, self._reporter.tracker
-        self._queue = BatchQueue(
-            self._reporter,
-            feed.parts.batches,
-            feed.plan,
-            feed.last_good,
-            feed.keeps_count(),
-            bool(feed.exclusion.ids),
-        )
+        self._queue = BatchQueue(feed, source)
         self._mishaps = Mishaps(feed)
-        self._handed_out = 0
+        self._handed_out = self._loaded = 0
+        self.has_ended = False
         self._reporter.start_training()
 
     def __next__(self) -> Any:
@@ -52,17 +47,24 @@ class Epoch(Iterator[Any]):
             if before_loading is not None:
                 before_loading(self._handed_out + queue.waiting)
             loaded = self.load()
+            self._loaded += loaded is not None
             if loaded is not None and loaded.options.replacement:
                 queue.add(loaded)
             elif loaded is not None:
                 queue.ready += () if loaded.checked.batch is NOTHING else (loaded,)
             elif not queue.give_up_waiting():
                 self._tracker.end_pass(self._source, position if before_loading else None)
+                if not self.has_ended:
+                    self.has_ended = True
+                    sum_up_pass(self._feed, self._loaded, self._handed_out)
                 raise StopIteration
         if before_loading is not None:
             before_loading(self._handed_out)
         self._handed_out += 1
-        return self.hand_out(queue.ready.popleft())
+        loaded = queue.ready.popleft()
+        if queue.on_gaps is not None:
+            queue.on_gaps(loaded.checked.gaps, loaded.rows)
+        return self.hand_out(loaded)
 
     def __getattr__(self, name: str) -> Any:
         """Loops call `_shutdown_workers` on a loader's iterator, or ask it for its state."""
@@ -75,7 +77,7 @@ class Epoch(Iterator[Any]):
         return True
 
     def hand_out(self, loaded: Loaded) -> Any:
-        info, (batch, utterances) = loaded.info, loaded.checked
+        info, (batch, utterances, _) = loaded.info, loaded.checked
         try:
             self._tracker.hand_out(info, batch, utterances)
         except Exception as error:
@@ -105,8 +107,8 @@ class Epoch(Iterator[Any]):
             if not isinstance(notes, Sealed):
                 return self._admit(batch, notes)
             # A cut that has failed to load is looked for among those that load.
-            failing = self._parts.load_errors.failing
-            is_awaited = failing and (notes.loaded is None or not failing.isdisjoint(notes.loaded))
+            load_errors = self._parts.load_errors
+            is_awaited = load_errors.failing and load_errors.may_clear(notes.loaded)
             if is_awaited or self._mishaps.failed or notes.layout != self._policy.settings.layout:
                 return self._admit(batch, notes.open())
             return self._admit_sealed(batch, notes)
@@ -121,7 +123,7 @@ class Epoch(Iterator[Any]):
             if not isinstance(item, Fetched):
                 return item
             batch, notes = item
-            if isinstance(notes, Notes) and notes.failures:
+            if isinstance(notes, Notes) and notes.failures and notes.error is not None:
                 compat.reraise(notes.error)
             if isinstance(notes, Sealed) or not notes.nothing_left:
                 return batch
@@ -132,17 +134,19 @@ class Epoch(Iterator[Any]):
             view.inputs = tree.get(batch, view.fields.inputs)
         elif not sealed.screening.regular:
             return self._admit(batch, sealed.open())
-        info = self._tracker.open(sealed.size, *training.of_fetch(self._source, self._models()))
+        size = sealed.size if view else self._feed.plan.fields.size(batch, sealed.size)
+        info = self._tracker.open(size, *training.of_fetch(self._source, self._models()))
         options = self._queue.options(info.training)
         held = self._tracker.identify(info, sealed.utterances)
         if view is not None:
             view.utterances = held
+        else:
+            self._tracker.note_items(info, self._feed.items_of(sealed))
         checked = self._parts.batches.check(
-            batch, view, info, self._feed.plan, options, sealed.screening
+            batch, view, info, self._feed.plan, options, sealed.screening, held
         )
         rows = len(held.columns.lengths) if view else sealed.count
-        checked = checked if view else Checked(checked.batch, held)
-        return self._queue.loaded(info, checked, batch, options, rows, 0, sealed.excluded)
+        return self._queue.loaded(info, checked, batch, options, rows, NO_NOTES)
 
     def _admit(self, batch: Any, notes: Notes) -> Loaded:
         """For a batch that no worker has screened, or that did not load whole."""
@@ -154,21 +158,25 @@ class Epoch(Iterator[Any]):
         if view is not None and not view.malformed:
             try:
                 view.utterances = notes.named(view, feed.row_order, feed.names.suffix)
-                if feed.exclusion.ids:
+                if feed.options.exclude.ids:
                     batch, view, notes = self._mishaps.without_excluded(batch, view, notes)
             except Exception as error:
                 self._reporter.log.trouble("name the utterances of a batch", error)
+        elif readable and feed.options.exclude.quarantined:
+            self._mishaps.release_items(batch, notes)
+        if notes.held:
+            self._parts.load_errors.sightings.note_held(notes.held, self._source)
         if notes.nothing_left and not notes.failures:
             info = self._tracker.open(None, *training.of_fetch(self._source, self._models()))
-            return Loaded(
-                info, Checked(NOTHING), self._queue.options(info.training), notes.excluded
-            )
+            options = self._queue.options(info.training)
+            return self._queue.loaded(info, Checked(NOTHING), NOTHING, options, 0, notes)
         failed = sum(failure.lost for failure in notes.failures) if notes.failures else 0
-        size = view.size() if view else 0 if notes.nothing_left else len(notes.items) or 1
+        size = view.size() if view else 0 if notes.nothing_left else notes.size(failed)
+        size = size if view or failed else feed.plan.fields.size(batch, size)
         info = self._tracker.open(failed + size, *training.of_fetch(self._source, self._models()))
         options = self._queue.options(info.training)
         held = self._tracker.identify(info, view.utterances if view else notes.without_layout())
-        rows = failed + _rows(view) if view else notes.count
+        rows = _rows(view) if view else notes.count and notes.count - failed
 
         checked = Checked(batch)
         is_quiet = notes.is_uneventful and not (
@@ -181,8 +189,9 @@ class Epoch(Iterator[Any]):
             checked = batches.check(batch, view, info, feed.plan, options)
         elif readable:
             options = options._replace(with_nan=partial(feed.items_with_nan, notes.items))
-            checked = Checked(batches.check(batch, None, info, feed.plan, options).batch, held)
-        return self._queue.loaded(info, checked, batch, options, rows, failed, notes.excluded)
+            self._tracker.note_items(info, feed.items_of(notes))
+            checked = batches.check(batch, None, info, feed.plan, options, held=held)
+        return self._queue.loaded(info, checked, batch, options, rows, notes)
 
 
 def _rows(view: BatchView) -> int:

@@ -1,57 +1,125 @@
-"""Leaves the user's ids out after the sampler, so that the order of the batches stays."""
+"""Leaves ids out after the sampler, so that the order of the batches stays.
+
+What the user lists is left out as told. What the quarantine lists is left out only where its
+fault shows again: in the cut, in the item, or last in the batch.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ...batch.cuts.manifests import Manifests
-from ...batch.cuts.names import name_of, possible_ids, speech_tracks
+from ...batch.cuts.names import is_random, name_of, prefixes, speech_tracks, stored_in
+from ...batch.cuts.sampled import cuts_in, with_cuts
+from ...explain.batch.missing import is_missing
+from ...incidents.evidence import Evidence
 from ...incidents.findings import Utterance
+from ...incidents.quarantine import QuarantinedId
 from ...incidents.record import UsageError
-from ...tree import is_cut_set
+from .notes import NO_NOTES, Held, Notes
+
+# The evidence against one utterance, each piece with the id that it is under.
+Doubts = list[tuple[str, Evidence]]
 
 
 class Request(NamedTuple):
     """What is left of a sampler's batch."""
 
     index: Any
-    excluded: int
+    notes: Notes = NO_NOTES
+    # By the id that the sampler gave.
+    doubts: Mapping[str, Doubts] = {}
 
 
-def checked_ids(exclude: Iterable[str]) -> frozenset[str]:
-    fix = 'Give a set of ids, such as trainguard.quarantined(run_dir) or {"item 17"}.'
-    if isinstance(exclude, (str, bytes)) or not isinstance(exclude, Iterable):
-        raise UsageError(f"exclude={exclude!r:.80} is no collection. {fix}")
-    ids = list(exclude)
-    for each in ids:
-        if not isinstance(each, str):
-            raise UsageError(f"exclude holds {each!r:.80}, which is no string. {fix}")
-    return frozenset(ids)
+@dataclass(frozen=True)
+class Excluded:
+    """What the user has passed as `exclude`."""
+
+    ordered: frozenset[str] = frozenset()
+    quarantined: Mapping[str, tuple[Evidence, ...]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, exclude: Iterable[str]) -> Excluded:
+        fix = 'Give a set of ids, such as trainguard.quarantined(run_dir) or {"item 17"}.'
+        if isinstance(exclude, (str, bytes)) or not isinstance(exclude, Iterable):
+            raise UsageError(f"exclude={exclude!r:.80} is no collection. {fix}")
+        ids = list(exclude)
+        for each in ids:
+            if not isinstance(each, str):
+                raise UsageError(f"exclude holds {each!r:.80}, which is no string. {fix}")
+        return cls(
+            frozenset(each for each in ids if not isinstance(each, QuarantinedId)),
+            {str(each): each.evidence for each in ids if isinstance(each, QuarantinedId)},
+        )
+
+    @cached_property
+    def ids(self) -> frozenset[str]:
+        return self.ordered.union(self.quarantined)
+
+    def __bool__(self) -> bool:
+        return bool(self.ids)
+
+    def __or__(self, other: Excluded) -> Excluded:
+        return Excluded(self.ordered | other.ordered, {**other.quarantined, **self.quarantined})
+
+    def may_name(self, utterance: Utterance) -> bool:
+        """It takes no manifest, and so may say yes wrongly."""
+        if utterance.among:
+            return any(item.name.id in self.ids for item in utterance.among.items)
+        if utterance.traces is None:
+            return not self.ids.isdisjoint((utterance.id, *utterance.aliases))
+        return is_random(utterance.traces.id) or not self.ids.isdisjoint(prefixes(utterance.id))
+
+    def doubts(self, names: Iterable[str]) -> Doubts:
+        known = self.quarantined
+        return [(name, each) for name in dict.fromkeys(names) for each in known.get(name, ())]
 
 
-def may_be_among(ids: frozenset[str], utterance: Utterance) -> bool:
-    possible = possible_ids([utterance])
-    return possible is None or not ids.isdisjoint(possible)
+def held_by(doubts: Doubts, holds: Callable[[Evidence], bool]) -> Held:
+    return [(name, evidence.code) for name, evidence in doubts if holds(evidence)]
 
 
 class Exclusion:
-    def __init__(self, ids: frozenset[str], manifests: Manifests) -> None:
-        self.ids, self._manifests = ids, manifests
+    """It runs beside the sampler."""
 
-    def holds(self, utterance: Utterance) -> bool:
-        if not may_be_among(self.ids, utterance):
-            return False
-        if utterance.traces is not None and utterance.id not in self.ids:
-            # A suffix may be part of the manifest's own id, and only the manifest can tell.
-            utterance = self._manifests.look_up(utterance)
-        return not self.ids.isdisjoint((utterance.id, *utterance.aliases))
+    def __init__(self, excluded: Excluded, manifests: Manifests) -> None:
+        self.excluded, self._manifests = excluded, manifests
 
     def request(self, index: Any) -> Any:
         """Cuts are left out here. Other items are left out where their names are, in the worker."""
-        if not self.ids or not is_cut_set(index):
+        cuts = cuts_in(index) if self.excluded else None
+        if cuts is None:
             return index
-        cuts = list(index)
-        kept = [c for c in cuts if not any(self.holds(name_of(c, t)) for t in speech_tracks(c))]
-        excluded = len(cuts) - len(kept)
-        return Request(index.from_cuts(kept), excluded) if excluded else index
+        out: dict[int, Held] = {}
+        doubts: dict[str, Doubts] = {}
+        for place, cut in enumerate(cuts):
+            tracks = speech_tracks(cut)
+            names = [name for track in tracks for name in self._names_of(name_of(cut, track))]
+            # Several utterances in one cut are judged one by one, in the batch.
+            own = self.excluded.doubts(names) if len(tracks) == 1 else []
+            held = held_by(own, lambda evidence: _shows_in_cut(evidence, tracks[0]))  # noqa: B023
+            if held or not self.excluded.ordered.isdisjoint(names):
+                out[place] = held
+            elif own:
+                doubts[name_of(cut).id] = own
+        if not out and not doubts:
+            return index
+        kept = [None if place in out else cut for place, cut in enumerate(cuts)]
+        return Request(with_cuts(index, kept), NO_NOTES.without(out), doubts)
+
+    def _names_of(self, utterance: Utterance) -> tuple[str, ...]:
+        if not self.excluded.may_name(utterance):
+            return utterance.aliases
+        # A suffix may be part of the manifest's own id, and only the manifest can tell.
+        found = self._manifests.look_up(utterance)
+        return (utterance.id, found.id, *found.aliases)
+
+
+def _shows_in_cut(evidence: Evidence, track: Any) -> bool:
+    if evidence.code == "supervision-mismatch":
+        return len(track.supervisions) != 1
+    features, audio = stored_in(track)
+    return evidence.file in (features, *audio) and is_missing(evidence.file)

@@ -3,31 +3,33 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.utils.data import BatchSampler, DataLoader
 
 from ... import tree
 from ...batch.cuts.manifests import Manifests
 from ...batch.items.contents import Item
 from ...batch.items.matching import RowOrder, by_loading_alone
-from ...batch.items.names import Datasets, ItemNames, length_of, rank_suffix
+from ...batch.items.names import Datasets, ItemNames, rank_suffix
 from ...explain.batch.load_errors import LoadErrors
 from ...failures import is_fatal
 from ...incidents.findings import Utterance
 from ...incidents.reporter import Reporter
 from ...layouts import read_view
-from ...layouts.view import BatchView
-from ...randomness import RandomState
+from ...monitors.protocol import Monitors
 from .. import training
 from ..tracker import Source
 from .batches import BatchGuard
-from .exclusion import Exclusion
-from .fetch import FetchOptions
+from .checked import Checked
+from .exclusion import Excluded, Exclusion
+from .notes import Notes, Sealed
+from .options import FetchOptions
 from .plan import BatchPlan
+from .reloading import reloading
 from .replacement import LastGoodBatch
 from .rewiring import Rewiring
 from .screen import has_nan
@@ -41,17 +43,24 @@ class LoaderParts(NamedTuple):
     load_errors: LoadErrors
     models: Callable[[], Sequence[nn.Module]]
     datasets: Datasets
+    monitors: Monitors
 
 
 class LoaderOptions(NamedTuple):
     training: bool | None = None
-    exclude: frozenset[str] = frozenset()
-    # For trainers that plan by `len(loader)`: a lost training batch still takes its turn.
+    exclude: Excluded = Excluded()
+    # For trainers, which plan by a number of batches: a lost training batch still takes its turn.
     keeps_count: bool = False
     # The dataset as it was before a trainer removed its column of ids.
     named_dataset: Any = None
     # It is told the number of each batch within its pass, before that batch is loaded.
     before_loading: Callable[[int], None] | None = None
+    # It is asked at the start of a pass. What it gives is told the gaps and the rows of each batch.
+    gaps_taker: Callable[[], Callable[[tuple[int, ...], int | None], None] | None] | None = None
+    # It is the rest of an epoch, of which nothing may be left.
+    is_remainder: bool = False
+    # What reads it asks for a batch before it passes the last one on, as Accelerate does.
+    is_read_ahead: bool = False
 
     def over(self, earlier: LoaderOptions) -> LoaderOptions:
         """For a loader that is wrapped a second time, as by an integration."""
@@ -63,17 +72,25 @@ class LoaderOptions(NamedTuple):
         )
 
 
+class Items(NamedTuple):
+    names: list[Utterance]
+    # It collates the items at these places with the user's own function.
+    load: Callable[[list[int]], Checked]
+
+
 class Feed:
     def __init__(self, loader: Any, parts: LoaderParts, options: LoaderOptions) -> None:
         self.loader, self.parts, self.options = loader, parts, options
         self.manifests = Manifests(loader)
         self.exclusion = Exclusion(options.exclude, self.manifests)
         self.rewiring = Rewiring(loader, self.exclusion)
-        self.source = self.new_source()
+        # How many passes in a row have given no batch, and whether any has given one.
+        self.empty_passes, self.has_yielded = 0, False
         self.plan, self.row_order = BatchPlan(), RowOrder()
+        self.source = self.new_source()
         self.last_good = LastGoodBatch(parts.reporter.log)
 
-    def new_source(self) -> Source:
+    def new_source(self, is_probe: bool = False) -> Source:
         # The tracker keeps a source for a while, and must not keep its loader's workers.
         method, manifests = weakref.WeakMethod(self._look_up), self.manifests
 
@@ -83,25 +100,33 @@ class Feed:
                 map(manifests.look_up, by_loading(utterances) if by_loading else utterances)
             )
 
-        return Source(self.options.training, look_up)
+        options, varies = self.options, _sizes_vary(self.loader)
+        return Source(options.training, look_up, varies, is_probe, self.plan, options.is_read_ahead)
 
-    def keeps_count(self) -> bool:
-        # lhotse's loaders have no length, and so nobody can plan by it.
-        return self.options.keeps_count and bool(length_of(self.loader))
+    def note_pass(self, batches: int) -> None:
+        self.empty_passes = 0 if batches else self.empty_passes + 1
+        self.has_yielded |= bool(batches)
 
     def expects_training(self) -> bool:
         return training.of_fetch(self.source, self.parts.models())[0]
 
     def fetch_options(self) -> FetchOptions:
-        policy = self.parts.reporter.policy
-        raises = not policy.intervenes("load-error")
+        reporter, exclude = self.parts.reporter, self.options.exclude
+        policy, repeats, setup = reporter.policy, 0, {}
+        with reporter.log.survives("look at what a loader is built from"):
+            repeats = self.manifests.repeats if self.rewiring.samples_cuts else 0
+            setup = reporter.setup.digests() if exclude.quarantined else {}
         return FetchOptions(
-            policy.limits.max_abs,
-            raises,
-            self.options.exclude,
-            self.names,
-            policy.settings.layout,
-            self.row_order,
+            max_abs=policy.limits.max_abs,
+            raises=not policy.intervenes("load-error"),
+            redraws_noise=policy.intervenes("non-finite-input"),
+            bad_noise=frozenset(self.parts.load_errors.noise_files),
+            exclude=exclude,
+            setup=setup,
+            repeats=repeats,
+            names=self.names,
+            layout=policy.settings.layout,
+            row_order=self.row_order,
         )
 
     @cached_property
@@ -117,36 +142,69 @@ class Feed:
         return ItemNames(None, suffix)
 
     def items_with_nan(self, items: Sequence[Item]) -> list[Utterance]:
-        with self._loading_alone() as load:
-            return [item.name for item in items if has_nan(tree.tensors(load(item)))]
+        pairs = zip(items, self._each_alone(items))
+        return [item.name for item, batch in pairs if has_nan(tree.tensors(batch))]
+
+    def items_of(self, notes: Notes | Sealed) -> Callable[[], Items | None]:
+        """What loads some of a batch's items again. It keeps neither the loader nor the batch."""
+        return partial(_items_of, weakref.ref(self), notes)
+
+    def collate_again(self, items: Sequence[Item], keep: list[int]) -> Checked:
+        fetcher = self.rewiring.fetcher(self.fetch_options()._replace(exclude=Excluded()))
+        if fetcher is None:
+            raise LookupError("an iterable dataset cannot be asked for an item")
+        load = partial(fetcher.load_together, [items[at].index for at in keep])
+        batch, notes = reloading(self.loader, load)
+        return Checked(batch, notes.without_layout())
 
     def _look_up(self, utterances: Sequence[Utterance]) -> Sequence[Utterance]:
         if not any(each.among for each in utterances):
             return utterances
-        layout, views = self.parts.reporter.policy.settings.layout, {}
-        with self._loading_alone() as load:
+        layout = self.parts.reporter.policy.settings.layout
+        items = {item.name.id: item for u in utterances if u.among for item in u.among.items}
+        batches = zip(items, self._each_alone(list(items.values())))
+        views = {name: read_view(each, layout) for name, each in batches if each is not None}
+        return [
+            by_loading_alone(each, lambda item: views.get(item.name.id)) if each.among else each
+            for each in utterances
+        ]
 
-            def view_of(item: Item) -> BatchView | None:
-                if item.name.id not in views:
-                    batch = load(item)
-                    views[item.name.id] = None if batch is None else read_view(batch, layout)
-                return views[item.name.id]
-
-            return [by_loading_alone(u, view_of) if u.among else u for u in utterances]
-
-    @contextmanager
-    def _loading_alone(self) -> Iterator[Callable[[Item], Any]]:
-        """Gives a function that collates one item here, and leaves the random streams alone."""
+    def _each_alone(self, items: Sequence[Item]) -> list[Any]:
+        """The batch of each item alone, or `None` where that cannot be had."""
         fetcher = self.rewiring.fetcher(self.fetch_options())
+        if fetcher is None:
+            return [None] * len(items)
+        loads = [partial(fetcher.load_alone, item.index) for item in items]
+        every = partial(reloading, self.loader, lambda: list(map(_or_none, loads)))
+        return _or_none(every) or [None] * len(items)
 
-        def load(item: Item) -> Any:
-            try:
-                return None if fetcher is None else fetcher.load_alone(item.index)
-            except Exception as error:
-                # A dataset may open its files only in a worker.
-                if is_fatal(error):
-                    raise
-                return None
 
-        with RandomState.capture().borrowed():
-            yield load
+def _or_none(load: Callable[[], Any]) -> Any:
+    try:
+        return load()
+    except Exception as error:
+        # A dataset may open its files only in the `worker_init_fn`.
+        if is_fatal(error):
+            raise
+        return None
+
+
+def _items_of(reference: weakref.ref[Feed], notes: Notes | Sealed) -> Items | None:
+    feed, items = reference(), (notes.open() if isinstance(notes, Sealed) else notes).items
+    if feed is None or not items or any(item.index is None for item in items):
+        return None
+    names = [item.as_utterance(at) for at, item in enumerate(items)]
+    return Items(names, partial(feed.collate_again, items))
+
+
+def _sizes_vary(loader: Any) -> bool:
+    """As with a sampler that fills its batches up to a duration."""
+    if not isinstance(loader, DataLoader):
+        return False
+    if loader.batch_sampler is not None:
+        inner = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
+        return type(inner) is not BatchSampler and getattr(inner, "batch_size", None) is None
+    sampler = getattr(loader.dataset, "sampler", loader.sampler)
+    # Some of lhotse's samplers keep the limit in a constraint of their own.
+    holders = (sampler, getattr(sampler, "time_constraint", None))
+    return any(getattr(each, "max_duration", None) is not None for each in holders)

@@ -3,51 +3,41 @@
 from __future__ import annotations
 
 import sys
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
+import torch
 from torch.utils.data import Dataset, get_worker_info
 
 from ... import compat, tree
-from ...batch.cuts.names import Provenance, match_texts, name_of, name_of_track, trace_supervisions
-from ...batch.cuts.noise import mixers_of, noise_replaced, noise_without
+from ...batch.cuts.names import name_of, speech_tracks
+from ...batch.cuts.noise import is_out_of_range
+from ...batch.cuts.sampled import cuts_in, is_zipped, with_cuts
+from ...batch.gaps import places_left
 from ...batch.items import contents
 from ...batch.items.contents import Item
-from ...batch.items.matching import RowOrder
-from ...batch.items.names import ItemNames
-from ...batch.layout import Layout
-from ...explain.batch.salvage import LoadError, Salvager, load_error
+from ...explain.batch.salvage import (
+    Failure,
+    LoadError,
+    Salvager,
+    attempt,
+    load_error,
+    salvage_zipped,
+)
+from ...incidents.evidence import Evidence
 from ...incidents.findings import Utterance
 from ...incidents.text import describe_error
 from ...layouts import read_view
-from ...layouts.lhotse import is_lhotse_batch
-from ...layouts.rows import whole_numbers
+from ...randomness import RandomState
 from ...tree import is_cut, is_cut_set
-from .exclusion import Request, may_be_among
-from .notes import NO_NOTES, Fetched, Notes, Sealed
+from .cuts import CutLoader
+from .exclusion import Doubts, Request, held_by
+from .notes import NO_NOTES, Fetched, Held, Loading, Notes, Sealed
+from .options import FetchOptions
 from .screen import screen
-
-_RETURN_CUTS = ("K2SpeechRecognitionDataset", "SpeechSynthesisDataset")
-
-
-class FetchOptions(NamedTuple):
-    max_abs: float
-    # The dataset's error will be raised again, so it must keep its own traceback.
-    raises: bool
-    exclude: frozenset[str]
-    names: ItemNames
-    layout: Layout | None
-    # Each worker learns on its own copy.
-    row_order: RowOrder
-
-
-class Loading(NamedTuple):
-    batch: Any
-    notes: Notes
 
 
 class Fetcher(Dataset[Fetched]):
@@ -60,60 +50,132 @@ class Fetcher(Dataset[Fetched]):
         self.dataset = dataset
         self._collate, self._batched, self._options = collate, batched, options
         self._salvager = Salvager(None if dataset is None else self._name_after_failure)
-        # Many recipes carry their own copy of lhotse's classes, so they are recognised by name.
-        self._asks_for_cuts = any(kind.__name__ in _RETURN_CUTS for kind in type(dataset).__mro__)
+        self._cuts = CutLoader(dataset, collate, options)
 
     def __getitem__(self, request: Any) -> Fetched:
         return sealed_in_worker(*self.load(request), self._options)
 
     def load(self, request: Any) -> Loading:
-        index, excluded = request if isinstance(request, Request) else (request, 0)
+        index, before, doubts = request if isinstance(request, Request) else Request(request)
         index = list(index) if isinstance(index, Iterator) else index
-        divisible = self._batched or is_cut_set(index) or isinstance(index, list)
-        if self._options.exclude and self.dataset is not None and not is_cut_set(index):
-            asked = list(index) if divisible else [index]
-            kept = [each for each in asked if not self._is_excluded(each)]
-            excluded = len(asked) - len(kept)
-            if excluded:
-                index, divisible = kept, True
-        if excluded and not len(index):
-            return Loading(None, Notes(nothing_left=True, excluded=excluded))
-        with noise_replaced(
-            self._allowed_noise if self._options.exclude and is_cut_set(index) else []
-        ):
-            batch, notes = self._fetch(index, divisible)
-        return (
-            Loading(batch, replace(notes, excluded=notes.excluded + excluded))
-            if excluded
-            else Loading(batch, notes)
+        cuts = None if self._batched else cuts_in(index)
+        divisible = self._batched or cuts is not None or isinstance(index, list)
+        items = list(index) if cuts is None and divisible else cuts or [index] * (cuts is None)
+        out: dict[int, Held] = {}
+        if cuts is not None and doubts:
+            out = self._cuts_at_fault(cuts, doubts)
+        elif cuts is None and self.dataset is not None and self._options.exclude.ids:
+            out = self._items_at_fault(items)
+        if out:
+            before, kept = before.without(out), [at for at in range(len(items)) if at not in out]
+            index, items = _picked(index, items, divisible, kept), [items[at] for at in kept]
+        if before.excluded and not items:
+            return Loading(None, replace(before, nothing_left=True))
+        batch, notes = self._fetch(index, items, divisible)
+        # A sampler's own reader may have skipped files, which count as asked for.
+        notes = (
+            replace(notes, failures=before.failures + notes.failures) if before.failures else notes
         )
+        asked = len(items) + len(before.failures)
+        if self._options.exclude.ids and (notes.failures or notes.still_failing):
+            notes = self._without_known_failures(notes, doubts)
+        notes = replace(notes, count=asked - notes.excluded if divisible else None)
+        return Loading(batch, before.then(notes) if before.excluded else notes)
 
     def load_alone(self, index: Any) -> Any:
         """The batch of one item or cut. It raises whatever the dataset raises."""
-        cut_set = sys.modules["lhotse"].CutSet if is_cut(index) else None
-        return self._load_items(cut_set, True, [index]).batch
+        return self._load_some(True, [index]).batch
 
-    def _fetch(self, index: Any, divisible: bool) -> Loading:
-        load = partial(self._load_items, type(index) if is_cut_set(index) else None, divisible)
-        items = list(index) if divisible else [index]
+    def load_together(self, indexes: list[Any]) -> Loading:
+        if is_cut(indexes[0]):
+            return self._cuts.load(sys.modules["lhotse"].CutSet.from_cuts(indexes))
+        return self._load(indexes)
+
+    def _fetch(self, index: Any, items: list[Any], divisible: bool) -> Loading:
+        load = partial(self._load_some, divisible)
         try:
             batch, notes = self._load(index)
         except Exception as error:
             first = load_error(error, items)
             portable = compat.portable_error(error, self._options.raises)
         else:
-            count = len(items) - notes.excluded if divisible else None
-            has_index = bool(items) and self.dataset is not None
-            failing = tuple(self._salvager.loaded(items[0], load)) if has_index else ()
-            return Loading(batch, replace(notes, count=count, still_failing=failing))
-        result, failures = self._salvager.salvage(items, load, first, self._mixers(index))
+            has_index = bool(items) and self.dataset is not None and not is_zipped(index)
+            # The first of a batch may be one that the dataset has left out.
+            good = places_left(notes.gaps, 1)[0]
+            failing = self._salvager.loaded(items[good], load) if has_index and items[good:] else ()
+            return Loading(
+                batch, replace(notes, still_failing=tuple(failing)) if failing else notes
+            )
+        if is_zipped(index):
+            kept, result, failures = salvage_zipped(index, self._load, first)
+        else:
+            kept, result, failures = self._salvager.salvage(items, load, first)
+        if is_cut_set(index) and not isinstance(result, LoadError):
+            # Noise is drawn at random, so it was left out while the speech was being judged.
+            again = attempt(lambda _: self._load(_picked(index, items, True, kept)), items)
+            result = result if isinstance(again, LoadError) else again
+            if isinstance(again, LoadError):
+                failures += [
+                    Failure(None, f"a batch loads only without noise: {again.text}", lost=0)
+                ]
         batch, notes = (None, Notes(nothing_left=True)) if isinstance(result, LoadError) else result
-        count = len(items) - notes.excluded if divisible else None
-        return Loading(batch, replace(notes, count=count, failures=tuple(failures), error=portable))
+        failures += notes.failures
+        failures = failures or [Failure(None, f"a batch failed to load once: {first.text}", lost=0)]
+        before = Notes(gaps=tuple(at for at in range(len(items)) if at not in kept))
+        return Loading(batch, before.then(replace(notes, failures=tuple(failures), error=portable)))
 
-    def _is_excluded(self, index: Any) -> bool:
-        names, exclude = self._options.names, self._options.exclude
-        return names.by_index(index).id in exclude or names.before_loading(index).id in exclude
+    def _cuts_at_fault(self, cuts: list[Any], doubts: Mapping[str, Doubts]) -> dict[int, Held]:
+        out = {}
+        for place, cut in enumerate(cuts):
+            has_nan = partial(is_out_of_range, speech_tracks(cut)[0], self._options.max_abs)
+            if own := doubts.get(name_of(cut).id):
+                out[place] = self._held(own, contents.of_cut(cut), has_nan)
+        return {place: held for place, held in out.items() if held}
+
+    def _items_at_fault(self, indexes: list[Any]) -> dict[int, Held]:
+        """What is left out before it is loaded with the others."""
+        names, exclude, out = self._options.names, self._options.exclude, {}
+        for place, index in enumerate(indexes):
+            own = names.by_index(index).id, names.before_loading(index).id
+            held = held_by(exclude.doubts(own), partial(self._still_raises, index))
+            if held or not exclude.ordered.isdisjoint(own):
+                out[place] = held
+        return out
+
+    def _still_raises(self, index: Any, evidence: Evidence) -> bool:
+        """This saves the search through the whole batch that would follow its error."""
+        if evidence.code != "load-error" or not self._batched:
+            return False
+        with RandomState.capture(()).borrowed():
+            return isinstance(attempt(self._items_at, [index]), LoadError)
+
+    def _held(self, doubts: Doubts, item: Item, has_nan: Callable[[], bool]) -> Held:
+        """These two kinds of evidence need no layout. The others are checked in the batch."""
+
+        def holds(evidence: Evidence) -> bool:
+            if evidence.code == "non-finite-input":
+                return has_nan()
+            is_judged = evidence.values is None
+            return is_judged and evidence.fits(item.as_utterance(), self._options.setup)
+
+        return held_by(doubts, holds)
+
+    def _without_known_failures(self, notes: Notes, doubts: Mapping[str, Doubts]) -> Notes:
+        """What is quarantined for failing, and has failed again, is excluded and not lost."""
+
+        def held(failure: Failure) -> Held:
+            name = "" if failure.name is None or failure.is_noise else failure.name.id
+            own = doubts.get(name) or self._options.exclude.doubts([name])
+            return held_by(own, lambda evidence: evidence.code == failure.code)
+
+        known = [each for each in notes.failures if held(each)]
+        return replace(
+            notes,
+            failures=tuple(each for each in notes.failures if not held(each)),
+            still_failing=tuple(each for each in notes.still_failing if not held(each)),
+            excluded=notes.excluded + len(known),
+            held=(*notes.held, *(case for each in known for case in held(each))),
+        )
 
     def _name_after_failure(self, index: Any) -> Utterance:
         """An item that failed only in the collate function can still show its own id."""
@@ -123,20 +185,9 @@ class Fetcher(Dataset[Fetched]):
                 return names.after_loading([index], self._items_at([index]))[0]
         return names.before_loading(index)
 
-    def _mixers(self, index: Any) -> list[Any]:
-        return self._all_mixers if is_cut_set(index) else []
-
-    @cached_property
-    def _all_mixers(self) -> list[Any]:
-        return mixers_of(self.dataset)
-
-    @cached_property
-    def _allowed_noise(self) -> list[tuple[Any, Any]]:
-        return noise_without(self._all_mixers, self._options.exclude)
-
-    def _load_items(self, cut_set: Any, divisible: bool, items: Sequence[Any]) -> Loading:
-        if cut_set is not None:
-            return self._load(cut_set.from_cuts(items))
+    def _load_some(self, divisible: bool, items: Sequence[Any]) -> Loading:
+        if not self._batched and is_cut(items[0]):
+            return self._cuts.load_without_noise(sys.modules["lhotse"].CutSet.from_cuts(items))
         return self._load(list(items) if divisible else items[0])
 
     def _load(self, index: Any) -> Loading:
@@ -144,8 +195,8 @@ class Fetcher(Dataset[Fetched]):
             return self._collate_items([object() for _ in index], index)
         if self._batched:
             return self._collate_items(list(index), self._items_at(index))
-        if is_cut_set(index):
-            return self._load_cuts(index)
+        if is_cut_set(index) or is_zipped(index):
+            return self._cuts.load(index)
         names, is_list = self._options.names, isinstance(index, list)
         items = tuple(Item(each, names.before_loading(each)) for each in index) if is_list else ()
         loaded = tuple(each.name for each in items) if is_list else (names.before_loading(index),)
@@ -163,16 +214,21 @@ class Fetcher(Dataset[Fetched]):
         names, exclude = self._options.names, self._options.exclude
         try:
             named = zip(indexes, names.after_loading(indexes, loaded), loaded)
-            kept = [each for each in named if each[1].id not in exclude]
             # The collate function may take the items apart, so they are looked at before it.
-            described = [contents.of_item(*each) for each in kept]
+            described = [contents.of_item(*each) for each in named]
+            out = {}
+            for place, (item, array) in enumerate(described if exclude.ids else ()):
+                held = self._held(exclude.doubts([item.name.id]), item, partial(_has_nan, array))
+                if held or item.name.id in exclude.ordered:
+                    out[place] = held
         except Exception as error:
             return Loading(self._collate(loaded), Notes(trouble=describe_error(error)))
-        notes = Notes(excluded=len(loaded) - len(kept))
-        if notes.excluded and not kept:
+        notes = NO_NOTES.without(out) if out else NO_NOTES
+        kept = [place for place in range(len(loaded)) if place not in out]
+        if out and not kept:
             return Loading(None, replace(notes, nothing_left=True))
-        batch = self._collate([item for _, _, item in kept])
-        items, arrays = [item for item, _ in described], [array for _, array in described]
+        batch = self._collate([loaded[place] for place in kept])
+        items, arrays = [described[at][0] for at in kept], [described[at][1] for at in kept]
         if self.dataset is None:
             if any(item.name.is_index for item in items):
                 return Loading(batch, notes)
@@ -188,58 +244,15 @@ class Fetcher(Dataset[Fetched]):
             batch, replace(notes, items=tuple(items), by_values=by_values, loaded=tuple(known))
         )
 
-    def _load_cuts(self, sampled: Any) -> Loading:
-        batch, cuts = self._with_cuts(sampled)
-        try:
-            notes = self._describe(batch, cuts, sampled)
-        except Exception as error:
-            notes = Notes(trouble=describe_error(error))
-        return Loading(self._collate(batch), notes)
 
-    def _with_cuts(self, sampled: Any) -> tuple[Any, Any]:
-        """The batch as the dataset makes it, and the cut of each supervision if it can be had."""
-        dataset = self.dataset
-        if not self._asks_for_cuts or getattr(dataset, "return_cuts", None) is not False:
-            batch = dataset[sampled]
-            return batch, _holder_of_cuts(batch).get("cut", _holder_of_cuts(batch).get("cuts"))
-        try:
-            dataset.return_cuts = True
-            batch = dataset[sampled]
-        except Exception as error:
-            # A subclass may fail on the extra field, and that is no fault of the data.
-            if not _is_raised_after_lhotse(error):
-                raise
-        else:
-            return batch, _holder_of_cuts(batch).pop("cut", None)
-        finally:
-            dataset.return_cuts = False
-        batch = dataset[sampled]
-        self._asks_for_cuts = False
-        return batch, None
+def _picked(index: Any, items: list[Any], divisible: bool, kept: Sequence[int]) -> Any:
+    if is_cut_set(index) or is_zipped(index):
+        return with_cuts(index, [cut if at in kept else None for at, cut in enumerate(items)])
+    return [items[at] for at in kept] if divisible else index
 
-    def _describe(self, batch: Any, cuts: Any, sampled: Any) -> Notes:
-        if not is_lhotse_batch(batch):
-            loaded = tuple(map(name_of, sampled))
-            own = list(cuts) if is_cut_set(cuts) or isinstance(cuts, (list, tuple)) else []
-            if own and all(map(is_cut, own)):
-                names = trace_supervisions(own, range(len(own)), sampled).names
-                items = tuple(contents.of_cut(c)._replace(name=n) for c, n in zip(own, names))
-                by_values = [{row} for row in range(len(own))]
-                return Notes(Provenance(names), items=items, by_values=by_values, loaded=loaded)
-            return Notes(items=tuple(map(contents.of_cut, sampled)), loaded=loaded)
-        texts = batch["supervisions"]["text"]
-        rows = whole_numbers(batch["supervisions"].get("sequence_idx"))
-        if rows and isinstance(cuts, (list, tuple)) and all(map(is_cut, cuts)):
-            provenance = trace_supervisions(cuts, rows, sampled)
-        else:
-            provenance = match_texts(texts, sampled, bool(self._mixers(sampled)))
-        noise = [name_of_track(t) for mix in provenance.mixes.values() for t in mix.noise]
-        # Cuts are slow to pickle, so a worker sends them only if they will be looked into.
-        if provenance.mixes and batch["inputs"].abs().max() <= self._options.max_abs:
-            provenance = provenance._replace(mixes={})
-        named = all(name.id for name in provenance.names)
-        speech = provenance.names if named else map(name_of, sampled)
-        return Notes(provenance, loaded=(*speech, *noise))
+
+def _has_nan(array: Any) -> bool:
+    return array is not None and bool(torch.as_tensor(array).isnan().any())
 
 
 def collate_and_screen(collate: Callable[[Any], Any], options: FetchOptions, made: Any) -> Fetched:
@@ -262,21 +275,8 @@ def sealed_in_worker(batch: Any, notes: Notes, options: FetchOptions) -> Fetched
             return Fetched(batch, notes)
         else:
             utterances = notes.named(view, options.row_order, options.names.suffix)
-        if not (options.exclude and any(may_be_among(options.exclude, u) for u in utterances)):
+        if not (options.exclude and any(map(options.exclude.may_name, utterances or notes.loaded))):
             return Fetched(
                 batch, Sealed(notes, screen(batch, view), utterances.sealed(), options.layout)
             )
     return Fetched(batch, notes)
-
-
-def _holder_of_cuts(batch: Any) -> dict[str, Any]:
-    if not isinstance(batch, dict):
-        return {}
-    supervisions = batch.get("supervisions")
-    return supervisions if isinstance(supervisions, dict) and "cut" in supervisions else batch
-
-
-def _is_raised_after_lhotse(error: Exception) -> bool:
-    """Whether no frame of the traceback is lhotse's, so that its loading had succeeded."""
-    frames = traceback.walk_tb(error.__traceback__)
-    return not any(str(f.f_globals.get("__name__")).startswith("lhotse.") for f, _ in frames)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 from ... import compat
@@ -46,6 +47,15 @@ class GuardedLoader:
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._feed.loader, name, value)
 
+    def __copy__(self) -> Any:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A deep copy is not guarded, as that of a model is not."""
+        return itemgetter(0), ((self._feed.loader,),)
+
     def _start(self, continues: Iterator[Any] | None = None) -> Iterator[Any]:
         feed, reporter = self._feed, self._feed.parts.reporter
         if not reporter.policy.active:
@@ -66,9 +76,18 @@ class GuardedLoader:
                 "that fails to load raises, and items have no names. Wrap it before its first use.",
             )
         batches = self._rewired(iter)
-        if isinstance(continues, Epoch) and continues.batches is batches:
+        if (
+            isinstance(continues, Epoch)
+            and continues.batches is batches
+            and not continues.has_ended
+        ):
             return continues
+        reporter.tell_scored(feed.source)
+        if feed.expects_training():
+            reporter.tell_scored()
         feed.parts.load_errors.read_journals()
+        with reporter.log.survives("read the other ranks' journals"):
+            feed.parts.monitors.on_pass()
         reporter.tracker.start_pass(feed.source)
         return Epoch(feed, batches, feed.source)
 
@@ -94,10 +113,24 @@ class GuardedIterator(GuardedLoader):
         vars(self)["_epoch"] = self._start(continues=vars(self).get("_epoch"))
         return self
 
+    def __bool__(self) -> bool:
+        """torch's iterator asks its sampler for a length, which lhotse's do not have."""
+        return compat.is_loader_iterator(self._feed.loader) or super().__bool__()
+
     def __next__(self) -> Any:
         if "_epoch" not in vars(self):
             iter(self)
         return next(vars(self)["_epoch"])
+
+
+class _GuardedList(GuardedLoader):
+    """A list of batches may be shuffled between epochs."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._feed.loader[index]
+
+    def __setitem__(self, index: Any, batch: Any) -> None:
+        self._feed.loader[index] = batch
 
 
 class _WithState(GuardedLoader):
@@ -140,6 +173,8 @@ def guard_loader(
     has_state = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
     if passing:
         return PassingLoader(feed)
+    if isinstance(loader, (list, tuple)):
+        return _GuardedList(feed)
     if isinstance(loader, Iterator):
         return (_IteratorWithState if has_state else GuardedIterator)(feed)
     return (_WithState if has_state else GuardedLoader)(feed)

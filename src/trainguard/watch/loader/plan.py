@@ -9,6 +9,7 @@ import torch
 
 from ... import tree
 from ...layouts.view import BatchView, Kind
+from .fields import RowFields
 
 
 class FirstBatch(NamedTuple):
@@ -26,10 +27,13 @@ class BatchPlan:
         self._first: dict[Kind, FirstBatch] = {}
         # The kinds whose batches have shown beyond doubt which axis is time.
         self._certain: set[Kind] = set()
+        # The kinds that these batches only look like.
+        self._foreign: set[Kind] = set()
         # For each kind of which only one sound batch has come: the odd shape that followed, if any.
         self._unconfirmed: dict[Kind, object] = {}
         # The last batch with sound lengths was exactly as wide as its longest utterance.
         self.padded_to_longest = False
+        self.fields = RowFields()
 
     def first(self, view: BatchView) -> FirstBatch | None:
         return self._first.get(view.kind)
@@ -48,7 +52,7 @@ class BatchPlan:
         self.padded_to_longest = longest == width
         if self._unconfirmed:
             self._unconfirmed.pop(view.kind, None)
-        if view.kind in self._certain:
+        if view.kind in self._certain or view.kind in self._foreign:
             return
         first = self._first.get(view.kind)
         features = _features(view)
@@ -63,6 +67,15 @@ class BatchPlan:
             self._unconfirmed[view.kind] = None
         if first.width != width or certain:
             self._certain.add(view.kind)
+
+    def gives_up_on(self, view: BatchView) -> bool:
+        """For a misfit that shows axis 1 to be the features, which the first filled by chance."""
+        first = self._first.get(view.kind)
+        is_open = first is not None and view.kind not in self._certain and not view.malformed
+        if first and is_open and view.width == first.width and view.longest < view.width:
+            del self._first[view.kind]
+            self._foreign.add(view.kind)
+        return view.kind in self._foreign
 
     def note_misfit(self, view: BatchView) -> None:
         """If the two batches after the first agree with each other, the first was the odd one."""

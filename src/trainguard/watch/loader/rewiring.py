@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -15,17 +16,21 @@ from torch.utils.data import IterableDataset
 from ... import compat, tree
 from ...batch.cuts.manifests import Manifests
 from ...batch.cuts.names import name_of
+from ...batch.cuts.sampled import cuts_in
 from ...incidents.findings import item_named
-from ...tree import is_cut, is_cut_set
-from .exclusion import Exclusion, Request
-from .fetch import Fetcher, FetchOptions, collate_and_screen
+from ...tree import is_cut
+from .exclusion import Excluded, Exclusion, Request
+from .fetch import Fetcher, collate_and_screen
+from .nemo import NemoCuts
 from .notes import Fetched
+from .options import FetchOptions
+from .started import StartedIterator
 
 
 @dataclass
 class _Workers:
     requests: _Requests
-    excluded: frozenset[str]
+    excluded: Excluded
     # The copy of the user's loader that has them.
     loader: Any = None
 
@@ -38,7 +43,8 @@ class Rewiring:
     """There is one for each guarded loader."""
 
     def __init__(self, loader: Any, exclusion: Exclusion) -> None:
-        self._loader = loader
+        self._loader, self._exclusion = loader, exclusion
+        self._started: StartedIterator | None = None
         # Such a loader keeps its position on itself, where checkpoints look for it.
         self.is_in_place = compat.is_resumable_loader(loader)
         self.is_possible = self.is_in_place or compat.is_plain_loader(loader)
@@ -46,11 +52,21 @@ class Rewiring:
         self._keeps_workers = is_copied and getattr(loader, "persistent_workers", False)
         workers = _persistent.get(loader) if self._keeps_workers else None
         # Workers know from their start what to exclude.
-        if workers is None or workers.excluded != exclusion.ids:
-            workers = _Workers(_Requests(exclusion), exclusion.ids)
+        if workers is None or workers.excluded != exclusion.excluded:
+            workers = _Workers(_Requests(exclusion), exclusion.excluded)
         if self._keeps_workers:
             _persistent[loader] = workers
         self._workers, self.requests = workers, workers.requests
+
+    @property
+    def samples_cuts(self) -> bool:
+        loader = self._loader
+        if not self.is_possible or loader.batch_sampler is not None:
+            return False
+        kinds = type(loader.sampler).__mro__
+        return _is_sampled_stream(loader.dataset) or any(
+            k.__module__.startswith("lhotse.") for k in kinds
+        )
 
     def finds_workers_running(self) -> bool:
         """Whether the user's own loader has persistent workers, which must then serve."""
@@ -61,7 +77,8 @@ class Rewiring:
         """It loads in this process. An iterable dataset cannot be asked for an item."""
         loader = self._loader
         if not self.is_possible:
-            return None
+            parts = compat.parts_of_iterator(loader)
+            return Fetcher(*parts, options) if parts else None
         dataset = loader.dataset.dataset if _is_sampled_stream(loader.dataset) else loader.dataset
         if isinstance(dataset, IterableDataset):
             return None
@@ -70,6 +87,12 @@ class Rewiring:
     @contextmanager
     def applied(self, options: FetchOptions) -> Iterator[Any]:
         """Gives a loader whose iterators yield `Fetched`, where that can be had."""
+        if self._started is None and compat.parts_of_iterator(self._loader):
+            fetcher: Any = self.fetcher(options)
+            self._started = StartedIterator(self._loader, fetcher, self._exclusion)
+        if self._started is not None:
+            yield self._started
+            return
         changes = (
             self._changes(options) if self.is_possible and not self.finds_workers_running() else {}
         )
@@ -113,6 +136,7 @@ class _SampledStream(IterableDataset[Fetched]):
         self.dataset = dataset
         self._fetcher = Fetcher(dataset.dataset, collate, False, options)
         self._exclusion = Exclusion(options.exclude, Manifests(dataset))
+        self._nemo = NemoCuts.of(dataset)
 
     def __iter__(self) -> Iterator[Fetched]:
         self._batches = iter(self.dataset)
@@ -122,10 +146,11 @@ class _SampledStream(IterableDataset[Fetched]):
         wrapper, inner = self.dataset, self.dataset.dataset
         wrapper.dataset = _AsItIs()
         try:
-            cuts = next(self._batches)
+            cuts = self._nemo.draw(self._batches) if self._nemo else next(self._batches)
         finally:
             wrapper.dataset = inner
-        return self._fetcher[self._exclusion.request(cuts)]
+        request = self._exclusion.request(cuts)
+        return self._fetcher[self._nemo.with_skipped(request) if self._nemo else request]
 
 
 class _AsItIs:
@@ -141,16 +166,19 @@ class _Requests:
         self._sampler: Any = ()
         self._open: deque[Any] = deque()
         self._ahead = 0
+        self._nemo: NemoCuts | None = None
 
     def follow(self, sampler: Any, ahead: int) -> None:
         """The loader's workers are at most `ahead` batches ahead of the loop."""
+        self._nemo = self._nemo if sampler is self._sampler else NemoCuts.of(sampler)
         self._sampler, self._ahead = sampler, ahead
         _with_state_of(sampler, self)
 
     def __iter__(self) -> Iterator[Any]:
         self._open.clear()
         indexes = iter(self._sampler)
-        return _with_state_of(indexes, _Mapped(self._note, indexes))  # type: ignore[no-any-return]
+        drawn = map(self._nemo.draw, repeat(indexes)) if self._nemo else indexes
+        return _with_state_of(indexes, _Mapped(self._note, drawn))  # type: ignore[no-any-return]
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -165,13 +193,13 @@ class _Requests:
         """The items of the batch that is next. Another thread may call this."""
         # A loader that resumes draws batches that it never loads, so only the latest count.
         index = next(iter(list(self._open.copy())[-max(self._ahead, 1) :]), ())
-        items = index if is_cut_set(index) or isinstance(index, (list, tuple)) else [index]
+        items = cuts_in(index) or (index if isinstance(index, (list, tuple)) else [index])
         return [(name_of if is_cut(each) else item_named)(each).id for each in items]
 
     def _note(self, index: Any) -> Any:
-        request = self._exclusion.request(index) if self._exclusion.ids else index
+        request = self._exclusion.request(index) if self._exclusion.excluded.ids else index
         self._open.append(request.index if isinstance(request, Request) else index)
-        return request
+        return self._nemo.with_skipped(request) if self._nemo else request
 
 
 class _Mapped(map):  # type: ignore[type-arg]

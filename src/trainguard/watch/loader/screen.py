@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from itertools import repeat
+from itertools import compress, repeat
 from operator import add, ne
 from typing import Any, NamedTuple
 
@@ -13,6 +13,9 @@ from torch import Tensor
 from ... import compat, tree
 from ...device import as_array, read_lists
 from ...layouts.view import BatchView
+
+# A field of labels, such as a pitch track, is at least so many times smaller than the inputs.
+_SMALL = 8
 
 
 class Screening(NamedTuple):
@@ -55,9 +58,23 @@ def extremes_of(inputs: Tensor) -> tuple[float, float] | None:
 
 
 def has_nan(tensors: list[Tensor]) -> bool:
-    """An unknown batch may hold an additive mask, so inf does not count."""
+    """For an unknown batch, in which inf may be a mask, and NaN in a small field "no label"."""
     floats = [t for t in tensors if t.is_floating_point() and t.numel() and not t.is_sparse]
-    return any(map(math.isnan, read_lists([tensor.detach().amax() for tensor in floats])))
+    largest = max(map(Tensor.numel, floats), default=0)
+    floats = [each for each in floats if each.numel() * _SMALL > largest]
+    peaks = read_lists([tensor.detach().amax() for tensor in floats])
+    return not all(map(_is_padded_with_nan, compress(floats, map(math.isnan, peaks))))
+
+
+def _is_padded_with_nan(tensor: Tensor) -> bool:
+    """Whole frames at the ends of rows. If the loss does not mask them, it shows that itself."""
+    for axis in range(1, tensor.dim()):
+        nan = tensor.isnan().movedim(axis, 1).reshape(len(tensor), tensor.shape[axis], -1)
+        frames = nan.all(2)
+        is_whole = torch.equal(frames, nan.any(2)) and not frames[:, 0].any()
+        if is_whole and bool((frames[:, :-1] <= frames[:, 1:]).all()):
+            return True
+    return False
 
 
 def _is_regular(view: BatchView) -> bool:

@@ -27,6 +27,9 @@ class Arguments(NamedTuple):
         groups = enumerate(self.args), self.kwargs.items()
         return [((side, key), value) for side, group in enumerate(groups) for key, value in group]
 
+    def values(self) -> list[Any]:
+        return [*self.args, *self.kwargs.values()]
+
     def get(self, path: tree.Path) -> Any:
         return tree.get(self, path)
 
@@ -62,7 +65,9 @@ def with_batches_copied(
 ) -> Arguments:
     for batch in batches:
         if batch.path is not None:
-            given = tree.get(arguments, batch.path)
+            side, key, *inside = batch.path
+            given: Any = arguments[side][key]
+            given = tree.get(given, tuple(inside)) if inside else given
             copied = copy(given)
             arguments = arguments if copied is given else arguments.with_value(batch.path, copied)
     return arguments

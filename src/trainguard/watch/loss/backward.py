@@ -17,7 +17,7 @@ from torch import Tensor
 from ... import compat
 from ...explain.errors.backward_retry import BackwardRetry, LastCall
 from ...explain.errors.notes import Errors, Explained
-from ...explain.errors.retry import CannotRetry
+from ...explain.rerun import CannotRetry
 from ...failures import add_note, drop_traceback, is_device_error
 from ...incidents.device_errors import note_device_error
 from ...incidents.record import GuardError

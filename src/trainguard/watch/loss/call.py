@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ... import tree
 from ...device import Values
+from ...effects.habits import Before, Habits
 from ...explain.loss.naming import RowNames
 from ...explain.model_state import ModelState
 from ...incidents.findings import Finding, Utterance
@@ -21,6 +22,7 @@ from ...parallel.ddp import DdpPasses
 from ...progress import Activity
 from ...randomness import RandomState
 from ..loader.batches import BatchGuard
+from ..loader.fields import RowFields
 from ..loader.plan import BatchPlan
 from ..model.models import ModelGuard
 from ..model.statistics import Snapshot
@@ -28,6 +30,7 @@ from ..step.passes import Attachments
 from ..tracker import CallBatch, candidate_ids
 from ..training import Expectation
 from .arguments import Arguments
+from .decoder import Decoded, DecoderRows
 
 _NO_ARGUMENTS = Arguments((), {})
 
@@ -35,18 +38,32 @@ _NO_ARGUMENTS = Arguments((), {})
 class CallPlan:
     """What is known of one loss function. A loss keeps it alive, so it holds no model."""
 
-    def __init__(self, reporter: Reporter, models: ModelGuard, batches: BatchGuard) -> None:
+    def __init__(
+        self, reporter: Reporter, models: ModelGuard, batches: BatchGuard, name: str
+    ) -> None:
         self.reporter, self.policy = reporter, reporter.policy
         self.models, self.batches = models, batches
-        self.key = id(self)
+        # The function's name is the same after a restart, and its key is not.
+        self.key, self.name = id(self), name
+        # Its training losses since the last measured call, and the tokens or calls they are for.
+        self.summed = self.units = 0.0
         # By the place of a batch among the arguments.
         self.batch_plans: dict[tree.Path, BatchPlan] = defaultdict(BatchPlan)
-        self.names = RowNames()
+        self.names, self.decoder = RowNames(), DecoderRows()
         # Whether the function changes its batch in place. It is `None` until the first call shows.
         self.mutates: bool | None = None
         self.has_trained_in_eval_mode = False
+        # Which of its arguments have an entry for each row, if it is given no whole batch.
+        self.fields = RowFields()
+        self.habits = Habits()
+        # How often it has been called in training (True) and in evaluation (False).
+        self.calls = {True: 0, False: 0}
         # Whether it has returned in training (True) and in evaluation (False).
         self.has_worked: set[bool] = set()
+        # It may gather inside, so it must be given as many rows as on the other ranks.
+        self.issues_collectives = False
+        # The sum and the number of its evaluation losses since it last trained.
+        self.scored = 0.0, 0
 
 
 class Call:
@@ -56,8 +73,23 @@ class Call:
     dummy = False
     # The user's own arguments, if the last good batch has taken the place of a lost one.
     requested: Arguments | None = None
-    # Sound utterances that a monitor wants left out of the losses.
+    # Sound utterances that are to be left out of the losses: for a monitor, or as mere copies.
     unwanted: Sequence[Utterance] = ()
+    # In evaluation, the places that the result must keep for lost rows, and its number of rows.
+    gaps: tuple[int, ...] = ()
+    rows = 0
+    # The arguments and batches with copies in those places, if the function runs without them.
+    filled: tuple[Arguments, tuple[CallBatch, ...]] | None = None
+    # The function has run with the copies.
+    is_filled = False
+    # The rows of the caller's batch that the function did not get, and how many rows that has.
+    places: tuple[tuple[int, ...], int] | None = None
+    # Its batch is the loader's own, and nothing has written to it.
+    is_intact = False
+    # Its losses measure their audio gain, and a cross entropy in it is scored for each row.
+    is_measured = reads_decoder = False
+    # The values in its largest tensor and in one row of that, with which a sound loss may grow.
+    extent = 1, 1
 
     # What it takes to run it again, and to dump its batches. None of it holds a graph.
     # There is no `function` if it was given the model's outputs, so that a rerun could not help.
@@ -67,9 +99,16 @@ class Call:
     autocast: Sequence[tuple[str, torch.dtype]] = ()
     grad_enabled = True
     statistics: Snapshot = {}  # noqa: RUF012
+    # What the function is known to change, and whether all else in its reach was saved too.
+    before: Before | None = None
+    looks = False
     # It tells which of two calls ran first.
     order = 0
-    # These two are kept only if the user has asked for retries.
+    # The batches in `kept` are copies, or else the function has written to them.
+    is_cloned = has_lost_its_batch = False
+    # How often it has been run again without some rows.
+    repairs = 0
+    # These two are kept from the start only if the user has asked for retries.
     model_state: ModelState | None = None
     ddp_passes: DdpPasses | None = None
 
@@ -84,8 +123,12 @@ class Call:
     outer_activity: Activity = None
     attached: Attachments | None = None
     model_inputs: Sequence[Tensor] = ()
+    # Those of each row of its first loss.
+    frames: Sequence[int] = ()
     # Checkpointing may compute one of its losses again in the backward pass.
     may_recur = False
+    losses: Sequence[Tensor] = ()
+    has_bad_index = False
     ran_backward = False
     stepped = False
     has_left_out_unwanted = False
@@ -111,22 +154,28 @@ class Call:
         self.row_losses: list[RowLosses] = []
         # Numbers that a loss wants on the host, each group with what turns it into advice.
         self.probes: list[tuple[list[Tensor], Callable[[Values], list[Finding]]]] = []
+        self.decoded: list[Decoded] = []
+        # For each loss of a measured call, the `gain.columns`.
+        self.measured: list[Tensor] = []
         # For losses that work in two stages.
         self.scratch: dict[str, Any] = {}
         # The hooks that mask the gradients of bad rows.
         self.masks: list[Any] = []
+        # On a device, for each embedding and cross entropy: whether an index was out of range.
+        self.bad_indexes: list[Tensor] = []
 
     def release(self) -> None:
         """Let go of all that may hold a graph."""
-        self.arguments, self.requested = _NO_ARGUMENTS, None
-        self.tensors = self.model_inputs = ()
+        self.arguments, self.requested, self.filled = _NO_ARGUMENTS, None, None
+        self.tensors = self.model_inputs = self.losses = ()
+        self.bad_indexes, self.decoded, self.measured = [], [], []
         self.row_losses, self.probes, self.scratch, self.masks = [], [], {}, []
 
     def again(self, is_silent: bool = True) -> Call:
         """The record for another run of the function, with nothing of what this one computed."""
         other = copy.copy(self)
         other.release()
-        other.is_silent, other.attached = is_silent, None
+        other.is_silent, other.attached, other.has_bad_index = is_silent, None, False
         other.may_recur = other.ran_backward = other.stepped = other.has_left_out_unwanted = False
         return other
 
@@ -134,12 +183,23 @@ class Call:
         """For what lasts as long as the user's loss, or until a late report, and keeps no batch."""
         other = self.again()
         other.function, other.kept = None, _NO_ARGUMENTS
-        other.random_state = other.model_state = other.ddp_passes = None
+        other.random_state = other.model_state = other.ddp_passes = other.before = None
+        other.bad_indexes = [torch.empty(0)] * len(self.bad_indexes)
         other.ran_backward, other.has_left_out_unwanted = (
             self.ran_backward,
             self.has_left_out_unwanted,
         )
         return other
+
+    def roots(self, function: Any, arguments: Arguments) -> dict[Any, Any]:
+        """Where its state can be. A batch is no state, and each rerun gets a copy."""
+        batches = [batch.path[:2] for batch in self.batches if batch.path]
+        given = {
+            path: value
+            for path, value in arguments.each()
+            if path not in batches and not isinstance(value, Tensor)
+        }
+        return {**dict(enumerate(self.models())), "function": function, **given}
 
     def modules(self) -> list[nn.Module]:
         own = [self.function] if isinstance(self.function, nn.Module) else []

@@ -13,14 +13,21 @@ import torch
 from torch import Tensor
 
 from ... import compat, tree
+from ...effects.habits import FIRST_LOOKS, LATER_LOOKS
 from ...explain.errors.failure import Failures
+from ...explain.errors.retry import Retry
+from ...explain.loss import stand_ins
 from ...explain.loss.kept import dump_call
 from ...explain.model_state import ModelState
+from ...explain.rows.culprits import Culprits
 from ...incidents.device_errors import note_device_error
 from ...incidents.record import UsageError
+from ...monitors.protocol import MEASURED_EVERY
+from ...parallel import collectives
 from ...parallel.ddp import DdpPasses
 from ...progress import LOSS
 from ...randomness import RandomState
+from ...reach import within_reach
 from .. import training
 from ..step.passes import Attachments, next_order
 from ..tracker import certain_utterances
@@ -47,9 +54,15 @@ def decorate(function: Callable[..., Any], batch: str | None, guard: LossGuard) 
     shielded: Any = tuple(map(compat.eager, plain))
     explain, recover = compat.eager(guarded.explain), compat.eager(guarded.recover)
 
+    repeat = compat.eager(guarded.repeat)
+    run_with_gaps = compat.eager(stand_ins.run)
+
     @functools.wraps(function, updated=("__dict__",) if inspect.isfunction(function) else ())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        compiles = compat.is_compiling() or compat.may_compile()
+        is_traced = compat.is_compiling()
+        if is_traced and compat.is_compiling_one_graph():
+            return function(*args, **kwargs)
+        compiles = is_traced or compat.may_compile()
         begin, enter, leave, finish = shielded if compiles else plain
         call = begin(args, kwargs)
         if call is None:
@@ -57,7 +70,10 @@ def decorate(function: Callable[..., Any], batch: str | None, guard: LossGuard) 
         try:
             try:
                 enter(call)
-                result = function(*call.arguments.args, **call.arguments.kwargs)
+                if call.gaps:
+                    result = run_with_gaps(function, call)
+                else:
+                    result = function(*call.arguments.args, **call.arguments.kwargs)
             finally:
                 leave(call)
         except Exception as error:
@@ -65,12 +81,19 @@ def decorate(function: Callable[..., Any], batch: str | None, guard: LossGuard) 
             if failure is None:
                 raise
         else:
-            return finish(call, result)
-        # A retry waits until the `except` block is over, since that holds the failed activations.
-        retried = recover(call, failure)
-        if not retried:
-            raise failure.errors.pop()
-        return finish(*retried)
+            failure = None
+        if failure is not None:
+            # A retry waits until the `except` block is over, which holds the failed activations.
+            retried = recover(call, failure)
+            if not retried:
+                raise failure.errors.pop()
+            call, result = retried
+            del retried
+        result = finish(call, result)
+        while type(result) is Culprits:
+            # The first result is gone by now, and its graph with it.
+            result = finish(*repeat(result))
+        return result
 
     return wrapper
 
@@ -82,7 +105,8 @@ class _GuardedLoss:
         self._function, self._guard = function, guard
         self._reporter, self._policy = guard.reporter, guard.reporter.policy
         self._models, self._steps = guard.models, guard.steps
-        self._plan = CallPlan(guard.reporter, guard.models, guard.batches)
+        name = getattr(function, "__qualname__", type(function).__name__)
+        self._plan = CallPlan(guard.reporter, guard.models, guard.batches, name)
         self._inputs = CallInputs(function, signature, self._plan, guard.last_good)
         self._cells = getattr(function, "__closure__", None) or ()
 
@@ -103,6 +127,12 @@ class _GuardedLoss:
             if guard.queue.pending:
                 guard.queue.deliver(in_loop=True)
             call = self._inputs.begin(Arguments(args, kwargs))
+            if not self._plan.has_worked:
+                with reporter.log.survives("look at what a loss function uses"):
+                    reporter.setup.note_call(self._function, _beside_batches(call))
+                    # A criterion with buffers may be an attribute or a variable, and no argument.
+                    running.note_devices(call.tensors, self._models.accelerators())
+                    self._models.note_guests(within_reach(self._function, _beside_batches(call)))
             batches = call.batches
             if self._policy.settings.run_dir is not None:
                 reporter.note_in_flight(batches[-1].info, certain_utterances(batches))
@@ -112,28 +142,42 @@ class _GuardedLoss:
             guard.backward.watch()
             if call.expected.training:
                 guard.sizes.note_call(batches)
-                # Rows are masked before the host can tell whose they are, so that takes an order.
-                if self._plan.names.keeps_order and not (
-                    call.dummy or batches[1:] or batches[0].rivals
-                ):
-                    for monitor in guard.monitors.unwanted:
-                        chosen = () if monitor.is_idle else monitor.unwanted(batches[0].utterances)
-                        call.unwanted = (*call.unwanted, *chosen)
+                if not call.dummy:
+                    self._ask_monitors(call)
             return call
         except Exception as error:
             note_device_error(reporter, error, "before the next loss call")
             raise
 
+    def _ask_monitors(self, call: Call) -> None:
+        """Says what the monitors want of a training call beyond its loss."""
+        plan, batch, policy = self._plan, call.batches[0], self._policy
+        call.is_measured = not (plan.calls[True] % MEASURED_EVERY or policy.ignores("not-learning"))
+        if call.tensors:
+            largest = max(call.tensors, key=Tensor.numel)
+            size = max(largest.numel(), 1)
+            call.extent = size, size // max(largest.size(0) if largest.dim() else 1, 1)
+        if call.batches[1:] or batch.rivals:
+            return
+        is_scored = plan.decoder.is_scored and policy.settings.run_dir is not None
+        call.reads_decoder = is_scored or call.is_measured or plan.calls[True] < MEASURED_EVERY
+        # Rows are masked before the host can tell whose they are, so that takes an order.
+        if plan.names.keeps_order or is_scored:
+            for monitor in self._guard.monitors.unwanted:
+                chosen = () if monitor.is_idle else monitor.unwanted(batch.utterances)
+                call.unwanted = (*call.unwanted, *chosen)
+            call.reads_decoder |= bool(call.unwanted)
+
     def _keep(self, call: Call) -> None:
         """Note what a rerun or a dump would need. Only a function that changes it gets a copy."""
         policy, kept = self._policy, call.arguments
         settings = policy.settings
-        looks_back = settings.run_dir is not None or (settings.locate and self._models.references)
+        looks_back = settings.run_dir is not None or settings.locate
         if policy.retries or (policy.sync and looks_back):
             call.random_state = RandomState.capture(self._models.accelerators())
             call.autocast, call.grad_enabled = compat.autocast_state(), torch.is_grad_enabled()
         given_graph = any(map(_graph_of, call.tensors))
-        clones = policy.retries or (
+        clones = call.is_cloned = policy.retries or (
             call.random_state is not None and self._plan.mutates is not False
         )
         try:
@@ -145,6 +189,13 @@ class _GuardedLoss:
         # A function that is given the model's outputs cannot run the model again.
         if not (given_graph or (self._cells and _hold_graph(self._cells))):
             call.function = self._function
+        plan = self._plan
+        number = plan.calls[call.expected.training] = plan.calls[call.expected.training] + 1
+        call.looks = policy.sync and (number in FIRST_LOOKS or not number % LATER_LOOKS)
+        if call.looks or plan.habits.paths:
+            with self._reporter.log.survives("save what a loss function changes"):
+                roots = call.roots(self._function, call.arguments)
+                call.before = plan.habits.save(roots, call.looks, self._models.statistics.ids())
         if policy.retries:
             call.model_state = ModelState([*self._models, *call.modules()])
             call.ddp_passes = DdpPasses(call.model_state.save)
@@ -161,10 +212,14 @@ class _GuardedLoss:
             # The function may run its own backward pass, as under manual optimization.
             modules, call.attached = (*self._models, *call.modules()), Attachments()
             call.attached.zero_gradients({p for module in modules for p in module.parameters()})
+        if True not in self._plan.has_worked and call.expected.training and compat.world_size() > 1:
+            collectives.gathers.acquire(call, self._plan.batches.note_gather)
         running.start(call, threading.get_ident())
 
     def leave(self, call: Call) -> None:
         running.stop(call)
+        if collectives.gathers.users:
+            collectives.gathers.release(call)
         if call.attached is not None:
             call.attached.end()
         self._steps.running = None
@@ -172,6 +227,11 @@ class _GuardedLoss:
         if call.ddp_passes is not None:
             call.ddp_passes.end_attempt()
         self._reporter.progress.thread.activity = call.outer_activity
+        if call.looks and call.before is not None:
+            # Only the first run of a call shows what it changes, and a rerun copies this record.
+            call.looks = False
+            with self._reporter.log.survives("see what a loss function changes"):
+                self._plan.habits.learn(call.before)
 
     def finish(self, call: Call, result: Any) -> Any:
         # On a GPU the host waits for the forward pass here, when it reads the loss.
@@ -187,13 +247,19 @@ class _GuardedLoss:
             call.training = training.of_result(call.expected, call.batches, losses, ran_backward)
             if call.tensors and not plan.mutates:
                 plan.mutates = compat.write_counts(call.tensors) != call.writes
+                call.has_lost_its_batch = plan.mutates and not call.is_cloned
             if call.requested is not None and not call.training and losses:
                 # It looked like training and was not, and evaluation must score its own batch.
                 return self._function(*call.requested.args, **call.requested.kwargs)
             result, is_good = self._guard.finish(call, result, located, losses)
+            if isinstance(result, Culprits):
+                return result
             plan.has_worked.add(call.expected.training)
             if call.training and is_good and not call.dummy and call.function is not None:
                 self._guard.last_good.keep(self._function, call.kept, call.batches)
+            if call.gaps or call.places:
+                self._guard.latest_gaps = call.gaps
+                return stand_ins.in_their_places(call, result)
             return result
         except Exception as error:
             dump, where = functools.partial(dump_call, call), "when the guard read the loss"
@@ -201,6 +267,8 @@ class _GuardedLoss:
             raise
         finally:
             call.release()
+            # A function that is not kept may have a graph in its closure.
+            call.before = call.before if call.function is not None else None
             thread.activity = outer
 
     def explain(self, call: Call, error: Exception) -> Any:
@@ -209,8 +277,16 @@ class _GuardedLoss:
     def recover(self, call: Call, failure: Any) -> tuple[Any, ...]:
         return self._failures().recover(call, failure)
 
+    def repeat(self, culprits: Culprits) -> tuple[Call, Any]:
+        return Retry(culprits.smaller, self.enter, self.leave).without(culprits)
+
     def _failures(self) -> Failures:
         return Failures(self._guard.errors, self._guard.last_good, self.enter, self.leave)
+
+
+def _beside_batches(call: Call) -> list[Any]:
+    batches = [batch.path[:2] for batch in call.batches if batch.path]
+    return [value for path, value in call.arguments.each() if path not in batches]
 
 
 def _without_graph(call: Call) -> Arguments:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from ...incidents.reporter import Reporter
 from .. import training
 from ..model.models import ModelGuard
 from ..step.optimizers import Optimizers
-from ..step.passes import MicroBatch, next_order
+from ..step.passes import BackwardPass, MicroBatch, next_order
 from ..step.steps import StepGuard
 from ..tracker import CallBatch, certain_utterances
 from .arguments import Arguments
@@ -53,7 +54,21 @@ class ForwardPasses:
         if micro_batch is not None:
             outputs = [tensor for _, tensor in tree.find_tensors(output) if tensor.grad_fn]
             micro_batch.prepare = (self._optimizers.warn_if_blind,)
+            infos = [info for b in micro_batch.batches for info in (b.info, *b.rivals)]
+            if infos and all(info.dummy for info in infos):
+                self._as_dummy(micro_batch, model)
             self._steps.passes.on_backward(outputs, micro_batch)
+
+    def _as_dummy(self, micro_batch: MicroBatch, model: nn.Module) -> None:
+        """The batch only takes a lost one's turn, so its whole backward pass adds nothing."""
+        self._models.statistics.restore(micro_batch.statistics)
+        micro_batch.grad_masked, reference = True, weakref.ref(self._models)
+
+        def zero(backward: BackwardPass) -> None:
+            models = reference()
+            backward.zero_gradients(models.parameters() if models else ())
+
+        micro_batch.prepare += (zero,)
 
     def _find(self, arguments: Arguments) -> list[CallBatch]:
         located = arguments.tensors(None, self._tracker.handouts.batch_types)

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from ... import compat, tree
 from ...batch.utterances import NO_UTTERANCES
+from ...explain.loss import stand_ins
 from ...explain.loss.finder import BatchFinder, Found
 from ...explain.loss.findings import lost_with
 from ...incidents.record import UsageError
 from .. import training
 from ..handouts import Handouts, shape_of
-from ..loader.checked import NOTHING, Options
+from ..loader.checked import NOTHING, Checked, Options
 from ..loader.replacement import LastGoodArguments
 from ..tracker import BatchInfo, CallBatch
 from .arguments import Arguments, Signature
@@ -69,11 +70,13 @@ class CallInputs:
             self._reporter.log.trouble("find the batch among the arguments", error)
         batch, writes = as_handed_out(self._handouts, located, plan.key)
         if batch is not None:
+            expected = training.of_call(models, (batch,), declared, plan.has_trained_in_eval_mode)
+            if batch.info.gaps:
+                return self._checked(arguments, located, named, [Found(batch)], expected)
             if self._tracker.position is not None:
                 self._tracker.place(batch.info)
-            expected = training.of_call(models, (batch,), declared, plan.has_trained_in_eval_mode)
             call = Call(plan, arguments, located, (batch,), expected)
-            call.dummy, call.writes = batch.info.dummy, writes
+            call.dummy, call.writes, call.is_intact = batch.info.dummy, writes, True
             return call
         guess = training.of_call(models, (), declared, plan.has_trained_in_eval_mode)
         found = self._find(arguments, located, named, guess.training)
@@ -99,7 +102,7 @@ class CallInputs:
     def _as_copied(self, arguments: Arguments, located: Located) -> list[Found]:
         """The one batch in flight that has these shapes, lengths, transcripts and ids."""
         plan, shapes = self._plan, list(map(shape_of, map(_tensor_of, located)))
-        alike = [each for each in self._handouts.in_flight if each.shapes == shapes]
+        alike = [each for each in self._handouts.within_reach() if each.shapes == shapes]
         path = alike[0].path_within(located[0][0]) if alike and located else None
         if path is None or located[-1][0][: len(path)] != path:
             return []
@@ -122,13 +125,14 @@ class CallInputs:
         found: list[Found],
         expected: training.Expectation,
     ) -> Call:
-        arguments, batches, lost = given, [], []
+        arguments, batches, lost, gaps = given, [], [], set[int]()
         for each in found:
             batch = each.batch
             self._tracker.place(batch.info)
             if each.unchecked and batch.path is not None:
-                arguments, batch, is_lost = self._check(arguments, each, found, located, expected)
-                lost += [batch] * is_lost
+                arguments, batch, checked = self._check(arguments, each, found, located, expected)
+                lost += [batch] * (checked.batch is NOTHING)
+                gaps.update(checked.gaps)
             batches.append(batch)
         requested = None
         for batch in lost:
@@ -136,11 +140,31 @@ class CallInputs:
             if last_good:
                 arguments = arguments.with_value(batch.path or (), last_good.take().batch)
                 requested = given
+        filled, held = (arguments, tuple(batches)), batches[0]
+        rows = len(held.utterances) or held.info.rows
+        dropped = tuple(sorted(gaps)) if not (batches[1:] or lost) else ()
+        gaps.update(held.info.gaps if rows == held.info.rows else ())
+        if (
+            batches[1:]
+            or held.rivals
+            or not self._plan.batches.gathers(expected.training, held.info.source)
+        ):
+            gaps.clear()
+        if gaps and held.path is not None and not self._plan.issues_collectives:
+            with self._reporter.log.survives("take the copies out of a batch"):
+                if not _is_paired(located, [held.path], rows):
+                    arguments, batches[0] = stand_ins.stripped(
+                        self._plan, arguments, held, gaps, rows
+                    )
         if arguments is not given:
             located = arguments.tensors(named, self._handouts.batch_types)
         call = Call(self._plan, arguments, located, tuple(batches), expected)
         call.dummy = bool(lost) or any(batch.info.dummy for batch in batches)
         call.requested, call.writes = requested, compat.write_counts(call.tensors)
+        if gaps:
+            call.gaps, call.rows, call.filled = tuple(sorted(gaps)), rows, filled
+        elif dropped and held.utterances:
+            call.places = dropped, rows + len(dropped)
         if call.dummy and len(batches) > 1:
             self._report_bystanders(batches)
         return call
@@ -152,25 +176,24 @@ class CallInputs:
         every: Sequence[Found],
         located: Located,
         expected: training.Expectation,
-    ) -> tuple[Arguments, CallBatch, bool]:
-        """The arguments with this batch repaired, the batch, and whether nothing of it is left."""
+    ) -> tuple[Arguments, CallBatch, Checked]:
+        """The arguments with this batch repaired, the batch, and what came of its check."""
         batch, view, plan = found.batch, found.view, self._plan
         path = batch.path or ()
         others = [each.batch for each in every if each is not found]
         separate = [b.path for b in others if b.path is not None and b.info is not batch.info]
-        beside = located
-        for own in (path, *separate):
-            beside = [each for each in beside if each[0][: len(own)] != own]
-        # A tensor beside the batch with one entry for each of its rows would lose its pairing.
-        paired = view is not None and any(each.shape[:1] == (view.row_count,) for _, each in beside)
-        options = Options(expected.training, not paired, plan.batches.gathers(expected.training))
+        paired = view is not None and _is_paired(located, [path, *separate], view.row_count)
+        gathers = plan.batches.gathers(expected.training, batch.info.source)
+        options = Options(expected.training, not paired, gathers, strips=True)
         node = arguments.get(path)
-        checked = plan.batches.check(node, view, batch.info, plan.batch_plans[path], options)
+        checked = plan.batches.check(
+            node, view, batch.info, plan.batch_plans[path], options, held=batch.utterances
+        )
         self._reporter.enforce_budget(batch.info)
         if checked.batch is NOTHING or checked.batch is node:
-            return arguments, batch, checked.batch is NOTHING
+            return arguments, batch, checked
         repaired = arguments.with_value(path, checked.batch)
-        return repaired, batch._replace(utterances=checked.utterances), False
+        return repaired, batch._replace(utterances=checked.utterances), checked
 
     def _report_bystanders(self, batches: Sequence[CallBatch]) -> None:
         infos = [batch.info for batch in batches]
@@ -178,6 +201,12 @@ class CallInputs:
         lost = next((info for info in infos if info.skipped_for), None)
         if others and lost is not None:
             self._reporter.record(others, lost_with(lost, "shares its loss call with"))
+
+
+def _is_paired(located: Located, batches: Sequence[tree.Path], rows: int) -> bool:
+    """A tensor beside the batches with one entry for each row would lose its pairing in a drop."""
+    beside = (t for path, t in located if not any(path[: len(own)] == own for own in batches))
+    return any(tensor.shape[:1] == (rows,) for tensor in beside)
 
 
 def _is_copy(found: Found) -> bool:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -14,14 +14,15 @@ from torch import Tensor
 from ... import compat, tree
 from ...device import Flag, HostQueue, Values, all_of
 from ...explain.errors.notes import Errors
-from ...explain.loss import skipping
+from ...explain.loss import skipping, stand_ins
 from ...explain.loss.kept import dump_call
 from ...explain.loss.report import explain_call
 from ...explain.loss.samples import take_samples
+from ...explain.rows.findings import repair_loss
 from ...incidents.findings import Finding
 from ...incidents.reporter import Reporter
 from ...losses.screened import LossRows
-from ...monitors.protocol import Monitors, Trained
+from ...monitors.protocol import Monitors
 from ..loader.batches import BatchGuard
 from ..loader.replacement import LastGoodArguments
 from ..model.models import ModelGuard, are_same
@@ -36,7 +37,7 @@ from .call import Call, CallPlan
 from .decision import SKIP, TRAIN, Decision, LossNumbers, decide_loss, zeroed
 from .results import with_loss, without_non_finite
 from .sizes import BatchSizes
-from .visits import visits_of
+from .visits import tell_monitors
 
 
 class LossGuard:
@@ -61,6 +62,8 @@ class LossGuard:
         self.errors = Errors(reporter, models, self.sizes)
         self.backward = BackwardGuard(reporter, steps, self.errors)
         self._last_decision = TRAIN
+        # For a trainer that pairs results with rows. It sets this back before each call.
+        self.latest_gaps: tuple[int, ...] = ()
 
     def finish(
         self, call: Call, result: Any, located: list[tuple[tree.Path, Tensor]], losses: list[Tensor]
@@ -68,12 +71,20 @@ class LossGuard:
         """The result to hand to the user, and whether its batches are known to be good."""
         statistics, found = self.models.statistics, list[Finding]()
         after = statistics.after_forward()
-        is_dummy = call.dummy and (call.training or not losses)
+        is_dummy = call.dummy
         if is_dummy:
             decision = SKIP
             statistics.restore(call.statistics)
         else:
+            call.losses = losses
             decision, found = self._decide(call, losses, after)
+            if decision.skip is True and call.function is not None:
+                with self.reporter.log.survives("take a NaN out of what the function keeps"):
+                    call.plan.habits.use_spares(call.roots(call.function, call.arguments))
+            if found and (call.has_bad_index or (decision.skip is True and call.training)):
+                with self.reporter.log.survives("find the rows that cause a bad loss"):
+                    if (culprits := repair_loss(call, found)) is not None:
+                        return culprits, False
         self._last_decision = decision
         for batch in call.batches:
             self._tracker.computed(batch, call.plan.key, call.training)
@@ -88,10 +99,16 @@ class LossGuard:
 
         if call.model_state is not None and self._policy.retries_out_of_memory:
             self.backward.keep(call, losses, skipped=decision.skip is True)
-        if decision.skip is not False:
+        if not call.training and (is_dummy or found):
+            with self.reporter.log.survives("keep a lost row out of a score"):
+                result = stand_ins.as_evaluated(call, result, found)
+        elif decision.skip is not False:
             losses = [zeroed(loss, decision.skip) for loss in losses]
             for (path, _), loss in zip(located, losses):
                 result = with_loss(result, path, loss)
+            if decision.skip is True and call.before is not None:
+                with self.reporter.log.survives("take a NaN out of what the function keeps"):
+                    call.before.take_back_nan()
             if decision.skip is True and losses and not isinstance(result, Tensor):
                 with self.reporter.log.survives("clear the numbers beside a skipped loss"):
                     result = without_non_finite(result)
@@ -135,11 +152,14 @@ class LossGuard:
             if each.purpose is not Purpose.SCORING:
                 left_out += () if each.left_out is None else (each.left_out,)
                 skips += () if each.skipping is None else (each.skipping,)
+        skips += call.bad_indexes
         samples: list[Tensor] = []
         if call.plan.names.is_learning:
             samples = take_samples(call.tensors, call.model_inputs)
-            groups += [tensors for tensors, _ in call.probes]
-        groups = [totals, largest, left_out, skips, samples, *groups]
+        for decoded in call.decoded:
+            groups.append(decoded.numbers)
+        groups += map(itemgetter(0), call.probes)
+        groups = [totals, largest, left_out, skips, samples, call.measured, *groups]
         # A NaN gradient that is not masked here must meet a guarded optimizer.
         if self._policy.sync or (call.training and not self._optimizers):
             return self._judge(call, after, self.queue.read(groups))
@@ -147,6 +167,7 @@ class LossGuard:
         late = call.without_arguments()
         late.row_losses = [each.without_tensors() for each in call.row_losses]
         late.probes = [([], advise) for _, advise in call.probes]
+        late.decoded = [each._replace(numbers=()) for each in call.decoded]
         late.has_same_inputs = are_same(call.tensors, call.model_inputs)
         self.queue.send(groups, partial(self._report_late, late, after))
         # A loss that is returned as it is hides no NaN row, so the device need not look for one.
@@ -171,9 +192,14 @@ class LossGuard:
     def _judge(
         self, call: Call, after: Snapshot, values: list[Values], is_late: bool = False
     ) -> tuple[Decision, list[Finding]]:
-        totals, largest, left_out, skips, samples, *of_rows = values
+        totals, largest, left_out, skips, samples, measured, *of_rows = values
+        beyond_rows = of_rows[len(call.row_losses) :]
+        decoded, probed = beyond_rows[: len(call.decoded)], beyond_rows[len(call.decoded) :]
         total, found, rows = sum(totals), list[Finding](), list[LossRows]()
         is_clear = math.isfinite(total + sum(chain(*largest))) and not any(chain(*left_out))
+        if call.bad_indexes:
+            call.has_bad_index = any(chain(*skips[-len(call.bad_indexes) :]))
+            is_clear &= not call.has_bad_index
         try:
             for loss, own in zip(call.row_losses, of_rows):
                 rows.append(loss.explain(own))
@@ -182,6 +208,7 @@ class LossGuard:
             is_clear = False
             self.reporter.log.trouble("explain a loss", error)
         decision, is_sound = TRAIN, True
+        call.frames = rows[0].frames if rows else ()
         if is_clear:
             # No row was left out, which saves masking the gradients.
             for mask in call.masks:
@@ -196,32 +223,27 @@ class LossGuard:
         if not is_clear or call.plan.names.is_learning or others or first.rivals:
             is_sound = False
             with self.reporter.log.survives("explain a loss"):
-                advice = of_rows[len(call.row_losses) :]
-                found, is_sound = explain_call(call, rows, totals, largest, after, samples, advice)
+                found, is_sound = explain_call(call, rows, totals, largest, after, samples)
+        for (_, advise), own in zip(call.probes, probed):
+            with self.reporter.log.survives("look at the first calls of a loss"):
+                found += self.reporter.news(advise(own))
         if (
             rows
             and not first.utterances.columns.lengths
             and not any(b.utterances for b in call.batches)
         ):
             self._tracker.resize(call.batches[0].info, max(len(each.frames) for each in rows))
-        if call.training and is_sound:
-            found += self._from_monitors(call, rows, total if totals else None)
+        if not call.training and totals and math.isfinite(total):
+            call.plan.scored = call.plan.scored[0] + totals[0], call.plan.scored[1] + 1
+        elif call.training and is_sound and not first.info.is_probe:
+            call.plan.scored = 0.0, 0
+            try:
+                numbers = rows, total if totals else None, measured, decoded
+                found += tell_monitors(self.monitors, call, *numbers)
+            except Exception as error:
+                self.reporter.log.trouble("watch the losses", error)
         can_skip = bool(call.training) and not call.ran_backward
         return decision, self._policy.decide(found, can_skip) if found else found
-
-    def _from_monitors(
-        self, call: Call, rows: Sequence[LossRows], total: float | None
-    ) -> list[Finding]:
-        left_out = call.unwanted if call.has_left_out_unwanted else ()
-        visits = partial(visits_of, call, rows)
-        trained = Trained(call.plan.key, call.batches[-1].info, total, visits, left_out)
-        found: list[Finding] = []
-        try:
-            for monitor in self.monitors.on_loss:
-                found += () if monitor.is_idle else monitor.on_loss(trained)
-        except Exception as error:
-            self.reporter.log.trouble("watch the losses", error)
-        return found
 
     def _prepare_backward(
         self,

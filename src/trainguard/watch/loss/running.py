@@ -6,10 +6,10 @@ import functools
 import importlib
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress, repeat
-from operator import eq
+from operator import attrgetter, eq
 from typing import Any
 
 from torch import Tensor
@@ -24,11 +24,24 @@ class BackwardInRerun(BaseException):
     """A trial was about to leave a trace: by a backward pass, a step or a loader's next batch."""
 
 
+# On the CPU an index out of range raises, and so needs no stand-in.
+_uses_device = False
+_reads_decoder = attrgetter("reads_decoder")
+
+
+def note_devices(tensors: Iterable[Tensor], accelerators: Sequence[object] | None) -> None:
+    global _uses_device
+    _uses_device |= bool(accelerators) or not all(each.is_cpu or each.is_meta for each in tensors)
+
+
 def _of_imported_libraries() -> list[Patch]:
     patches = []
     for library, file in losses.LOSSES:
         if library in sys.modules:
             patches += _patches(file)
+    patches += _patches("indexes") if _uses_device else []
+    if _uses_device or any(map(_reads_decoder, threads)):
+        patches += _patches("cross_entropy")
     return patches
 
 

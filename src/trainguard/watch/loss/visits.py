@@ -1,26 +1,67 @@
-"""Tells the monitors which utterance each row of a call's losses is."""
+"""Tells the monitors what a call has trained, and which utterance each row of its losses is."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from operator import itemgetter
 
+from ...device import Values
 from ...explain.loss.visits import visits_with_proof
+from ...incidents.findings import Finding
 from ...losses.screened import LossRows
-from ...monitors.protocol import Visits
+from ...monitors.protocol import Monitors, Trained, Visits
 from ..training import Purpose
 from . import order
 from .call import Call
 
 
-def visits_of(call: Call, losses: Sequence[LossRows]) -> Visits:
-    """`losses` has the rows of each of the call's losses."""
-    # A lattice that the user scores shows no loss for each row.
-    losses = [
-        rows
-        for loss, rows in zip(call.row_losses, losses)
-        if loss.purpose is Purpose.TRAINING and len(rows.losses) == len(rows.frames)
-    ]
+def tell_monitors(
+    monitors: Monitors,
+    call: Call,
+    rows: list[LossRows],
+    total: float | None,
+    measured: Values,
+    decoded: list[Values],
+) -> list[Finding]:
+    """`rows` are those of each of `call.row_losses`, and `decoded` is for `call.decoded`."""
+    plan, batch, losses = call.plan, call.batches[-1], []
+    for loss, own in zip(call.row_losses, rows):
+        # A lattice that the user scores shows no loss for each row.
+        if loss.purpose is Purpose.TRAINING and len(own.losses) == len(own.frames):
+            losses.append(own)
+            if (loss_of_rows := sum(own.losses)) < math.inf:
+                plan.summed += loss_of_rows
+                plan.units += sum(own.counts or own.frames)
+    if not losses and total is not None:
+        plan.summed, plan.units = plan.summed + total, plan.units + 1
+    visits, decoder = partial(_visits_of, call, losses), None
+    transcripts = batch.utterances.columns.transcripts
+    if decoded and not plan.names.seen_reordered:
+        decoder, gain = plan.decoder.match(call.decoded, decoded, transcripts) or (None, [])
+        measured = [*measured, *gain]
+    if call.reads_decoder:
+        # Proof from texts may take more than the first calls, and the measured ones add to it.
+        plan.decoder.is_scored = plan.decoder.is_proven and not (
+            losses or plan.names.seen_reordered
+        )
+    if decoder is not None and not losses:
+        names = batch.utterances.ids.steady
+        visits = partial(Visits, names, decoder.frames, decoder.losses, True, transcripts)
+    left_out = call.unwanted if call.has_left_out_unwanted else ()
+    about = plan.key, plan.name, batch.info, call.extent
+    trained, found = Trained(*about, total, losses, decoder, visits, left_out), list[Finding]()
+    for monitor in monitors.on_loss:
+        found += () if monitor.is_idle else monitor.on_loss(trained)
+    if measured:
+        level, plan.summed, plan.units = plan.summed / max(plan.units, 1), 0.0, 0.0
+        for monitor in monitors.on_measured:
+            found += monitor.on_measured(trained, measured, level)
+    return found
+
+
+def _visits_of(call: Call, losses: Sequence[LossRows]) -> Visits:
     return _in_place(call, losses) or visits_with_proof(call.plan.names, losses, call.batches)
 
 
@@ -55,4 +96,4 @@ def _in_place(call: Call, losses: Sequence[LossRows]) -> Visits | None:
     if names.may_sort and order.looks_sorted(columns.lengths, every[0]):
         return None
     means = [total / len(values) for total in map(sum, zip(*values))] if values[1:] else values[0]
-    return Visits(batch.utterances.ids.steady, every[0], means, in_order=True)
+    return Visits(batch.utterances.ids.steady, every[0], means, True, columns.transcripts)

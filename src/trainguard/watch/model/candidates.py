@@ -12,9 +12,8 @@ from torch import Tensor
 
 from ... import compat
 from ...device import read_lists
+from ...effects.saved import LARGEST
 
-# A larger buffer is taken for a frozen weight, which a copy might not find room beside.
-LARGEST = 2**22
 # A cache may be written in each pass, so each buffer's values are compared only so often.
 _MOST_COMPARISONS = 3
 _TYPES: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -68,11 +67,25 @@ class Candidates:
         self._due = set(range(len(self.slots)))
         self._copies: dict[int, Tensor] = {}
         self._before: tuple[list[Any], list[int]] = [], []
+        self._after: tuple[list[Any], list[int]] = [], []
+        # Those that were changed between the last two passes.
+        self._between: set[int] = set()
         self._modules = list(map(weakref.ref, modules)) if self.slots else []
         self._flags: list[tuple[dict[str, Any], str, Any]] = []
 
-    def before_forward(self) -> None:
-        buffers, _ = self._before = self._look()
+    def before_forward(self) -> list[tuple[Slot, Tensor]]:
+        """Those that the loop itself updates between its calls, each with its finite value."""
+        (earlier, writes), (buffers, now) = self._after, self._look()
+        self._before, self._after, adopted = (buffers, now), ([], []), []
+        is_same = not earlier or (all(map(is_, earlier, buffers)) and writes == now)
+        touched = set() if is_same else _touched(earlier, writes, buffers, now)
+        # Loading a checkpoint writes to every buffer, but not before two calls in a row.
+        for at in touched & self._between:
+            is_open = self._comparisons[at] < _MOST_COMPARISONS and _may_count(buffers[at])
+            if is_open and buffers[at].isfinite().all():
+                self._comparisons[at] = _MOST_COMPARISONS
+                adopted.append((self.slots[at], buffers[at].clone()))
+        self._between = touched
         if self._due and torch.is_grad_enabled():
             due = (at for at in self._due if _may_count(buffers[at]) and not buffers[at].is_meta)
             self._copies, self._due = {at: buffers[at].clone() for at in due}, set()
@@ -83,16 +96,20 @@ class Candidates:
                 for name, value in vars(module).items()
                 if isinstance(value, int) and name != "training"
             ]
+        return adopted
 
     def after_forward(self) -> tuple[list[tuple[Slot, Tensor]], Undo | None]:
         """Those that have now been seen to change, each with its finite value before the pass."""
         (earlier, writes), (buffers, now), self._before = self._before, self._look(), ([], [])
         found = self._compare(buffers) if self._copies else ([], None)
         if earlier and not (all(map(is_, earlier, buffers)) and writes == now):
-            touched = (at for at, each in enumerate(buffers) if each is not earlier[at])
-            written = (at for at, count in enumerate(now) if count != writes[at])
-            every = {*touched, *written}
+            every = _touched(earlier, writes, buffers, now)
+            for at in every:
+                if earlier[at] is None and is_plain(buffers[at]) and buffers[at].isnan().any():
+                    # The first pass has filled it from a bad batch, so the next one fills it again.
+                    self._tables[at][self._keys[at]] = buffers[at] = None
             self._due.update(at for at in every if self._comparisons[at] < _MOST_COMPARISONS)
+        self._after = buffers, now
         return found
 
     def _look(self) -> tuple[list[Any], list[int]]:
@@ -124,6 +141,11 @@ class Candidates:
             (own, name, value) for own, name, value in flags if own.get(name) is not value
         ]
         return adopted, Undo(changed, set_by_pass) if changed else None
+
+
+def _touched(earlier: list[Any], writes: list[int], buffers: list[Any], now: list[int]) -> set[int]:
+    pairs = enumerate(zip(earlier, writes, buffers, now))
+    return {at for at, (old, before, new, after) in pairs if old is not new or before != after}
 
 
 def _facts(old: Tensor, new: Tensor) -> Tensor:

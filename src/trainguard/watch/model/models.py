@@ -184,6 +184,12 @@ class ModelGuard:
     def guests(self) -> list[nn.Module]:
         return [each for ref in list(self._guests.values()) if (each := ref()) is not None]
 
+    def note_guests(self, values: Sequence[object]) -> None:
+        """The modules among these have their statistics protected as the guarded models' are."""
+        new = [v for v in values if isinstance(v, nn.Module) and id(v) not in self._guests]
+        if new:
+            self._note_guests(new)
+
     def _note_guests(self, modules: Sequence[nn.Module]) -> None:
         for module in modules:
             if id(module) not in self._guests:

@@ -110,7 +110,8 @@ class Statistics:
     def before_forward(self) -> Snapshot:
         """The state to restore if the coming forward pass is bad. It is always finite."""
         if self._candidates.slots:
-            self._candidates.before_forward()
+            for slot, finite_value in self._candidates.before_forward():
+                self._adopt(slot, finite_value)
         if not self._slots:
             self._fallback = _BeforePass()
             return self._fallback
@@ -178,6 +179,9 @@ class Statistics:
         """What to call after a backward pass, in which checkpointing may run the model again."""
         writes = self.write_count()
         return lambda: self.restore(snapshot, self.write_count() != writes and when)
+
+    def ids(self) -> set[int]:
+        return set(map(id, self._buffers))
 
     def write_count(self) -> int:
         """It changes when BatchNorm runs in training, or a checkpoint is loaded."""

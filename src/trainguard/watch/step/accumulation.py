@@ -17,6 +17,7 @@ from ..tracker import BatchInfo
 from .passes import MicroBatch
 
 _rivals_of, _gradient_of = attrgetter("rivals"), attrgetter("grad")
+_writes_of = compat.plain_write_count
 
 
 class Accumulated(NamedTuple):
@@ -73,10 +74,19 @@ class GradientProbes:
     def __init__(self, parameters: Callable[[], Iterable[Tensor]]) -> None:
         self._parameters = parameters
         self._probes: list[Tensor] = []
-        self.forget = self._probes.clear
-        # The `id` of each gradient that the last backward pass left, and its count of writes.
-        self._marks: tuple[list[int], list[int]] = [], []
-        self.is_marked = False
+        # The gradients that the last backward pass left. They are let go of at the step.
+        self.marked: list[Tensor] = []
+        # How often those and the parameters had been written to by then.
+        self._writes: tuple[list[int], list[int]] = [], []
+
+    def forget(self) -> None:
+        self._probes.clear()
+        self.marked = []
+
+    def stop(self) -> None:
+        """For a trainer that takes the gradients away between two micro-batches."""
+        self._parameters = tuple
+        self.forget()
 
     def mark(self) -> None:
         gradients = self.gradients()
@@ -84,8 +94,8 @@ class GradientProbes:
             found = [each for each in self._parameters() if each.grad is not None]
             self._probes[:] = [found[0], found[len(found) // 2], found[-1]] if found else []
             gradients = self.gradients()
-        self._marks = list(map(id, gradients)), compat.write_counts(gradients)
-        self.is_marked = True
+        self.marked = gradients
+        self._writes = compat.write_counts(gradients), list(map(_writes_of, self._probes))
 
     def gradients(self) -> list[Tensor]:
         """Those that the probes have now."""
@@ -94,4 +104,13 @@ class GradientProbes:
 
     def is_unchanged(self) -> bool:
         now = self.gradients()
-        return bool(now) and (list(map(id, now)), compat.write_counts(now)) == self._marks
+        is_same = list(map(id, now)) == list(map(id, self.marked))
+        return is_same and compat.write_counts(now) == self._writes[0]
+
+    def have_moved(self) -> bool:
+        """Whether something has changed the weights, such as an update by hand."""
+        return list(map(_writes_of, self._probes)) != self._writes[1]
+
+    def were_worked_on_and_let_go(self) -> bool:
+        """Whether the gradients were written to, as by clipping, and not by `zero_grad`."""
+        return not self.gradients() and compat.write_counts(self.marked) != self._writes[0]

@@ -148,6 +148,7 @@ class LossScale:
             return
         if history.judged is inputs.batches:
             return
+        self._reporter.tracker.note_skipped_step(inputs.batches)
         history.judged, lowered = inputs.batches, scale * scaler.get_backoff_factor()
         if scale > history.settled or (history.taken < _STEPS_TO_SETTLE and scale > 1):
             # The scaler tries scales that are too high on purpose: at first, and after each growth.

@@ -20,6 +20,7 @@ from ...progress import STEP
 from ..loss import running
 from ..model.models import ModelGuard
 from . import scaler
+from .deepspeed import DeepSpeedSteps, deepspeeds_within
 from .gradients import Gradients
 from .steps import StepGuard
 
@@ -48,6 +49,7 @@ class Optimizers:
         self._wrapped: dict[int, weakref.ref[Any]] = {}
         self._gradients: dict[int, Gradients] = {}
         self._foreign: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._deepspeed = DeepSpeedSteps(steps, models, reporter, self.add)
 
     def __bool__(self) -> bool:
         """Whether any optimizer is guarded."""
@@ -62,8 +64,15 @@ class Optimizers:
             for group in getattr(_torch_optimizer(reference()), "param_groups", ()):
                 yield from group["params"]
 
+    def highest_rate(self) -> float | None:
+        """A rate that is a tensor on a device is left out, since reading it would wait."""
+        every = (_torch_optimizer(reference()) for reference in list(self._wrapped.values()))
+        rates = (group.get("lr") for each in every for group in getattr(each, "param_groups", ()))
+        known = (r for r in rates if isinstance(r, (int, float)) or getattr(r, "is_cpu", False))
+        return max(map(float, known), default=None)
+
     def add(self, optimizer: Any) -> None:
-        inner = _torch_optimizer(optimizer)
+        deepspeeds, inner = deepspeeds_within(optimizer), _torch_optimizer(optimizer)
         if not callable(getattr(optimizer, "step", None)) or not hasattr(inner, "param_groups"):
             raise UsageError(
                 f"guard.optimizer cannot find the parameters of a {type(optimizer).__name__}. "
@@ -72,7 +81,10 @@ class Optimizers:
             )
         # Accelerate's wrapper is called for each micro-batch, and steps only for the last.
         is_accelerates = type(optimizer).__name__ == _ACCELERATES
-        if inner is not optimizer and (is_accelerates or _exposes_attributes(optimizer)):
+        if deepspeeds is not None:
+            optimizer = deepspeeds
+            self._steps.stop_probing()
+        elif inner is not optimizer and (is_accelerates or _exposes_attributes(optimizer)):
             optimizer = inner
         if id(optimizer) in self._wrapped:
             return
@@ -87,6 +99,7 @@ class Optimizers:
         """Adopt any optimizer that steps a guarded model."""
         self._foreign.clear()
         _watch.add(self)
+        self._deepspeed.watch()
 
     def warn_if_blind(self, backward: object) -> None:
         if not compat.TORCH_2 and not self._wrapped and self._models:
@@ -98,6 +111,7 @@ class Optimizers:
 
     def close(self) -> None:
         _watch.remove(self)
+        self._deepspeed.close()
         for reference in list(self._wrapped.values()):
             attributes = getattr(reference(), "__dict__", {})
             # A `step` that a scheduler has wrapped since then stays, and passes every call on.
@@ -109,13 +123,14 @@ class Optimizers:
 
     def _wrap(self, optimizer: Any) -> None:
         original, identity = optimizer.step, id(optimizer)
+        guarded = self._step if deepspeeds_within(optimizer) is None else self._deepspeed_step
 
         @functools.wraps(getattr(original, "__func__", original))
         def step(owner: Any, *args: Any, **kwargs: Any) -> Any:
             if id(owner) != identity:
                 # A deep copy carries this method along, and is not guarded.
                 return type(owner).step(owner, *args, **kwargs)
-            return self._step(owner, original, args, kwargs)
+            return guarded(owner, original, args, kwargs)
 
         step._replaces = (self, vars(optimizer).get("step", _ABSENT))  # type: ignore[attr-defined]
         # The new `step` is a bound method, because LR schedulers read its `__func__`.
@@ -157,6 +172,22 @@ class Optimizers:
                 scaler.restore_flags(inner, flags)
             thread.activity = outer
 
+    def _deepspeed_step(self, optimizer: Any, step: Any, args: Any, kwargs: Any) -> Any:
+        if running.threads:
+            running.stop_if_in_trial()
+        if not self._policy.active:
+            return step(*args, **kwargs)
+        thread = self._reporter.progress.thread
+        outer, thread.activity = thread.activity, (STEP, self._reporter.tracker.last_computed_ids)
+        self.stepping.now = True
+        try:
+            return self._deepspeed.step(optimizer, functools.partial(step, *args, **kwargs))
+        except Exception as error:
+            self._steps.note_error(error)
+            raise
+        finally:
+            self.stepping.now, thread.activity = False, outer
+
     def claim(self, optimizer: Any) -> Any:
         """The torch optimizer within, if this one is guarded or steps a guarded model."""
         inner = _torch_optimizer(optimizer)
@@ -179,6 +210,7 @@ class Optimizers:
     def adopt(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         """This step has begun already, so the only way to skip it is to clear its gradients."""
         if self.claim(optimizer) is None:
+            self._steps.other_has_stepped = True
             return None
 
         # Lookahead and its like run no hook, and move the weights after the optimizer inside.

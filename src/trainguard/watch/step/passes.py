@@ -119,6 +119,10 @@ class BackwardPasses:
         for tensor in tensors:
             if tensor.requires_grad:
                 tensor.register_hook(partial(self._on_gradient, micro_batch))
+                # After `loss /= n`, as in ESPnet, the backward pass of a view goes round its node.
+                base = compat.base_of(tensor)
+                if base is not None and base.grad_fn is not None and base.numel() == 1:
+                    base.register_hook(partial(self._on_gradient, micro_batch))
                 is_reachable = True
                 if (node := tensor.grad_fn) is not None:
                     node.metadata[LOSS_OF] = micro_batch  # type: ignore[index]

@@ -17,10 +17,12 @@ from torch import Tensor
 from ... import compat
 from ...device import HostQueue, Values, any_of, read_lists
 from ...explain.step.report import report_step
+from ...explain.step.skipped import report_skipped, skipped_by_trainer
 from ...explain.step.weights import CODE as BAD_STATE
 from ...explain.step.weights import bad_rate, check_state, overflowing_moments
 from ...incidents.device_errors import note_device_error
 from ...incidents.findings import Finding
+from ...incidents.record import Incident
 from ...incidents.reporter import Reporter
 from ...monitors.protocol import Monitors
 from ..loss.call import Call
@@ -48,13 +50,16 @@ class StepGuard:
         self._reporter, self._policy, self._tracker = reporter, reporter.policy, reporter.tracker
         self._models, self._queue, self._monitors = models, queue, monitors
         self._probes = GradientProbes(parameters)
-        self.mark_gradients = self._probes.mark
+        self.mark_gradients, self.stop_probing = self._probes.mark, self._probes.stop
         self.forget_parameters = models.on_freed = self._probes.forget
         self.passes = BackwardPasses(self.add, self.mark_gradients)
         self._accumulated: Accumulated | None = None
         # Several optimizers may share one backward pass, so the last step's inputs are kept.
         self._last: StepInputs | None = None
         self._stepped: set[int] = set()
+        # The tracker's `loads` at the last backward pass, and whether an optimizer that is not
+        # guarded has stepped since.
+        self._loads, self.other_has_stepped = 0, False
         # The call that is running. A loss function may run backward and step by itself.
         self.running: Call | None = None
         # The calls that may have to be run again, to explain the coming step.
@@ -66,13 +71,32 @@ class StepGuard:
 
     def add(self, micro_batch: MicroBatch, in_backward: bool = False) -> None:
         """A backward pass has reached this micro-batch, or is reaching it `in_backward`."""
-        if in_backward and self._probes.is_marked and self._were_cleared():
-            self._accumulated = None
-            self._tracker.gradients_cleared()
-        self._probes.is_marked = False
+        if in_backward and self._probes.marked and self._were_cleared():
+            self._reporter.raise_any(self._note_cleared(self._is_next(micro_batch)))
+        self._probes.marked, self._loads, self.other_has_stepped = [], self._tracker.loads, False
         self._accumulated = Accumulated.of(self._accumulated, micro_batch)
         for batch in micro_batch.batches:
             self._tracker.accumulated(batch.info, micro_batch.function)
+
+    def look_for_skip(self) -> None:
+        """A skip shows at the next backward pass, and after a run's last there is none."""
+        if self._probes.marked and self._policy.active and not self.passes.under_way():
+            with self._reporter.log.survives("look for a skipped step"):
+                if self._were_cleared():
+                    self._note_cleared(is_next_batch=True)
+
+    def _is_next(self, micro_batch: MicroBatch) -> bool:
+        is_loaded = any(batch.info.source is not None for batch in micro_batch.batches)
+        return self._tracker.loads != self._loads or not is_loaded
+
+    def _note_cleared(self, is_next_batch: bool) -> list[Incident]:
+        batches, self._accumulated = self._tracker.gradients_cleared(), None
+        last = None if self._last is None else len(self._last.batches)
+        # A pass on the same batch again, or another optimizer's step, has used these gradients.
+        is_used = self.other_has_stepped or not is_next_batch
+        found = [] if is_used else skipped_by_trainer(self._probes, batches, last, self._policy)
+        self._probes.marked = []
+        return report_skipped(self._reporter, batches, found)
 
     def close(self) -> None:
         self.passes.end()
@@ -85,6 +109,10 @@ class StepGuard:
         inputs = self._begin(optimizer)
         self._scaled, self.calls = (id(optimizer), inputs), deque(maxlen=_MOST_CALLS)
         return inputs
+
+    def begin_without_gradients(self, optimizer: Any) -> StepInputs:
+        """For a trainer that has moved the gradients off the parameters."""
+        return self._begin(optimizer, sees_gradients=False)
 
     def end_scaled(self) -> bool:
         """Returns whether the optimizer was called."""
@@ -155,7 +183,7 @@ class StepGuard:
             return self._policy.sync or any(group.get("momentum") for group in fused.param_groups)
         return self._policy.may_raise
 
-    def _begin(self, optimizer: Any) -> StepInputs:
+    def _begin(self, optimizer: Any, sees_gradients: bool = True) -> StepInputs:
         self._reporter.progress.loop_thread = threading.get_ident()
         if self._policy.settings.run_dir is not None:
             self._reporter.start_training()
@@ -167,7 +195,7 @@ class StepGuard:
         is_fresh = self._accumulated is not None or self._tracker.loaded_since_step()
         if is_fresh or self._last is None or id(optimizer) in self._stepped:
             self._last = StepInputs(self._tracker.finish_step(), self._accumulated)
-            self._accumulated, self._probes.is_marked, self._stepped = None, False, set()
+            self._accumulated, self._probes.marked, self._stepped = None, [], set()
         self._stepped.add(id(optimizer))
         batches, accumulated, _ = self._last
         calls = []
@@ -181,7 +209,8 @@ class StepGuard:
             len(optimizer.param_groups),
             self._models.loads,
         )
-        if state != self._checked.get(id(optimizer)) and not self._policy.ignores(BAD_STATE):
+        is_new = sees_gradients and state != self._checked.get(id(optimizer))
+        if is_new and not self._policy.ignores(BAD_STATE):
             if id(optimizer) not in self._checked:
                 weakref.finalize(optimizer, self._checked.pop, id(optimizer), None).atexit = False
             self._checked[id(optimizer)] = state
@@ -193,7 +222,7 @@ class StepGuard:
             is_known = isinstance(rate, (float, complex)) or getattr(rate, "is_cpu", False)
             if is_known and (isinstance(rate, complex) or not math.isfinite(rate)):
                 found += bad_rate(rate) if not found else []
-        for monitor in self._monitors.on_step:
+        for monitor in self._monitors.on_step if sees_gradients else ():
             found += () if monitor.is_idle else monitor.on_step(batches[-1])
         if found:
             self._reporter.report(batches, self._policy.decide(found))
@@ -233,6 +262,8 @@ class StepGuard:
             (squares,) = (
                 [squares] if each is None else read_lists([scaler.unscaled(each, step.optimizer)])
             )
+        if decision.skip:
+            self._tracker.note_skipped_step(step.inputs.batches)
         report_step(self._reporter, self._models, step, squares, largest, may_rerun=True)
         self._reporter.enforce_budget(step.inputs.batches[-1])
         return not decision.skip
@@ -258,6 +289,9 @@ class StepGuard:
     def _report_late(self, step: Step, values: list[Values], in_loop: bool) -> None:
         if not _is_clear(values):
             (squares,), largest = values
+            is_masked = not any(squares) and any(b.lost or b.dummy for b in step.inputs.batches)
+            if decide_step(squares, largest, is_masked, self._policy).skip:
+                self._tracker.note_skipped_step(step.inputs.batches)
             report_step(self._reporter, self._models, step, squares, largest, may_rerun=in_loop)
 
 

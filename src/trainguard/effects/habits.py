@@ -1,0 +1,97 @@
+"""Learns what a loss function changes in each call, and saves just that before the next ones.
+
+A call that is run again can then start from where the first run did. A function that changes
+nothing pays only for a look now and then.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from itertools import accumulate
+from typing import Any
+
+from torch import Tensor
+
+from ..reach import of_other_threads
+from . import holders
+from .holders import Path
+from .saved import LARGEST, Saved, badness, save
+
+# The calls in which it looks. They follow no period, so a change in every third call shows too.
+FIRST_LOOKS, LATER_LOOKS = frozenset([1, 2, 4, 7, 11, 18, 29, 47, 76, 123, 199, 322, 521]), 997
+# Each takes a copy at each step, and a teacher has hundreds.
+_MOST_TENSORS = 32
+_MOST_SPARE = 2**20
+
+
+class Before:
+    """What one call may change, as it found it."""
+
+    def __init__(self, saved: dict[Path, Saved]) -> None:
+        self.saved = saved
+
+    def restore(self) -> None:
+        for each in self._own():
+            each.restore()
+
+    def take_back_nan(self) -> None:
+        """For a skipped call, whose NaN would spoil a running sum or a memory bank for good."""
+        for each in [each for each in self._own() if each.is_spoilt()]:
+            each.restore()
+
+    def _own(self) -> list[Saved]:
+        # To put these back would undo the work of another thread.
+        shared = of_other_threads()
+        return [each for each in self.saved.values() if id(each.holder) not in shared]
+
+
+class Habits:
+    """It keeps paths and no object, so it holds nothing alive, and follows a meter that is new."""
+
+    def __init__(self) -> None:
+        # For each object that has changed, the keys of it that have.
+        self.paths: dict[Path, set[Any]] = {}
+        # The small tensors that did not change in the last look, as they were then.
+        self._spares: dict[Path, Tensor] = {}
+
+    def save(self, roots: Mapping[Any, Any], looks: bool, others: Collection[int]) -> Before:
+        """If it `looks`, it saves all within reach. `others` are the ids of the statistics."""
+        known: dict[Path, Mapping[Any, Any]] = {}
+        found = {path: holders.at(roots, path, known) for path in self.paths}
+        if looks:
+            ids = set(map(id, found.values()))
+            found.update(pair for pair in holders.walk(roots) if id(pair[1]) not in ids)
+        saved, room = {}, LARGEST
+        for path, holder in found.items():
+            if id(holder) in others:
+                self.paths.pop(path, None)
+            elif each := save(holder, room, self.paths.get(path, ())):
+                saved[path], room = each, room - each.size
+        return Before(saved)
+
+    def learn(self, before: Before) -> None:
+        """After a call for which it has looked. What has never changed is let go."""
+        tensors = 0
+        for path, each in before.saved.items():
+            keys = each.changes()
+            tensors += bool(each.size and (keys or path in self.paths))
+            if keys and (tensors <= _MOST_TENSORS or not each.size):
+                self.paths.setdefault(path, set()).update(key for key in keys if type(key) is str)
+        spares = (
+            (path, each.tensor) for path, each in before.saved.items() if path not in self.paths
+        )
+        floats = [(path, t) for path, t in spares if t is not None and t.is_floating_point()]
+        floats.sort(key=lambda pair: pair[1].numel())
+        sizes = accumulate(tensor.numel() for _, tensor in floats)
+        self._spares = dict(pair for pair, size in zip(floats, sizes) if size <= _MOST_SPARE)
+        before.saved = {path: each for path, each in before.saved.items() if path in self.paths}
+
+    def use_spares(self, roots: Mapping[Any, Any]) -> None:
+        """After a bad loss. A tensor may have taken in its NaN the first time that it changed."""
+        known: dict[Path, Mapping[Any, Any]] = {}
+        for path, spare in self._spares.items():
+            now = holders.at(roots, path, known)
+            fits = isinstance(now, Tensor) and not now.requires_grad and now.shape == spare.shape
+            if fits and path not in self.paths and badness([now]) > badness([spare]):
+                now.data = spare.to(now, copy=True)
+                self.paths[path] = set()

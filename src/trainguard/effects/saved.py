@@ -1,0 +1,246 @@
+"""The state of one object, saved so that a change can be seen and taken back."""
+
+from __future__ import annotations
+
+import random
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .. import tree
+from .holders import entries_of, table_of, unless_odd
+
+# A larger tensor is taken for a frozen weight or an activation, which a copy may not fit beside.
+LARGEST = 2**22
+# A larger table is a lexicon or a manifest. Of a longer list, a clean step keeps only the end.
+_LARGEST_TABLE, _LONGEST_LIST = 10_000, 1000
+_ABSENT: Any = object()
+_DATA = int, float, str, list, tuple, dict, set, deque, Tensor, np.generic, np.ndarray
+
+
+class Saved:
+    # How many values of tensors and arrays it has copied.
+    size = 0
+    # The copy, if it is a tensor.
+    tensor: Tensor | None = None
+
+    def __init__(self, holder: Any) -> None:
+        self.holder = holder
+
+    def changes(self) -> Collection[Any]:
+        """The keys that have changed. What has no keys gives `None` for one."""
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        raise NotImplementedError
+
+    def is_spoilt(self) -> bool:
+        """Whether it has taken in a value that is not finite. It may wait for a device."""
+        return False
+
+
+def save(holder: Any, room: int | None, flags: Collection[Any] = ()) -> Saved | None:
+    """With the `room` for so many values, it waits for no device and keeps no activation, and so
+    suits a clean step. `flags` are the keys that the function has been seen to change.
+    """
+    return unless_odd(_save, holder, room, flags)  # type: ignore[no-any-return]
+
+
+def _save(holder: Any, room: int | None, flags: Collection[Any]) -> Saved | None:
+    kind, is_light, most = type(holder), room is not None, LARGEST if room is None else room
+    if issubclass(kind, Tensor):
+        is_plain = kind in (Tensor, nn.Parameter) and is_dense(holder) and not holder.requires_grad
+        return _Values(holder, is_light) if is_plain and holder.numel() <= most else None
+    if kind is np.ndarray:
+        is_plain = holder.flags.writeable and holder.dtype.kind in "if" and holder.size <= most
+        return _Array(holder) if is_plain else None
+    if kind in (list, deque, set):
+        return _Entries.of(holder, is_light)
+    if issubclass(kind, random.Random):
+        is_system = issubclass(kind, random.SystemRandom)
+        return None if is_system else _Stream(holder, holder.getstate, holder.setstate)
+    if issubclass(kind, (torch.Generator, np.random.RandomState)):
+        return _Stream(holder, holder.get_state, holder.set_state)
+    if issubclass(kind, np.random.Generator):
+        place = holder.bit_generator, "state"
+        return _Stream(holder, partial(getattr, *place), partial(setattr, *place))
+    table = table_of(holder)
+    is_wanted = table is not None and len(table) <= _LARGEST_TABLE
+    return _Table(holder, table, is_light, flags) if is_wanted else None
+
+
+def save_weight(parameter: nn.Parameter) -> Saved:
+    return _Values(parameter, is_light=False)
+
+
+def save_hooks(table: dict[int, Any]) -> Saved:
+    return _Hooks(table, table, is_light=False, flags=())
+
+
+class _Table(Saved):
+    def __init__(self, holder: Any, table: Any, is_light: bool, flags: Collection[Any]) -> None:
+        self.holder, self._table, self._flags = holder, table, flags
+        self._before = entries_of(table)
+        self._unsaved = [key for key, each in self._before.items() if is_light and _is_heavy(each)]
+        for key in self._unsaved:
+            del self._before[key]
+
+    def _changed(self) -> dict[Any, Any]:
+        now, before = entries_of(self._table), self._before
+        keys = (now.keys() | before.keys()).difference(self._unsaved)
+        pairs = ((key, now.get(key, _ABSENT)) for key in keys)
+        return {key: value for key, value in pairs if value is not before.get(key, _ABSENT)}
+
+    def changes(self) -> Collection[Any]:
+        return self._changed().keys()
+
+    def restore(self) -> None:
+        changed, table = self._changed(), self._table
+        # An object that was made on first use, such as an open file, stays with all beside it.
+        if not isinstance(self.holder, nn.Module) and not all(map(self._is_data, changed.items())):
+            return
+        is_plain = isinstance(table, dict) and type(table).__setitem__ is dict.__setitem__
+        put = partial(dict.__setitem__, table) if is_plain else table.__setitem__
+        for key in changed:
+            if key in self._before:
+                put(key, self._before[key])
+            else:
+                del table[key]
+
+    def _is_data(self, entry: tuple[Any, Any]) -> bool:
+        key, value = entry
+        if type(value) is bool:
+            # Any other flag may have been set by a signal handler.
+            return key in self._flags
+        return value is None or value is _ABSENT or isinstance(value, _DATA)
+
+    def is_spoilt(self) -> bool:
+        changed = self._changed()
+        return badness(changed.values()) > badness(map(self._before.get, changed))
+
+
+class _Hooks(_Table):
+    def _is_data(self, entry: tuple[Any, Any]) -> bool:
+        return True
+
+
+class _Entries(Saved):
+    def __init__(self, holder: Any, start: int) -> None:
+        self.holder, self._start = holder, start
+        self._before = holder[start:] if start else list(holder)
+
+    @classmethod
+    def of(cls, holder: Any, is_light: bool) -> _Entries | None:
+        is_long = is_light and len(holder) > _LONGEST_LIST
+        if is_long and type(holder) is not list:
+            return None
+        saved = cls(holder, len(holder) - 1 if is_long else 0)
+        return None if is_light and _is_heavy(saved._before) else saved
+
+    def _now(self) -> list[Any]:
+        return self.holder[self._start :] if self._start else list(self.holder)
+
+    def changes(self) -> Collection[Any]:
+        return () if list(map(id, self._now())) == list(map(id, self._before)) else (None,)
+
+    def restore(self) -> None:
+        holder = self.holder
+        if self._start:
+            # Of a long list only what has been appended can be taken back.
+            if len(holder) > self._start and holder[self._start] is self._before[0]:
+                del holder[self._start + 1 :]
+        elif self.changes():
+            holder.clear()
+            (holder.update if type(holder) is set else holder.extend)(self._before)
+
+    def is_spoilt(self) -> bool:
+        """A list of losses is a log, which is to show a NaN. One of features is a memory."""
+        known = set(map(id, self._before))
+        new = (each for each in self._now() if id(each) not in known)
+        return badness(each for each in new if getattr(each, "ndim", 0)) > 0
+
+
+class _Values(Saved):
+    def __init__(self, holder: Tensor, is_light: bool) -> None:
+        self.holder, self.size = holder, holder.numel()
+        self.tensor = self._before = holder.detach().to(
+            holder.device if is_light else "cpu", copy=True
+        )
+
+    def changes(self) -> Collection[Any]:
+        # A write through `.data` shows only in the values.
+        now, before = self.holder.detach().to(self._before.device), self._before
+        is_same = (
+            now.shape != before.shape or ((now == before) | (now != now) & (before != before)).all()
+        )
+        return () if is_same else (None,)
+
+    def restore(self) -> None:
+        if self.holder.shape == self._before.shape and self.changes():
+            # Through `.data`, since a graph that is still to run backward may hold the tensor.
+            self.holder.data.copy_(self._before)
+
+    def is_spoilt(self) -> bool:
+        return badness([self.holder]) > badness([self._before])
+
+
+class _Array(Saved):
+    def __init__(self, holder: Any) -> None:
+        self.holder, self.size, self._before = holder, holder.size, holder.copy()
+
+    def changes(self) -> Collection[Any]:
+        return () if np.array_equal(self.holder, self._before, equal_nan=True) else (None,)
+
+    def restore(self) -> None:
+        if self.holder.shape == self._before.shape and self.changes():
+            self.holder[...] = self._before
+
+    def is_spoilt(self) -> bool:
+        return badness([self.holder]) > badness([self._before])
+
+
+class _Stream(Saved):
+    def __init__(self, holder: Any, get: Callable[[], Any], put: Callable[[Any], object]) -> None:
+        self.holder, self._get, self._put, self._before = holder, get, put, get()
+
+    def changes(self) -> Collection[Any]:
+        now, before = (
+            [each.tolist() if hasattr(each, "tolist") else each for each in tree.leaves(state)]
+            for state in (self._get(), self._before)
+        )
+        return () if now == before else (None,)
+
+    def restore(self) -> None:
+        self._put(self._before)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    is_special = tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_inference()
+    return tensor.layout == torch.strided and not is_special
+
+
+def _is_heavy(value: Any) -> bool:
+    """Whether holding on to it through a call could keep a graph, or much memory, alive."""
+    values = value if type(value) in (list, tuple, deque) else (value,)
+    tensors = [each for each in values if issubclass(type(each), Tensor)]
+    has_graph = any(each.grad_fn is not None for each in tensors)
+    return has_graph or sum(each.numel() for each in tensors) > LARGEST // 4
+
+
+def badness(values: Iterable[Any]) -> int:
+    """A NaN counts twice, since a table of minima begins at infinity."""
+    total = 0
+    for value in values:
+        if isinstance(value, Tensor) and is_dense(value) and value.is_floating_point():
+            total += int((~value.isfinite()).sum() + value.isnan().sum())
+        elif (
+            isinstance(value, (float, np.floating, np.ndarray))
+            and np.result_type(value).kind == "f"
+        ):
+            total += int((~np.isfinite(value)).sum() + np.isnan(value).sum())
+    return total

@@ -1,0 +1,53 @@
+"""Gives an evaluation call the numbers of a batch that never held the rows which its loss left out.
+
+The function may divide by a count of its own, and only a run without those rows shows the result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from ... import compat
+from ...failures import is_fatal
+from ...parallel.collectives import CollectiveRefused
+from ...watch.loss.call import Call
+from ...watch.loss.results import find_losses, with_loss
+from ...watch.loss.running import BackwardInRerun
+from ..rerun import trial, why_not_again
+from ..rows.culprits import without_rows
+from .scores import numbers_beside
+
+
+def rescored(call: Call, result: Any, rows: Collection[int]) -> Any | None:
+    """What has an entry for each row stays as it is. `None` says that no rerun was possible."""
+    if call.is_filled or not call.plan.policy.settings.locate or why_not_again(call):
+        return None
+    others: list[Any] = []
+    try:
+        smaller = next(without_rows(call, rows), None)
+        if smaller is None:
+            return None
+        with compat.compilation_paused(), trial(smaller, on_result=others.append):
+            pass
+    except (CollectiveRefused, BackwardInRerun):
+        return None
+    except Exception as error:
+        if is_fatal(error):
+            raise
+        return None
+    numbers = dict(_scalars(others[0]))
+    if not numbers or numbers.keys() != dict(_scalars(result)).keys():
+        return None
+    if not all(torch.isfinite(loss).all() for _, loss in find_losses(others[0])):
+        return None
+    for path, value in numbers.items():
+        result = with_loss(result, path, value)
+    return result
+
+
+def _scalars(result: Any) -> list[tuple[Any, Any]]:
+    losses = [(path, loss) for path, loss in find_losses(result) if loss.numel() == 1]
+    return [*losses, *numbers_beside(result)] if losses else []

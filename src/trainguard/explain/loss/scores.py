@@ -1,0 +1,107 @@
+"""Mends the result of an evaluation call, so that a lost row adds to no number in it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import tree
+from ...batch.gaps import nearest_rows
+from ...watch.loss.results import find_losses, with_loss
+from ..batch.select import take
+
+# The label that torch and Hugging Face ignore.
+NO_TOKEN = -100
+_SUBSAMPLING = (1, 2, 3, 4, 6, 8)
+_FRAME_KEYS, _ROW_KEYS = ("frame", "length"), ("row", "utterance", "utts", "size", "samples")
+
+
+def with_blanks(
+    node: Any,
+    gaps: Sequence[int],
+    rows: int,
+    is_filled: bool,
+    root: bool = True,
+    with_means: bool = False,
+) -> Any:
+    """Whatever has an entry for each row gets `rows` of them, with NaN, -100 or `None` at `gaps`.
+
+    It has none for the gaps so far, unless it `is_filled`. A training loop may keep statistics of
+    what it gets, so `with_means` puts the mean of the other rows in the place of NaN.
+    """
+    has = rows if is_filled else rows - len(gaps)
+    picks = list(range(rows)) if is_filled else nearest_rows(gaps, has)
+    if isinstance(node, Tensor):
+        if node.shape[:1] != (has,):
+            return node
+        is_gap = torch.tensor([row in gaps for row in range(rows)], device=node.device)
+        is_gap = is_gap.view(-1, *[1] * (node.dim() - 1))
+        if with_means and node.is_floating_point():
+            return torch.where(is_gap, node.detach().mean(0).to(node.dtype), take(node, picks))
+        blank = math.nan if node.is_floating_point() else NO_TOKEN if node.is_signed() else 0
+        return take(node, picks).masked_fill(is_gap, blank)
+    if type(node) is list and len(node) == has and not tree.tensors(node):
+        return [None if row in gaps else node[pick] for row, pick in enumerate(picks)]
+    for key, child in list(tree.children(node, root) or ()):
+        if (new := with_blanks(child, gaps, rows, is_filled, False, with_means)) is not child:
+            node = with_loss(node, (key,), new)
+    return node
+
+
+def without_share(
+    result: Any, lengths: Sequence[int], frames: Sequence[int], rows: Collection[int]
+) -> Any:
+    """Takes these rows out of the count that the loss will be divided by, as icefall's `frames`.
+
+    `lengths` are those of the inputs and `frames` those of the loss, in one order.
+    """
+    for path, value, column in _counts(result, lengths, frames):
+        result = with_loss(result, path, value - sum(column[row] for row in rows))
+    return result
+
+
+def of_dummy(result: Any, lengths: Sequence[int], rows: int, mean: float | None) -> Any:
+    """For a batch that only takes a lost one's turn. `mean` is that of the other batches."""
+    if _counts(result, lengths or [1] * rows, ()):
+        for path, value in list(numbers_beside(result)):
+            zero = torch.zeros_like(value) if isinstance(value, Tensor) else type(value)(0)
+            result = with_loss(result, path, zero)
+        mean = 0.0
+    for path, loss in find_losses(result) if mean is not None else ():
+        # With no count to divide by, the loop averages over batches, and zero would flatter it.
+        result = with_loss(result, path, loss.nan_to_num(0, 0, 0) * 0 + (mean or 0.0))
+    return with_blanks(result, range(rows), rows, is_filled=True) if rows else result
+
+
+def _counts(
+    result: Any, lengths: Sequence[int], frames: Sequence[int]
+) -> list[tuple[tree.Path, Any, Sequence[int]]]:
+    """The numbers beside the loss that both their value and their name show to be sums of rows."""
+    numbers = list(numbers_beside(result))
+    of_frames = [frames, *([length // rate for length in lengths] for rate in _SUBSAMPLING)]
+    for keys, columns in ((_FRAME_KEYS, of_frames), (_ROW_KEYS, [[1] * len(lengths or frames)])):
+        found = {
+            path: (path, value, column)
+            for path, value in numbers
+            for column in reversed(columns)
+            if column and value == sum(column)
+            if any(key in str(path[-1]).lower() for key in keys)
+            or (len(numbers) == 1 and isinstance(path[-1], int))
+        }
+        if found:
+            return list(found.values())
+    return []
+
+
+def numbers_beside(result: Any) -> Iterator[tuple[tree.Path, Any]]:
+    losses = [path for path, _ in find_losses(result)]
+    for key, child in tree.children(result, root=True) or ():
+        inside = child.items() if isinstance(child, dict) else ()
+        for path, value in (((key,), child), *(((key, name), each) for name, each in inside)):
+            is_scalar = isinstance(value, Tensor) and not value.dim()
+            if (is_scalar or type(value) in (int, float)) and path not in losses:
+                yield path, value

@@ -1,0 +1,104 @@
+"""Keeps the copies that hold the places of lost evaluation rows out of a function's result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+
+from ...incidents.findings import Finding
+from ...parallel import collectives
+from ...parallel.ddp import DdpPasses
+from ...watch.loader.checked import Checked
+from ...watch.loss.arguments import Arguments
+from ...watch.loss.call import Call, CallPlan
+from ...watch.loss.results import find_losses, with_loss
+from ...watch.tracker import CallBatch
+from ..model_state import ModelState
+from ..side_effects import SideEffects
+from . import scores
+from .rescoring import rescored
+
+_COUNTS = (
+    "this loss function issues a collective, so it is given a copy of a good row for each lost "
+    "one. Its CTC and transducer losses leave the copies out, and any other metric in it does not."
+)
+
+
+def stripped(
+    plan: CallPlan, arguments: Arguments, batch: CallBatch, gaps: Collection[int], rows: int
+) -> tuple[Arguments, CallBatch]:
+    path, keep = batch.path or (), [row for row in range(rows) if row not in gaps]
+    whole = Checked(arguments.get(path), batch.utterances)
+    rest = plan.batches.with_rows(whole, rows, keep, plan.batch_plans[path])
+    return arguments.with_value(path, rest.batch), batch._replace(utterances=rest.utterances)
+
+
+def run(function: Callable[..., Any], call: Call) -> Any:
+    """A gather inside the function needs every row, and only the first collective can show one."""
+    arguments, batches = call.filled or (call.arguments, call.batches)
+    if arguments is not call.arguments:
+        # DDP has issued its own collectives by then, and must not issue them again.
+        passes = call.ddp_passes or DdpPasses()
+        models, roots = [*call.models(), *call.modules()], call.roots(function, arguments)
+        state = ModelState(models)
+        effects = SideEffects(roots, models, call.plan.habits, None, weights=False)
+        with ExitStack() as stack:
+            if call.ddp_passes is None:
+                stack.callback(passes.end_attempt)
+            passes.start_attempt()
+            with suppress(collectives.CollectiveRefused), collectives.refused(also_native=False):
+                return function(*call.arguments.args, **call.arguments.kwargs)
+            state.restore()
+            effects.undo()
+            call.plan.issues_collectives = True
+            call.plan.reporter.log.once("copies", _COUNTS)
+            call.arguments, call.batches, call.row_losses, call.probes = arguments, batches, [], []
+            passes.start_attempt()
+            return _with_copies(function, call)
+    return _with_copies(function, call)
+
+
+def _with_copies(function: Callable[..., Any], call: Call) -> Any:
+    arguments, batches = call.arguments, call.batches
+    utterances, call.is_filled = batches[0].utterances, True
+    call.unwanted = [utterances[row] for row in call.gaps] if utterances else ()
+    return function(*arguments.args, **arguments.kwargs)
+
+
+def in_their_places(call: Call, result: Any) -> Any:
+    """A lost row gets an entry that cannot be taken for a result, or in training does no harm."""
+    if call.places is not None:
+        blanked = scores.with_blanks(result, *call.places, False, with_means=bool(call.training))
+        gaps = torch.tensor(call.places[0], dtype=torch.long)
+        # A loss for each row is about to be summed, and there a lost row must add nothing.
+        for path, loss in find_losses(blanked) if call.training else ():
+            if loss.shape[:1] == (call.places[1],):
+                blanked = with_loss(blanked, path, loss.index_fill(0, gaps.to(loss.device), 0))
+        return blanked
+    if call.is_filled and call.has_left_out_unwanted:
+        lengths = call.batches[0].utterances.columns.lengths
+        result = scores.without_share(result, lengths, (), call.gaps)
+    return scores.with_blanks(result, call.gaps, call.rows, call.is_filled)
+
+
+def as_evaluated(call: Call, result: Any, found: list[Finding]) -> Any:
+    """For a dummy, and for a call of which a loss has left rows out."""
+    batch, (total, count) = call.batches[0], call.plan.scored
+    lengths = batch.utterances.columns.lengths
+    if call.dummy:
+        rows = len(lengths) or batch.info.rows
+        return scores.of_dummy(result, lengths, rows, total / count if count else None)
+    dropped = {
+        row for each in found if each.action == "dropped" and not each.handled for row in each.rows
+    }
+    if not 0 < len(dropped) < len(lengths) or call.batches[1:]:
+        return result
+    if (exact := rescored(call, result, dropped)) is not None:
+        return exact
+    # Subsampling keeps the order of the lengths, which pairs each with the frames of its loss.
+    ranked = sorted(call.frames) if len(call.frames) == len(lengths) else []
+    frames = [ranked[sorted(lengths).index(length)] for length in lengths] if ranked else []
+    return scores.without_share(result, lengths, frames, dropped)

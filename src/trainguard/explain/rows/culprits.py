@@ -1,0 +1,254 @@
+"""Finds the rows that make a call raise or give NaN. The proof is that the rest passes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import compat, tree
+from ...batch.gaps import more_gaps, nearest_rows
+from ...batch.utterances import NO_UTTERANCES
+from ...callers import is_within
+from ...device import read_lists
+from ...failures import is_fatal, is_from_signal
+from ...incidents.findings import Utterance
+from ...parallel.collectives import CollectiveRefused
+from ...parallel.ddp import DdpPasses
+from ...watch.loader.fields import RowFields
+from ...watch.loss.call import Call
+from ...watch.loss.running import BackwardInRerun, running
+from ...watch.training import Purpose
+from ..loss.kept import can_drop_rows, plan_of, with_batch, with_rows
+from ..rerun import CannotRetry, require_repeatable, side_effects_of, trial
+from ..side_effects import SideEffects
+from .search import find_rows
+from .ways import Way, ways_for
+
+_MOST_WIDTHS, _MOST_PARTNERS = 32, 8
+
+
+class Culprits(NamedTuple):
+    named: tuple[Utterance, ...]
+    # Those, and the sound rows that cannot run without them.
+    drops: tuple[Utterance, ...]
+    # Their places in the call's batch, if the rows that were tried are those.
+    rows: tuple[int, ...]
+    # The call without them, and each of them alone.
+    smaller: Call
+    alone: Any
+    # What the failed call has done already, and so must not be left done twice.
+    effects: SideEffects
+
+
+class _CallWay(NamedTuple):
+    names: Sequence[Utterance]
+    pick: Any
+    is_by_row: bool
+
+
+class Trials:
+    """With `numbers`, a loss that is not finite fails a trial, as an exception always does."""
+
+    def __init__(self, call: Call, numbers: bool) -> None:
+        require_repeatable(call)
+        if call.plan.batches.trains_on_gathered and call.expected.training:
+            raise CannotRetry("the function gathers rows from all ranks")
+        if is_within("torch.utils.checkpoint"):
+            raise CannotRetry("checkpointing will run the function again on the whole batch")
+        if call.ran_backward or call.stepped:
+            raise CannotRetry("the function had begun its own backward pass")
+        self._call, self._numbers = call, numbers
+        self.effects = side_effects_of(call)
+        self._has_met_collective = False
+
+    def recurs(self) -> bool:
+        """Runs the whole call, which shows what the first run has done before it failed."""
+        call = self._call
+        passes = DdpPasses() if call.ddp_passes is None and compat.in_process_group() else None
+        with passes.learning() if passes else nullcontext():
+            has_failed = self._fails(call, self.effects.note_first_run)
+        call.ddp_passes = passes or call.ddp_passes
+        if self._has_met_collective and passes is not None:
+            raise CannotRetry("it has issued a collective of its own, as SyncBatchNorm does")
+        return has_failed
+
+    def fails(self, call: Call) -> bool:
+        return self._fails(call, self.effects.undo)
+
+    def culprits(
+        self, hinted: Sequence[Utterance] = (), may_be_most: bool = False
+    ) -> Culprits | None:
+        """A fault in most rows of a batch is taken for one of the code, unless it `may_be_most`."""
+        for names, pick, is_by_row in _ways_of(self._call):
+            count = len(names)
+            hints = [row for row, each in enumerate(names) if any(each is h for h in hinted)]
+            try:
+                if not is_by_row and not self.fails(pick(list(range(count)))):
+                    # An augmentation has drawn anew, and the fault is not there now.
+                    continue
+                most = count - 1 if may_be_most else count // 2
+                bad = find_rows(count, lambda keep: self.fails(pick(keep)), hints, most)  # noqa: B023
+                if bad is None:
+                    continue
+                if not self._numbers and self._fails_by_width(pick, bad, count):
+                    return None
+                guilty = self._guilty(pick, bad, count)
+                places = bad if is_by_row else _rows_of([names[at] for at in bad], self._call)
+                smaller = self._keeping_places(pick, bad, places, count)
+            except CannotRetry:
+                raise
+            except Exception as error:
+                # This way cannot make the batch. A dataset may open its files only in a worker.
+                if is_fatal(error):
+                    raise
+                continue
+            self._call.plan.reporter.tracker.resize(self._call.batches[0].info, count)
+            smaller.repairs += 1
+            named, drops = (tuple(names[row] for row in rows) for rows in (guilty, bad))
+            alone = [partial(pick, [row]) for row in guilty]
+            rows = tuple(guilty) if is_by_row else ()
+            return Culprits(named, drops, rows, smaller, alone, self.effects)
+        return None
+
+    def _fails_by_width(self, pick: Any, bad: list[int], count: int) -> bool:
+        """A model may fail on some padded widths, as on odd ones, and the longest row sets that."""
+        good = [row for row in range(count) if row not in bad]
+        if _shapes(pick(good + good[:1] * len(bad))) == _shapes(self._call):
+            return False
+        return len({self.fails(pick([row, row])) for row in good[:_MOST_WIDTHS]}) > 1
+
+    def _guilty(self, pick: Any, bad: list[int], count: int) -> list[int]:
+        """A loss on pairs of rows cannot run without a culprit unless its partner goes too."""
+        good = next(row for row in range(count) if row not in bad)
+        for row in bad if 1 < len(bad) <= _MOST_PARTNERS else ():
+            if not self.fails(pick([good if each == row else each for each in range(count)])):
+                return [row]
+        return bad
+
+    def _keeping_places(self, pick: Any, bad: list[int], places: list[int], count: int) -> Call:
+        """The caller may pair a result for each row with its batch, or gather it."""
+        call, good = self._call, [row for row in range(count) if row not in bad]
+        smaller: Call = pick(good)
+        if not call.plan.batches.gathers(call.expected.training, call.batches[0].info.source):
+            gaps, rows = call.places or ((), count)
+            smaller.places = (more_gaps(gaps, places), rows) if places else None
+            return smaller
+        if count < call.rows:
+            smaller.gaps = more_gaps(call.gaps, bad)
+            return smaller
+        gaps = tuple(sorted({*call.gaps, *bad}))
+        if call.gaps or self._has_met_collective:
+            good = [row for row in good if row not in gaps]
+            smaller = pick([good[row] for row in nearest_rows(gaps, len(good))])
+            utterances, smaller.is_filled = smaller.batches[0].utterances, True
+            smaller.unwanted = [utterances[row] for row in gaps] if utterances else ()
+        smaller.gaps, smaller.rows = gaps, count
+        return smaller
+
+    def _fails(self, call: Call, undo: Any) -> bool:
+        call = call.again()
+        call.kept = call.kept.map(compat.uncompiled)
+        with ExitStack() as stack:
+            # Each size would be compiled anew.
+            stack.enter_context(compat.compilation_paused())
+            # The first run's activations are still there, and a second set may not fit.
+            hooks = (
+                torch.autograd.graph.saved_tensors_hooks(_forget, _refuse)
+                if self._numbers
+                else None
+            )
+            try:
+                with trial(call, hooks, undo) as losses:
+                    return _has_bad_numbers(running()[-1], losses if self._numbers else None)
+            except (CollectiveRefused, BackwardInRerun) as stop:
+                if self._numbers:
+                    raise CannotRetry("the function cannot be run to its end again") from None
+                # The first run failed before it got this far.
+                self._has_met_collective |= isinstance(stop, CollectiveRefused)
+                return False
+            except Exception as error:
+                if is_from_signal(error):
+                    raise
+                if is_fatal(error):
+                    raise CannotRetry("the next attempt ran into another failure") from None
+                return True
+
+
+def _rows_of(items: Sequence[Utterance], call: Call) -> list[int]:
+    """It is empty unless the row of each is known."""
+    rows = {each.id: each.row for each in call.batches[0].utterances}
+    return sorted(rows[each.id] for each in items) if all(e.id in rows for e in items) else []
+
+
+def _shapes(call: Call) -> list[torch.Size]:
+    return [each.shape for value in call.kept.values() for each in tree.tensors(value)]
+
+
+def _has_bad_numbers(call: Call, losses: Sequence[torch.Tensor] | None) -> bool:
+    if any(map(any, read_lists(call.bad_indexes))):
+        return True
+    if losses is None or not call.expected.may_train:
+        return False
+    rows = [each.numbers[0] for each in call.row_losses if each.purpose is not Purpose.SCORING]
+    flags = [each.detach().isnan().any() for each in rows]
+    totals = read_lists([*(each.detach().float().sum() for each in losses), *flags])
+    return not all(map(math.isfinite, totals[: len(losses)])) or any(totals[len(losses) :])
+
+
+def has_rows(call: Call) -> bool:
+    """Whether some rows could be taken out of it. If not, no trial is of any use."""
+    return any(len(way.names) > 1 for way in _ways_of(call))
+
+
+def without_rows(call: Call, rows: Collection[int]) -> Iterator[Call]:
+    """The call without these rows. A way that takes them out of every argument comes first."""
+    for names, pick, is_by_row in reversed(list(_ways_of(call))):
+        if is_by_row and len(names) == len(call.batches[0].utterances):
+            yield pick([row for row in range(len(names)) if row not in rows])
+
+
+def _ways_of(call: Call) -> Iterator[_CallWay]:
+    (batch, *others), plan = call.batches, call.plan
+    if others or (batch.rivals and not batch.in_order):
+        return
+    if can_drop_rows(call):
+        yield _CallWay(batch.utterances, lambda keep: with_rows(call, keep), True)
+    elif batch.path is not None:
+        node, fields = call.kept.get(batch.path), plan_of(call, batch).fields
+        for way in ways_for(node, batch.info, batch.utterances, fields, is_intact=call.is_intact):
+            yield _CallWay(way.names, _in_call(call, way), way.is_by_row)
+    if any(tree.find_tensors(v) for path, v in call.kept.each() if path != (batch.path or ())[:2]):
+        # Tensors come one by one, or beside the batch, so all arguments lose their rows at once.
+        yield from _of_arguments(call, plan.fields)
+
+
+def _in_call(call: Call, way: Way) -> Any:
+    return lambda keep: with_batch(call, way.pick(keep))
+
+
+def _of_arguments(call: Call, fields: RowFields) -> Iterator[_CallWay]:
+    batch, given = call.batches[0], dict(call.kept.each())
+    held = batch.utterances if batch.in_order else NO_UTTERANCES
+
+    def pick(way: Way, keep: list[int]) -> Call:
+        checked, other = way.pick(keep), call.again()
+        for path, value in checked.batch.items():
+            other.kept = other.kept.with_value(path, value)
+        other.batches, other.unwanted = (batch._replace(utterances=checked.utterances),), ()
+        return other
+
+    for way in ways_for(given, batch.info, held, fields, may_collate=False):
+        yield _CallWay(way.names, lambda keep, way=way: pick(way, keep), True)
+
+
+def _forget(tensor: object) -> Any:
+    return None
+
+
+def _refuse(forgotten: object) -> Any:
+    raise BackwardInRerun

@@ -1,0 +1,100 @@
+"""Says what the rows that a search has found have caused, and has a bad loss computed again."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from ... import tree
+from ...incidents.findings import Action, Finding, ids_of
+from ...incidents.text import some
+from ...policy import as_unavoidable
+from ...watch.loss.call import Call
+from ..loss.kept import digests_of_rows, dump_call
+from ..rerun import CannotRetry
+from ..tracing.values import has_stray_minus_inf
+from .culprits import Culprits, Trials, has_rows
+
+BAD_INDEX = Finding(
+    "bad-token", "an index is past the end of an embedding, or of a loss's classes.", "skipped"
+)
+# A call is run again for an exception, and then once more for a NaN in the rest.
+_MOST_REPAIRS = 2
+
+
+def for_exception(
+    call: Call, finding: Finding, culprits: Culprits, is_bad_index: bool
+) -> list[Finding]:
+    # The error's own sentences list the whole batch, which is of no use once the row is known.
+    found = finding.found.partition(" The batch holds")[0]
+    if is_bad_index:
+        finding = replace(finding, code=BAD_INDEX.code, fix=None)
+    values = {} if is_bad_index else digests_of_rows(call, culprits.rows)
+    dropped = _dropped(finding, found, culprits)
+    # Without a digest of its values, nothing could show that such an utterance has been mended.
+    needs_model = is_bad_index or bool(values)
+    return as_unavoidable(
+        replace(dropped, culprits=culprits.named, needs_model=needs_model, values=values)
+    )
+
+
+def repair_loss(call: Call, found: list[Finding]) -> Culprits | None:
+    """If some rows cause the bad loss or index, puts them on record, and returns them."""
+    plan = call.plan
+    code = BAD_INDEX.code if call.has_bad_index else "non-finite-loss"
+    bad = next((f for f in found if f.code == code and f.action in ("skipped", "raised")), None)
+    if bad is None or not plan.policy.drops_rows(code) or call.repairs >= _MOST_REPAIRS:
+        return None
+    try:
+        trials = Trials(call, numbers=True) if has_rows(call) else None
+        culprits = trials.culprits(bad.named) if trials and trials.recurs() else None
+    except CannotRetry:
+        return None
+    if culprits is None:
+        return None
+    findings = _for_loss(bad, [each for each in found if each.code == "bad-mask"], culprits, call)
+    plan.reporter.report([call.batches[0].info], findings, partial(dump_call, call))
+    return culprits
+
+
+def _for_loss(bad: Finding, masks: list[Finding], culprits: Culprits, call: Call) -> list[Finding]:
+    found = bad.found.partition(" It affects")[0].partition(" The batch holds")[0]
+    dropped = _dropped(bad, found, culprits)
+    if call.has_bad_index:
+        return as_unavoidable(replace(dropped, culprits=culprits.named, needs_model=True))
+    with_inf = [each for each, alone in zip(culprits.named, culprits.alone) if _holds_inf(alone())]
+    if with_inf and not _holds_inf(culprits.smaller):
+        culprits = culprits._replace(named=tuple(with_inf))
+        found = f"{some(each.id for each in culprits.named)} holds inf."
+        own = Finding("non-finite-input", found, "dropped")
+        return as_unavoidable(
+            replace(_dropped(own, found, culprits), found=found, culprits=culprits.named)
+        )
+    # The model may do better on these rows tomorrow, so only bad input is quarantined.
+    blamed = culprits.named if bad.culprits else ()
+    return [*masks, *as_unavoidable(replace(dropped, culprits=blamed))]
+
+
+def _dropped(finding: Finding, found: str, culprits: Culprits) -> Finding:
+    named, ids = culprits.named, ids_of(culprits.named)
+    wording: dict[Action, str] = {"dropped": "Dropped what causes it, and ran the rest."}
+    return replace(
+        finding,
+        found=f"{found} It is caused by {some(ids)}." if ids else found,
+        remedy="dropped",
+        wording=wording,
+        named=named,
+        drops=culprits.drops,
+        rows=culprits.rows,
+        details={key: value for key, value in finding.details.items() if key != "batch"},
+    )
+
+
+def _holds_inf(call: Call) -> bool:
+    floats = (
+        t
+        for value in call.kept.values()
+        for _, t in tree.find_tensors(value)
+        if t.is_floating_point()
+    )
+    return any(has_stray_minus_inf(t) or bool(t.isposinf().any()) for t in floats if t.numel())

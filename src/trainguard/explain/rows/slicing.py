@@ -1,0 +1,247 @@
+"""Picks rows from a batch in an unknown layout, by what earlier batches have shown."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, product
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ... import tree
+from ...watch.loader.fields import Field, Sample, fields_in, sample_of
+from ..batch.select import like, take
+
+_ID_KEYS = (
+    "id",
+    "ids",
+    "key",
+    "keys",
+    "name",
+    "names",
+    "utt",
+    "utts",
+    "utt_id",
+    "utt_ids",
+    "uttid",
+)
+
+# What a collate function computes from lengths: totals, relative lengths and offsets.
+_FORMULAS: tuple[Callable[[Sequence[int]], list[Any]], ...] = (
+    lambda lengths: [sum(lengths)],
+    lambda lengths: [max(lengths)],
+    lambda lengths: [each / max(*lengths, 1) for each in lengths],
+    lambda lengths: list(accumulate(lengths)),
+    lambda lengths: [0, *accumulate(lengths)],
+    lambda lengths: [0, *accumulate(lengths[:-1])],
+)
+
+
+class Slicer:
+    def __init__(self, batch: Any, rows: int, earlier: Sequence[Sample]) -> None:
+        self._batch, self.rows = batch, rows
+        self._own, self._earlier = sample_of(batch, rows), earlier
+        self._values = dict(fields_in(batch))
+        # The batch axis of each field that has one.
+        self.axes: dict[tree.Path, int] = {}
+        for path, field in self._own.fields.items():
+            is_inside = any(path[:end] in self.axes for end in range(1, len(path)))
+            if not is_inside and (axis := self._batch_axis(path, field)) is not None:
+                self.axes[path] = axis
+
+    def left_alone(self) -> list[tree.Path]:
+        """The fields that are as long as the batch only by chance."""
+        fields = self._own.fields.items()
+        return [p for p, f in fields if f.shape[:1] == (self.rows,) and self._is_fixed(p, f)]
+
+    def ids(self) -> list[str]:
+        """Those that the batch shows under a usual key, if they differ from row to row."""
+        for path in self.axes:
+            values = self._own.fields[path].values or ()
+            is_named = str(path[-1]).lower() in _ID_KEYS and len(set(values)) == self.rows
+            if is_named and all(type(each) is str for each in values):
+                return list(values)
+        return []
+
+    def covers(self, path: tree.Path) -> bool:
+        """Whether this field loses a part with each row."""
+        joined = [other for lengths, _ in self._lengths() for other in self._joined_by(lengths)]
+        return path in joined or any(path[:end] in self.axes for end in range(len(path) + 1))
+
+    def pick(self, keep: list[int]) -> Any:
+        new = {path: self._rows_of(path, keep) for path in self.axes}
+        for path, lengths in self._lengths():
+            kept, padded = [lengths[row] for row in keep], list(self._padded_to(path))
+            sides = (
+                _is_left(self._values[o], self.axes[o], axis, lengths) for o, axis, _ in padded
+            )
+            is_left = any(sides)
+            for other, axis, width_for in padded:
+                width = max(width_for(max(kept)), 1)
+                span = slice(-width, None) if is_left else slice(width)
+                new[other] = new[other][(slice(None),) * axis + (span,)]
+            for other in self._joined_by(path):
+                parts = self._values[other].split(list(lengths))
+                new[other] = torch.cat([parts[row] for row in keep])
+        for path, lengths in self._lengths():
+            for other, formula in self._derived_from(path):
+                old, values = self._values[other], formula([lengths[row] for row in keep])
+                new[other] = values[0] if type(old) is int else like(old, values)
+        new.update(dict.fromkeys(self._row_counts(), len(keep)))
+        batch = self._batch
+        for path, value in new.items():
+            if isinstance(value, Tensor):
+                value = tree.pinned_like(value.contiguous(), self._values[path])
+            batch = tree.with_value(batch, path, value)
+        return batch
+
+    def _rows_of(self, path: tree.Path, keep: list[int]) -> Any:
+        value, axis, field = self._values[path], self.axes[path], self._own.fields[path]
+        samples = [each for each in (self._own, *self._earlier) if path in each.fields]
+        sizes_vary = len({each.rows for each in samples}) > 1
+        if len(samples) > 2 and all(_numbers_rows(s.fields[path], s.rows) for s in samples):
+            is_a_range = all(s.fields[path].values == tuple(range(s.rows)) for s in samples)
+            if not (sizes_vary or is_a_range):
+                raise LookupError("a field may hold classes, or the places of rows")
+            return like(value, [keep.index(row) for row in field.values or () if row in keep])
+        if all(each.fields[path].shape[:2] == (each.rows,) * 2 for each in samples):
+            is_symmetric = len(field.shape) == 2 and bool((value == value.T).all())
+            if sizes_vary or is_symmetric:
+                return _picked(_picked(value, keep, 0), keep, 1)
+            if len(samples) > 1:
+                raise LookupError("either of two axes may be that of the rows")
+        return _picked(value, keep, axis)
+
+    def _always(self, holds: Callable[[Sample], bool], *paths: tree.Path) -> bool:
+        samples = (self._own, *self._earlier)
+        return all(holds(each) for each in samples if all(p in each.fields for p in paths))
+
+    def _batch_axis(self, path: tree.Path, field: Field) -> int | None:
+        value = self._values[path]
+        if self._is_fixed(path, field):
+            return None
+        if isinstance(value, (list, tuple)) and value:
+            # A pair such as (features, lengths) in a batch of two is not a list of rows.
+            is_columns = all(getattr(each, "shape", ())[:1] == (self.rows,) for each in value)
+            if is_columns and all(each.rows == self.rows for each in self._earlier):
+                return None
+        for axis in range(min(len(field.shape), 2)):
+            if self._always(lambda s: s.fields[path].shape[axis : axis + 1] == (s.rows,), path):  # noqa: B023
+                return axis
+        return None
+
+    def _is_fixed(self, path: tree.Path, field: Field) -> bool:
+        others = [(s.rows, s.fields[path]) for s in self._earlier if path in s.fields]
+        if field.shape[:1] != (self.rows,) or not others:
+            return False
+        if any(own.shape[:1] != (rows,) for rows, own in others):
+            return all(own.shape[:1] == (self.rows,) for _, own in others)
+        # With one batch size, a table shows in values that differ from each other and never change.
+        values = field.values or ()
+        is_table = len(set(values)) > 1 and not all(type(each) is int for each in values)
+        return is_table and len(others) > 1 and all(own.values == values for _, own in others)
+
+    def _lengths(self) -> Iterator[tuple[tree.Path, Sequence[int]]]:
+        for path in self.axes:
+            values = self._own.fields[path].values
+            if values and all(type(each) is int and each >= 0 for each in values):
+                yield path, values
+
+    def _padded_to(self, lengths: tree.Path) -> Iterator[tuple[tree.Path, int, Callable[..., int]]]:
+        """The axes whose width has always followed the longest of these lengths, and how."""
+        if not self._earlier and "len" not in str(lengths[-1]):
+            return
+        for path, batch_axis in self.axes.items():
+            if not isinstance(self._values[path], (Tensor, np.ndarray)):
+                continue
+            samples = [s for s in (self._own, *self._earlier) if {path, lengths} <= s.fields.keys()]
+            longest = [max(each.fields[lengths].values or (0,)) for each in samples]
+            for axis, width in enumerate(self._own.fields[path].shape):
+                widths = [(*each.fields[path].shape[axis:], -1)[0] for each in samples]
+                # A decoder's input has a token more, and a waveform has a hop for each frame.
+                rules = [(1, width - longest[0]), (width // max(longest[0], 1), 0)]
+                for factor, more in rules if len(set(longest)) > 1 else [(1, 0)]:
+                    fits = widths == [factor * each + more for each in longest] and abs(more) < 3
+                    if axis != batch_axis and fits and self._varies(path, axis, lengths):
+                        yield path, axis, lambda most, a=factor, b=more: a * most + b
+                        break
+
+    def _derived_from(self, lengths: tree.Path) -> Iterator[tuple[tree.Path, Callable[..., Any]]]:
+        """The fields that have always been computed from these lengths, as fairseq's `ntokens`."""
+        samples = self._with_same_fields()
+        columns = [each.fields[lengths].values or (0,) for each in samples]
+        for path, formula in product(self._values.keys() - {lengths}, _FORMULAS):
+            found = [each.fields[path].values or () for each in samples]
+            pairs = zip(found, map(formula, columns))
+            if all(map(_are_close, pairs)) and (len(set(found)) > 1 or _is_a_count(path)):
+                yield path, formula
+
+    def _varies(self, path: tree.Path, axis: int, lengths: tree.Path) -> bool:
+        """A class's number may equal a fixed width by chance, unless its key calls it a length."""
+        samples = (self._own, *self._earlier)
+        widths = {each.fields[path].shape[axis] for each in samples if path in each.fields}
+        return len(widths) > 1 or "len" in str(lengths[-1])
+
+    def _joined_by(self, lengths: tree.Path) -> Iterator[tree.Path]:
+        """Targets may follow one another in one vector."""
+        for path, value in self._values.items():
+
+            def is_sum(sample: Sample, path: tree.Path = path) -> bool:
+                return sample.fields[path].shape[:1] == (sum(sample.fields[lengths].values or ()),)
+
+            if (
+                path not in self.axes
+                and isinstance(value, Tensor)
+                and self._always(is_sum, path, lengths)
+            ):
+                yield path
+
+    def _row_counts(self) -> Iterator[tree.Path]:
+        """The plain numbers, such as fairseq's `nsentences`, that have followed the rows."""
+        samples = self._with_same_fields()
+        sizes_vary = len({each.rows for each in samples}) > 1
+        for path, value in self._values.items():
+            follows = all(each.fields[path].values == (each.rows,) for each in samples)
+            if type(value) is int and follows and (sizes_vary or _is_a_count(path)):
+                yield path
+
+    def _with_same_fields(self) -> list[Sample]:
+        every = self._own, *self._earlier
+        return [each for each in every if each.fields.keys() == self._own.fields.keys()]
+
+
+def _is_a_count(path: tree.Path) -> bool:
+    return any(word in str(path[-1]) for word in ("size", "sentences", "tokens", "max_"))
+
+
+def _are_close(pair: tuple[Sequence[Any], Sequence[float]]) -> bool:
+    are_numbers = all(type(each) in (int, float) for each in pair[0])
+    return are_numbers and len(pair[0]) == len(pair[1]) and np.allclose(*pair, 0, 1e-6)
+
+
+def _numbers_rows(field: Field, rows: int) -> bool:
+    values = field.values or ()
+    return all(type(each) is int for each in values) and sorted(values) == list(range(rows))
+
+
+def _is_left(value: Any, batch_axis: int, axis: int, lengths: Sequence[int]) -> bool:
+    """Whether the shorter rows begin with their padding, as a language model's prompts do."""
+    rows, longest = torch.as_tensor(value).movedim((batch_axis, axis), (0, 1)), max(lengths)
+    spare = [(row, longest - length) for row, length in zip(rows, lengths) if length < longest]
+    if not spare:
+        return False
+    heads, tails = [row[:n] for row, n in spare], [row[-n:] for row, n in spare]
+    begins, ends = (bool((each == each[0]).all()) for each in map(torch.cat, (heads, tails)))
+    return begins and not ends
+
+
+def _picked(value: Any, keep: list[int], axis: int) -> Any:
+    if isinstance(value, Tensor):
+        return take(value, keep, axis)
+    if isinstance(value, np.ndarray):
+        return value.take(keep, axis)
+    rows = list(value)
+    picked = [rows[row] for row in keep]
+    return value.from_cuts(picked) if tree.is_cut_set(value) else type(value)(picked)

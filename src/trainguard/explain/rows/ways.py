@@ -1,0 +1,110 @@
+"""The ways to make a batch of some rows of another whose layout is not known, the best first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ... import tree
+from ...batch.utterances import Utterances
+from ...failures import is_fatal
+from ...incidents.findings import Utterance
+from ...watch.loader.checked import Checked
+from ...watch.loader.fields import RowFields, count_rows
+from ...watch.tracker import BatchInfo
+from .slicing import Slicer
+
+
+class Way(NamedTuple):
+    # One for each row, in the order that `pick` goes by.
+    names: Sequence[Utterance]
+    pick: Callable[[list[int]], Checked]
+    # If not, they are items, which the collate function may sort and the dataset may change.
+    is_by_row: bool = True
+
+
+def ways_for(
+    batch: Any,
+    info: BatchInfo,
+    held: Sequence[Utterance],
+    fields: RowFields,
+    may_collate: bool = True,
+    is_intact: bool = True,
+) -> Iterator[Way]:
+    """`held` are the batch's utterances, if its items have shown which row each is.
+
+    It `is_intact` if it is known to be as its loader gave it.
+    """
+    items = info.items() if may_collate and info.items is not None and not info.lost else None
+    if items is not None and len(items.names) > 1 and (is_intact or _loads_alike(items, batch)):
+        yield Way(items.names, lambda keep: _collated_again(items.load(keep), held, batch), False)
+        is_intact = True
+    in_order = [each.row for each in held] == list(range(len(held)))
+    slicer = Slicer(batch, len(held) or count_rows(batch), fields.samples)
+    tensors = (
+        pair for pair in tree.find_tensors(batch) if pair[1].dim() > 1 or _is_in_list(pair[0])
+    )
+    floats = [(t.is_floating_point(), t.numel(), path) for path, t in tensors]
+    # The inputs must be among what is sliced. They are the largest floats, or else tokens.
+    largest = max(floats, key=lambda each: each[:2], default=(False, 0, ()))[2]
+    if slicer.rows < 2 or not slicer.covers(largest):
+        return
+    # The loop may have sorted the rows, and then only the batch's own ids can name them.
+    in_order &= is_intact or slicer.ids() == [each.id for each in held]
+    names = list(held) if held and in_order else _names_by_row(slicer, info, is_intact)
+
+    def pick(keep: list[int]) -> Checked:
+        kept = [names[row]._replace(row=at) for at, row in enumerate(keep)]
+        return Checked(slicer.pick(keep), Utterances.of(kept if held and in_order else ()))
+
+    yield Way(names, pick)
+
+
+def _is_in_list(path: tree.Path) -> bool:
+    return len(path) > 1 and isinstance(path[-1], int)
+
+
+def _names_by_row(slicer: Slicer, info: BatchInfo, is_intact: bool) -> list[Utterance]:
+    ids = slicer.ids()
+    if ids:
+        return [Utterance(name, row) for row, name in enumerate(ids)]
+    words = f"{info.name} row {{}}" if not info.lost else "row {} of what is left of the batch"
+    words = words if is_intact else "row {} of the loss function's batch"
+    return [
+        Utterance(words.format(r), r, positional=True, proven=is_intact and not info.lost)
+        for r in range(slicer.rows)
+    ]
+
+
+def _loads_alike(items: Any, batch: Any) -> bool:
+    """If not, the loop may have changed the batch, and a new one would lack that change."""
+    try:
+        new = _collated_again(items.load(list(range(len(items.names)))), (), batch).batch
+    except Exception as error:
+        if is_fatal(error):
+            raise
+        return False
+    pairs = zip(tree.tensors(new), tree.tensors(batch))
+    return all(a.shape == b.shape and bool(((a == b) | (a != a)).all()) for a, b in pairs)
+
+
+def _collated_again(loaded: Checked, held: Sequence[Utterance], like: Any) -> Checked:
+    """The loop may have moved or cast its batch, and the new one goes the same way."""
+    batch, old = loaded.batch, dict(tree.find_tensors(like))
+    new = dict(tree.find_tensors(batch))
+    if type(batch) is not type(like) or not old.keys() <= {*new, *_lists(old, new)}:
+        raise LookupError("the loop has changed this batch")
+    for path, tensor in new.items():
+        moved: Tensor = tensor.to(old[path].device, old[path].dtype) if path in old else tensor
+        batch = tree.with_value(batch, path, tree.pinned_like(moved, old.get(path, moved)))
+    keys = {each.id: each.key for each in held}
+    rows = (each._replace(key=keys.get(each.id)) for each in loaded.utterances)
+    return Checked(batch, Utterances.of(rows))
+
+
+def _lists(old: dict[tree.Path, Any], new: dict[tree.Path, Any]) -> list[tree.Path]:
+    """A list with a tensor for each row has fewer of them now."""
+    holders = {path[:-1] for path in new if path and isinstance(path[-1], int)}
+    return [path for path in old if path[:-1] in holders]

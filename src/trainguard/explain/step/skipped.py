@@ -1,0 +1,65 @@
+"""Tells a step that the loop or the trainer has skipped from other uses of a backward pass."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from ...device import read_lists
+from ...incidents.findings import Finding
+from ...incidents.record import Incident
+from ...incidents.reporter import Reporter
+from ...policy import Policy
+from ...watch.step.accumulation import GradientProbes
+from ...watch.tracker import BatchInfo
+from .report import with_candidates
+
+CODE = "skipped-step"
+
+
+def skipped_by_trainer(
+    probes: GradientProbes, batches: Sequence[BatchInfo], usual: int | None, policy: Policy
+) -> list[Finding]:
+    """For gradients that are gone with no step. `usual` is how many batches the last step had."""
+    if not batches or batches[-1].is_probe or probes.have_moved():
+        return []
+    plain = [each for each in probes.marked if type(each) is Tensor and not each.is_sparse]
+    sums = read_lists([each.sum() for each in plain if policy.sync or each.is_cpu])
+    if not all(map(math.isfinite, map(abs, sums))):
+        return [_finding("the gradients were non-finite, and were cleared without a step.")]
+    # A trial before training is no skipped step, nor is what accumulation leaves over.
+    if usual is None or len(batches) < usual or batches[-1].source is None:
+        return []
+    if not policy.sync and probes.gradients():
+        # Without a read, gradients that are still there may have been clipped and not cleared.
+        return []
+    if sums and not any(sums) and probes.were_worked_on_and_let_go():
+        # Clipping by an infinite norm leaves zeros.
+        return [_finding("the gradients were clipped to zero, and then cleared without a step.")]
+    found = "the gradients were cleared without a step."
+    fix = (
+        "That is fine if you only measure them, or add them up by hand. The summary counts each "
+        'such step. To count them as lost, pass overrides={"skipped-step": "skip"}.'
+    )
+    return [replace(_finding(found), remedy="logged", on_request="skipped", fix=fix)]
+
+
+def report_skipped(
+    reporter: Reporter, batches: tuple[BatchInfo, ...], found: list[Finding]
+) -> list[Incident]:
+    if not found or reporter.policy.ignores(CODE):
+        return []
+    reporter.tracker.note_skipped_step(batches, was_due=False)
+    # The loop may pass over a batch that the guard has skipped, and that is on record already.
+    if all(info.skipped_for or info.dummy for info in batches):
+        return []
+    found = reporter.policy.decide([with_candidates(each, batches, certain=True) for each in found])
+    return reporter.record(batches, reporter.news(found) if found[0].action == "logged" else found)
+
+
+def _finding(found: str) -> Finding:
+    skipped = "The training loop skipped the step by itself."
+    return Finding(CODE, found, "skipped", wording={"skipped": skipped})

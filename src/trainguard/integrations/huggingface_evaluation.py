@@ -1,0 +1,123 @@
+"""Keeps lost rows out of a `Trainer`'s loss and metrics, and their places in its predictions."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import EvalPrediction
+
+from .. import compat, tree
+from ..batch.gaps import more_gaps
+from ..explain.loss.scores import with_blanks
+from ..watch.loss.outcome import LossGuard
+
+# In a row's loss it tells the other ranks that the row is lost, within the trainer's own gather.
+_LOST = -torch.inf
+
+
+class Evaluation:
+    """Each method that has the name of one of the trainer's gets that one as `plain`."""
+
+    def __init__(self, trainer: Any, losses: LossGuard) -> None:
+        self._trainer, self._losses, self._reporter = trainer, losses, losses.reporter
+        self._is_running = False
+        # The gaps and the rows of each batch that has been loaded and not yet predicted.
+        self._loaded: deque[tuple[tuple[int, ...], int | None]] = deque()
+        self._gaps: tuple[int, ...] = ()
+        self._rows, self._awaits_loss = 0, False
+        # For each batch since the metrics were last computed: which rows of all ranks are good.
+        self._good: list[Any] = []
+
+    def gaps_taker(self) -> Callable[[tuple[int, ...], int | None], None] | None:
+        """A loop of the user's own gets the batches as any loop does."""
+        return (lambda *batch: self._loaded.append(batch)) if self._is_running else None
+
+    def evaluation_loop(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
+        if not self._reporter.policy.active:
+            return plain(*args, **kwargs)
+        gather, metrics = trainer.gather_function, trainer.compute_metrics
+        trainer.gather_function = gathering = partial(self._gather, gather)
+        trainer.compute_metrics = metrics and partial(self._compute_metrics, metrics)
+        self._is_running, self._good = True, []
+        self._loaded.clear()
+        try:
+            return plain(*args, **kwargs)
+        finally:
+            self._is_running, trainer.compute_metrics = False, metrics
+            if trainer.gather_function is gathering:
+                trainer.gather_function = gather
+            self._reporter.tell_scored()
+
+    def prediction_step(
+        self, plain: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not self._is_running:
+            return plain(model, inputs, *args, **kwargs)
+        gaps, rows = self._loaded.popleft() if self._loaded else ((), None)
+        self._gaps, self._rows = gaps, rows or 0
+        # A gather of the step's own, such as of the number of tokens, is passed on as it is.
+        self._is_running, self._losses.latest_gaps = False, ()
+        try:
+            loss, *outputs = plain(model, inputs, *args, **kwargs)
+        finally:
+            self._is_running = True
+        self._awaits_loss = loss is not None
+        if len(gaps) < self._rows:
+            # The loss function may have dropped more rows, and has kept their places.
+            self._gaps = more_gaps(gaps, self._losses.latest_gaps)
+        self._good.append(~np.isin(np.arange(self._rows), self._gaps))
+        if 0 < len(gaps) < self._rows:
+            outputs = [with_blanks(each, gaps, self._rows, is_filled=False) for each in outputs]
+            # The trainer gathers the inputs too, if the metrics ask for them.
+            inputs.update(with_blanks(dict(inputs), gaps, self._rows, is_filled=False))
+        return loss, *outputs
+
+    def _gather(self, plain: Callable[[Any], Any], value: Any) -> Any:
+        if not self._is_running:
+            return plain(value)
+        if not self._awaits_loss:
+            # `preprocess_logits_for_metrics` may have turned a blank row into tokens.
+            return plain(with_blanks(value, self._gaps, self._rows, True) if self._gaps else value)
+        # The trainer repeats the batch's loss for each row, and takes the mean of all rows.
+        self._awaits_loss = False
+        losses: Tensor = value.clone()
+        losses[[row for row in self._gaps if row < len(losses)]] = _LOST
+        if self._gaps and len(self._gaps) == self._rows:
+            losses[:] = _LOST
+        losses = plain(losses)
+        is_good = losses != _LOST
+        if compat.world_size() > 1:
+            self._good[-1] = is_good.cpu().numpy()
+        return losses[is_good]
+
+    def _compute_metrics(self, plain: Callable[..., Any], given: Any, **kwargs: Any) -> Any:
+        good, self._good = self._good, []
+        if all(each.all() for each in good):
+            return plain(given, **kwargs)
+        is_joined = (
+            self._trainer.args.eval_do_concat_batches or self._trainer.args.batch_eval_metrics
+        )
+
+        def rest(value: Any) -> Any:
+            if is_joined or value is None:
+                return _of_rows(value, np.concatenate(good))
+            return [_of_rows(batch, own) for batch, own in zip(value, good) if own.any()]
+
+        parts = {
+            name: rest(getattr(given, name)) for name in ("predictions", "label_ids", "inputs")
+        }
+        return plain(EvalPrediction(**parts, losses=given.losses), **kwargs)
+
+
+def _of_rows(value: Any, good: Any) -> Any:
+    if isinstance(value, (np.ndarray, Tensor)):
+        return value[np.flatnonzero(good)] if value.shape[:1] == good.shape else value
+    parts = tree.children(value)
+    return tree.with_children(value, {k: _of_rows(v, good) for k, v in parts}) if parts else value

@@ -1,0 +1,178 @@
+"""What `GuardCallback` does. Lightning comes as two packages, and this file imports neither."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from ..batch.items.names import length_of
+from ..guard import Guard, Internals
+from ..watch.loader.exclusion import Excluded
+from ..watch.loader.feed import LoaderOptions
+from ..watch.loader.nemo import name_tarred_items
+from ..watch.loss.results import find_losses
+from ..watch.loss.running import running
+from .common import guard_from
+from .launcher.run import Run
+from .lightning_logs import HeldLogs, uncounted
+from .nemo import is_nemo, write_to_log_files
+
+_PATCHED = ("training_step", "validation_step", "test_step", "process_dataloader")
+
+
+class Guarding:
+    def __init__(
+        self, guard: Guard | None = None, *, exclude: Iterable[str] = (), **arguments: Any
+    ) -> None:
+        self._exclude = Excluded.of(exclude)
+        self.guard = guard_from(guard, arguments)
+        self._logged_step: int | None = None
+        self._run: Run | None = None
+        self._undo: list[Callable[[], None]] = []
+
+    @classmethod
+    def launch(cls, run: Run, method: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not any(isinstance(each, Guarding) for each in trainer.callbacks):
+            # Lightning keeps its checkpoint callbacks last.
+            trainer.callbacks.insert(0, cls(run.guard))
+        next(each for each in trainer.callbacks if isinstance(each, Guarding))._run = run
+        return method(trainer, *args, **kwargs)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        # The strategy is patched, so that the user's module can still be copied and pickled.
+        strategy, internals = trainer.strategy, Internals(self.guard)
+        self._unpatch(trainer)
+        if stage == "predict" or _is_tuning(trainer):
+            return
+        if is_nemo(pl_module):
+            internals.reporter.log.copy_to = partial(write_to_log_files, trainer.default_root_dir)
+        if self._run is not None:
+            # Only now is this the process that trains, with its rank.
+            self._run.begin_trainer(type(pl_module).__name__, _output_folder(trainer, pl_module))
+        if not internals.reporter.policy.active:
+            return
+        process, internals.batches.strips = strategy.process_dataloader, True
+
+        def process_dataloader(loader: object) -> object:
+            loader, training = process(loader), not (trainer.evaluating or trainer.sanity_checking)
+            self._undo += [name_tarred_items(loader)] if is_nemo(pl_module) else []
+            # Lightning reads a loader with no length ahead, when the batch's step is not known yet.
+            before = (lambda _: self._set_position(trainer)) if length_of(loader) else None
+            # Lightning validates after so many batches, so a lost batch must keep its turn.
+            return internals.loader(
+                loader, LoaderOptions(training, self._exclude, True, None, before)
+            )
+
+        vars(strategy).update(
+            process_dataloader=process_dataloader,
+            training_step=self._training_step(strategy.training_step, pl_module),
+            validation_step=self._validation_step(strategy.validation_step, pl_module),
+            test_step=self._validation_step(strategy.test_step, pl_module),
+        )
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if not _is_tuning(trainer):
+            self.guard.model(pl_module)
+            for optimizer in trainer.optimizers:
+                self.guard.optimizer(optimizer)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if pl_module not in Internals(self.guard).losses.models.alive():
+            self.guard.model(pl_module)
+
+    on_test_start = on_validation_start
+
+    def on_train_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        self._set_position(trainer)
+
+    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        every = trainer.log_every_n_steps
+        if every and trainer.global_step % every == 0:
+            self._log_metrics(trainer)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        Internals(self.guard).reporter.tell_scored()
+
+    on_test_end = on_validation_end
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._log_metrics(trainer)
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        Internals(self.guard).tell_summary()
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._unpatch(trainer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.guard.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.guard.load_state_dict(state_dict)
+
+    def _set_position(self, trainer: Any) -> None:
+        self.guard.set_position(epoch=trainer.current_epoch, step=trainer.global_step)
+
+    def _log_metrics(self, trainer: Any) -> None:
+        # Lightning logs a step under the count from before it.
+        step = trainer.global_step - 1
+        if step >= 0 and step != self._logged_step and Internals(self.guard).reporter.policy.active:
+            self._logged_step = step
+            for logger in trainer.loggers:
+                logger.log_metrics(self.guard.metrics(), step)
+
+    def _training_step(self, step: Callable[..., Any], module: Any) -> Callable[..., Any]:
+        logs, losses = HeldLogs(module), Internals(self.guard).losses
+
+        def held(*args: Any, **kwargs: Any) -> Any:
+            with logs.holding():
+                return step(*args, **kwargs)
+
+        guarded = self._guarded(held)
+
+        def training_step(*args: Any, **kwargs: Any) -> Any:
+            result = guarded(*args, **kwargs)
+            loss = next((each for _, each in find_losses(result)), None)
+            logs.release(losses.trained_nothing(loss))
+            return result
+
+        return training_step
+
+    def _validation_step(self, step: Callable[..., Any], module: Any) -> Callable[..., Any]:
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            calls = running()
+            if calls and calls[-1].is_trial:
+                with HeldLogs(module, holds_all=True).holding():
+                    return step(*args, **kwargs)
+            if not (calls and calls[-1].dummy):
+                return step(*args, **kwargs)
+            # The step must run, since the other ranks may wait for a collective in it.
+            with uncounted(module):
+                return step(*args, **kwargs)
+
+        return self._guarded(counted)
+
+    def _guarded(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        def run(batch: Any, *args: Any, **kwargs: Any) -> Any:
+            return step(batch, *args, **kwargs)
+
+        return self.guard.loss(run)
+
+    def _unpatch(self, trainer: Any) -> None:
+        for name in _PATCHED:
+            vars(trainer.strategy).pop(name, None)
+        while self._undo:
+            self._undo.pop()()
+
+
+def _is_tuning(trainer: Any) -> bool:
+    """The `Tuner` makes the loss diverge and the memory run out on purpose, and must see both."""
+    return any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
+
+
+def _output_folder(trainer: Any, module: Any) -> object:
+    """A logger's own folder has a new number in each run, so no restart would find it."""
+    # NeMo's `exp_manager` makes the experiment's folder the root, and its loggers share a parent.
+    logger = None if is_nemo(module) else trainer.logger
+    return getattr(logger, "save_dir", None) or trainer.default_root_dir

@@ -1,0 +1,103 @@
+"""Learns from a source's first batches which of their fields have one entry for each row."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ... import tree
+
+# A sampler shows within so many batches whether their size varies.
+_FIRST_BATCHES = 64
+_FIRST_KEPT, _MOST_KEPT, _MOST_VALUES = 3, 6, 512
+
+
+class Field(NamedTuple):
+    # It is empty for a plain number.
+    shape: tuple[int, ...]
+    # Those of a short list or vector of plain values, or the number itself.
+    values: tuple[Any, ...] | None
+
+
+class Sample(NamedTuple):
+    rows: int
+    fields: dict[tree.Path, Field]
+
+
+class RowFields:
+    def __init__(self) -> None:
+        self.samples: list[Sample] = []
+        self.to_come = _FIRST_BATCHES
+        # A vector or list that has been as long as its batch so far, beside another such field.
+        self._column: tree.Path | None = None
+
+    def size(self, batch: Any, counted: int) -> int:
+        """For a batch that came whole from a generator or a dataset, and so has counted as one."""
+        if counted == 1 and self._column is not None:
+            with suppress(LookupError, TypeError, AttributeError):
+                return len(tree.get(batch, self._column))
+        return counted
+
+    def note(self, batch: Any, rows: int | None) -> None:
+        """It keeps the first few batches, and then one of each new size."""
+        self.to_come -= 1
+        if len(self.samples) >= _MOST_KEPT:
+            self.to_come = 0
+            return
+        rows = rows or count_rows(batch)
+        if len(self.samples) < _FIRST_KEPT or all(each.rows != rows for each in self.samples):
+            self.samples.append(sample_of(batch, rows))
+            shapes = {path: field.shape for path, field in self.samples[0].fields.items()}
+            for each in self.samples:
+                fields = {path: f.shape for path, f in each.fields.items() if path in shapes}
+                shapes = {p: shape for p, shape in fields.items() if each.rows in shape[:2]}
+            columns = [path for path, shape in shapes.items() if len(shape) == 1]
+            self._column = columns[0] if columns and len(shapes) > 1 else None
+
+
+def sample_of(batch: Any, rows: int) -> Sample:
+    return Sample(rows, {path: Field(shape_of(v), _values(v)) for path, v in fields_in(batch)})
+
+
+def fields_in(node: Any, path: tree.Path = ()) -> Iterator[tuple[tree.Path, Any]]:
+    """Tensors, arrays, lists and counts. A list of tensors comes both whole and by its members."""
+    is_sequence = bool(path) and (type(node) in (list, tuple) or tree.is_cut_set(node))
+    if is_sequence or isinstance(node, (Tensor, np.ndarray)) or type(node) is int:
+        yield path, node
+    if not is_sequence or (type(node) in (list, tuple) and len(node) <= 8):
+        is_lazy = bool(path) and tree.is_lazy(node)
+        for key, child in () if is_lazy or len(path) > 4 else tree.children(node, not path) or ():
+            if not (is_sequence and type(child) is int):
+                yield from fields_in(child, (*path, key))
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    if isinstance(value, (Tensor, np.ndarray)):
+        return () if getattr(value, "is_nested", False) else tuple(value.shape)
+    return () if type(value) is int else (len(value),)
+
+
+def count_rows(batch: Any) -> int:
+    """The commonest first size. A vector counts double, since a matrix may have time first."""
+    votes: Counter[int] = Counter()
+    for _, value in fields_in(batch):
+        shape = shape_of(value)
+        if shape and not (isinstance(value, (list, tuple)) and tree.tensors(value)):
+            votes[shape[0]] += 2 if len(shape) == 1 else 1
+            votes.update(shape[1:2] if len(shape) > 2 else ())
+    return max(votes, key=votes.__getitem__, default=0)
+
+
+def _values(value: Any) -> tuple[Any, ...] | None:
+    if type(value) is int:
+        return (value,)
+    shape = shape_of(value)
+    if len(shape) != 1 or shape[0] > _MOST_VALUES or not getattr(value, "is_cpu", True):
+        return None
+    values = tuple(value.tolist() if hasattr(value, "tolist") else value)
+    return values if all(type(each) in (int, float, str, bool) for each in values) else None

@@ -1,0 +1,146 @@
+"""Replaces a lost batch by a dummy, and in evaluation a lost row by a copy. Neither counts."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from ... import compat, tree
+from ...batch.gaps import more_gaps, nearest_rows
+from ...incidents.findings import Finding
+from ...policy import as_unavoidable
+from ..tracker import BatchInfo, Source
+from .checked import NOTHING, Checked, Loaded, Options
+from .feed import Feed
+from .notes import Notes
+
+_LEFT_OUT = Options()
+_TAKES_TURN = Options(replacement="A good batch takes its turn, and counts for nothing.")
+_ON_MANY_RANKS = "A good batch takes its turn, so that no rank waits, and counts for nothing."
+
+
+class BatchQueue:
+    """The batches of one epoch that are ready for the loop, with the lost ones replaced.
+
+    Every rank must run as many batches as its peers. It cannot ask them, since a collective would
+    hang where only some ranks iterate. So with many ranks, no batch is ever left out.
+    """
+
+    def __init__(self, feed: Feed, source: Source) -> None:
+        self._feed, self._source, self._last_good = feed, source, feed.last_good
+        self._reporter, self._batches = feed.parts.reporter, feed.parts.batches
+        self._tracker, self._keeps_count = self._reporter.tracker, feed.options.keeps_count
+        # With it, the trainer itself puts each result in its place, and no row needs a copy.
+        self.on_gaps = feed.options.gaps_taker and feed.options.gaps_taker()
+        self.ready: deque[Loaded] = deque()
+        # The lost batches that wait for a good one to take their place.
+        self._owed: list[Loaded] = []
+        self._good_rows: int | None = None
+        self._sizes: set[int] = set()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._owed)
+
+    def options(self, training: bool) -> Options:
+        batches = self._batches
+        # The last batch of a pass may be short, but then no other follows it.
+        if len(self._sizes) > 1:
+            self._tracker.note_sizes_vary(self._source)
+        gathers = not (training or self.on_gaps) and batches.gathers(training, self._source)
+        if compat.world_size() > 1:
+            return Options(gathers=gathers, strips=batches.strips, replacement=_ON_MANY_RANKS)
+        if training:
+            return _TAKES_TURN if self._keeps_count else _LEFT_OUT
+        # In one process, only such a trainer needs a result for every row.
+        return _TAKES_TURN if self.on_gaps else _LEFT_OUT
+
+    def loaded(
+        self,
+        info: BatchInfo,
+        checked: Checked,
+        original: object,
+        options: Options,
+        rows: int | None,
+        notes: Notes,
+    ) -> Loaded:
+        """`rows` is how many the batch had when it came to be checked, if that is known."""
+        wanted = None if rows is None else rows + len(notes.gaps)
+        if notes.excluded:
+            self._tracker.exclude(info, notes.excluded)
+        if notes.gaps:
+            gaps = more_gaps(notes.gaps, checked.gaps)
+            if options.gathers and rows and checked.batch is not NOTHING:
+                checked = self._with_rows(checked, rows, nearest_rows(notes.gaps, rows))
+            checked = checked._replace(gaps=gaps)
+        if self._batches.trains_on_gathered and info.training and checked.gaps:
+            checked = self._lost_whole(info, checked)
+        if options.gathers and wanted:
+            self._tracker.note_gaps(info, checked.gaps, wanted)
+            self._sizes.add(wanted)
+        if self._tracker.budget.is_unchecked:
+            self._reporter.enforce_budget(info)
+        return Loaded(info, checked, options, wanted, original)
+
+    def add(self, loaded: Loaded) -> None:
+        """For a batch that would be replaced if it were lost."""
+        lost, policy = loaded.checked.batch is NOTHING, self._reporter.policy
+        if policy.repairs or self._feed.options.exclude.ids:
+            if lost:
+                self._owed.append(loaded)
+            else:
+                batch, utterances, gaps = loaded.checked
+                if compat.world_size() == 1 and loaded.info.training:
+                    # The loop may take keys out of its batch, so a dummy needs its own containers.
+                    self._last_good.keep(Checked(tree.copy(batch), utterances))
+                else:
+                    self._last_good.keep_intact(Checked(batch, utterances))
+                self._good_rows = loaded.rows and loaded.rows - len(gaps) * bool(self.on_gaps)
+            while self._owed and self._last_good:
+                self.ready.append(self._dummy_for(self._owed.pop(0)))
+            is_overdue = (
+                not loaded.info.training and len(self._owed) > policy.limits.max_lost_batches
+            )
+            if is_overdue and compat.world_size() > 1:
+                self.give_up_waiting()
+        if not lost:
+            self.ready.append(loaded)
+
+    def give_up_waiting(self) -> bool:
+        """With no good batch to repeat, evaluation runs the lost ones, and training raises."""
+        owed, self._owed = self._owed, []
+        if not owed or compat.world_size() == 1:
+            return False
+        runs = all(not each.info.training and each.original is not NOTHING for each in owed)
+        finding = Finding(
+            "budget",
+            "this rank has no good batch to repeat, and the others would wait for it.",
+            "logged" if runs else "raised",
+            wording={"logged": "Ran the skipped batches after all, as they are."},
+            fix="Fix the data that the earlier incidents name.",
+        )
+        self._reporter.report([owed[-1].info], as_unavoidable(finding))
+        self.ready.extend(each._replace(checked=Checked(each.original)) for each in owed)
+        return True
+
+    def _lost_whole(self, info: BatchInfo, checked: Checked) -> Checked:
+        if checked.batch is not NOTHING:
+            found = "the loss function gathers rows from all ranks, so none can be left out alone."
+            code = info.reported[-1][0] if info.reported else "bad-shape"
+            finding = Finding(code, found, "skipped", fix="Mend or remove the utterance at fault.")
+            self._reporter.report([info], as_unavoidable(finding))
+        return Checked(NOTHING)
+
+    def _dummy_for(self, lost: Loaded) -> Loaded:
+        checked, info = self._last_good.take(), self._tracker.replace(lost.info)
+        has = len(checked.utterances) or self._good_rows
+        keeps_rows = lost.options.gathers or self.on_gaps or self._batches.trains_on_gathered
+        if keeps_rows and has and lost.rows and has != lost.rows:
+            checked = self._with_rows(checked, has, [min(row, has - 1) for row in range(lost.rows)])
+        rows = lost.rows or has or 0
+        self._tracker.note_gaps(info, (), rows)
+        return Loaded(info, checked._replace(gaps=tuple(range(rows))), lost.options, rows)
+
+    def _with_rows(self, checked: Checked, has: int, picks: list[int]) -> Checked:
+        with self._reporter.log.survives("fill a batch up"):
+            return self._batches.with_rows(checked, has, picks, self._feed.plan)
+        return checked

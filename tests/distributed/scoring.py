@@ -1,0 +1,95 @@
+"""Runs under torchrun: evaluation and dummies on two ranks, and the one summary of a job."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader
+
+from trainguard import Guard
+from trainguard.guard import Internals
+
+from ..helpers import same
+from ..loops import named, parts, plain_loss, steady_net
+
+
+def data_of(rank):
+    """Rank 1 loses a row of its first batch, and its whole second one."""
+    if rank == 0:
+        return [named(name) for name in "abc"]
+    return [named("d", (24, 4, 16)), named("e", (4, 4, 4)), named("f")]
+
+
+def totals(data, gathers_inside=False):
+    def validate(model, batch):
+        lengths = parts(batch)[2]
+        loss = plain_loss(model, batch)
+        if gathers_inside:
+            dist.all_gather([torch.empty_like(lengths) for _ in range(2)], lengths)
+        return loss, {"frames": lengths.sum().item()}
+
+    with Guard() as guard, torch.no_grad():
+        model = nn.parallel.DistributedDataParallel(steady_net())
+        model, loss = guard.model(model).eval(), guard.loss(validate)
+        results = [loss(model, batch) for batch in guard.loader(data)]
+    return torch.tensor([(loss, info["frames"]) for loss, info in results]).sum(0)
+
+
+def expected_totals():
+    model, data = steady_net().eval(), data_of(1)
+    kept = {
+        "inputs": data[0]["inputs"][::2],
+        "supervisions": {k: v[::2] for k, v in data[0]["supervisions"].items()},
+    }
+    with torch.no_grad():
+        return torch.tensor(
+            [(plain_loss(model, b), parts(b)[2].sum()) for b in (kept, data[2])]
+        ).sum(0)
+
+
+def rows_where_sizes_vary(rank):
+    items = [(torch.ones(3) * n) for n in range(5)]
+
+    class Items:
+        def __getitem__(self, index):
+            return items[index + 9 * (rank == index == 1)]
+
+    with Guard() as guard:
+        loader = DataLoader(Items(), batch_sampler=[[0, 1, 2], [3, 4]])
+        return [batch[:, 0].tolist() for batch in guard.loader(loader, training=False)]
+
+
+def moves_in_a_dummys_turn():
+    """The loss is computed inline, and both ranks lose their second batch."""
+    with Guard() as guard:
+        model = guard.model(nn.parallel.DistributedDataParallel(steady_net()))
+        optimizer, states = guard.optimizer(torch.optim.Adam(model.parameters())), []
+        for batch in guard.loader([named("a"), named("b", nan=slice(None))]):
+            optimizer.zero_grad()
+            plain_loss(model, batch).backward()
+            optimizer.step()
+            states.append([each.clone() for each in model.parameters()])
+    return not same(*states)
+
+
+def main(folder):
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    results = {
+        "totals": [totals(data_of(rank), inside) for inside in (False, True)],
+        "expected": expected_totals(),
+        "varying": rows_where_sizes_vary(rank),
+        "moves": moves_in_a_dummys_turn(),
+    }
+    torch.save(results, folder / f"rank{rank}.pt")
+    guard = Guard(run_dir=folder / "run")
+    list(guard.loader(data_of(rank)))
+    dist.barrier()
+    dist.destroy_process_group()
+    Internals(guard).tell_summary()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

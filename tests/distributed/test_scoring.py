@@ -1,0 +1,32 @@
+"""A stand-in never counts, on two real ranks on loopback."""
+
+import pytest
+import torch
+
+from .test_ranks import run_on_two_ranks
+
+pytestmark = pytest.mark.xdist_group("scoring")
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return run_on_two_ranks("scoring", tmp_path_factory.mktemp("scoring"), timeout=90)
+
+
+@pytest.mark.parametrize("gathers_inside", [0, 1])
+def test_the_totals_are_those_of_the_good_rows(job, gathers_inside):
+    (_, second), _ = job
+    assert torch.allclose(second["totals"][gathers_inside], second["expected"])
+
+
+def test_no_copy_is_made_where_sizes_vary_anyway(job):
+    assert [each["varying"] for each in job[0]] == [[[0, 1, 2], [3, 4]], [[0, 2], [3, 4]]]
+
+
+def test_a_dummy_trains_nothing_without_a_guarded_loss(job):
+    assert [each["moves"] for each in job[0]] == [False, False]
+
+
+def test_ranks_that_share_a_folder_give_one_summary(job):
+    lines = [line for line in job[1].splitlines() if "utterances seen" in line]
+    assert lines == ["3 steps, 18 utterances seen, 4 lost"] and "trainguard, 2 ranks:" in job[1]

@@ -1,0 +1,62 @@
+"""A lost row adds to no loss and no metric of a `Trainer`, and moves no other's prediction."""
+
+import numpy as np
+import pytest
+
+pytest.importorskip("transformers")
+
+from torch.utils.data import Subset
+
+from trainguard import GuardError
+from trainguard.integrations.huggingface import guard_trainer
+
+from .trainers import END, Clips, break_clip, trainer_of, write_clips
+
+
+def rows_of(given):
+    labels = given.label_ids if isinstance(given.label_ids, list) else [given.label_ids]
+    return {"rows": sum(map(len, labels)), "tokens": sum((each > END).sum() for each in labels)}
+
+
+@pytest.mark.parametrize("bad", [[1], [0, 1, 2], [3, 7], [6, 7]])
+@pytest.mark.parametrize("fault", ["missing", "nan", "excluded"])
+@pytest.mark.parametrize("kind", ["wav2vec2", "whisper"])
+def test_each_good_row_keeps_its_place(make_guard, tmp_path, caplog, kind, fault, bad):
+    data = Clips(kind, write_clips(tmp_path))
+    trainer, good = trainer_of(kind, data, tmp_path), [n for n in range(8) if n not in bad]
+    trainer.compute_metrics = rows_of
+    clean, rest = trainer.predict(data), trainer.predict(Subset(data, good))
+    for n in bad:
+        break_clip(tmp_path, fault, n)
+    exclude = [f"item {n} of the evaluation set" for n in bad] * (fault == "excluded")
+    guard_trainer(trainer, make_guard(), exclude=exclude)
+    result = trainer.predict(data)
+    lost = result.predictions[bad]
+    assert len(result.predictions) == 8 and (np.isnan(lost) | (lost == -100)).all()
+    tokens = [[row[row > END].tolist() for row in each.label_ids[good]] for each in (result, clean)]
+    assert tokens[0] == tokens[1]
+    assert (result.label_ids[bad] == -100).all()
+    for name in ("test_rows", "test_tokens"):
+        assert result.metrics[name] == rest.metrics[name]
+    assert 0 < result.metrics["test_loss"] < np.inf and f"scored {len(good)} of 8" in caplog.text
+
+
+@pytest.mark.parametrize("options", [{}, {"eval_do_concat_batches": False}])
+def test_the_loss_is_that_of_the_good_rows(guard, tmp_path, options):
+    data = Clips("wav2vec2", write_clips(tmp_path))
+    trainer = trainer_of("wav2vec2", data, tmp_path, per_device_eval_batch_size=1, **options)
+    trainer.compute_metrics = rows_of
+    trainer.preprocess_logits_for_metrics = lambda logits, labels: logits.argmax(-1)
+    expected = trainer.evaluate(Subset(data, range(2, 8)))
+    break_clip(tmp_path, "missing", 0), break_clip(tmp_path, "nan", 1)
+    guard_trainer(trainer, guard)
+    actual = trainer.evaluate(data)
+    assert (actual["eval_loss"], actual["eval_rows"]) == (expected["eval_loss"], 6)
+    assert (trainer.predict(data).predictions[0] == -100).all()
+
+
+def test_with_no_row_left_it_stops_with_that_reason(guard, tmp_path):
+    trainer = trainer_of("wav2vec2", Clips("wav2vec2", tmp_path), tmp_path)
+    guard_trainer(trainer, guard)
+    with pytest.raises(GuardError, match="scored none of its 8 utterances"):
+        trainer.evaluate()

@@ -1,0 +1,140 @@
+"""What is left of a batch in an unknown layout is what its collate function makes of the rest."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+
+from trainguard import Limits
+from trainguard.explain.rows.slicing import Slicer
+from trainguard.watch.loader.fields import sample_of
+
+from ..helpers import DEVICE, INF, NAN, on_cpu, quarantine, same, seed, seen, train
+
+
+def items_of(lengths, first=0):
+    seed(first)
+    return [
+        {"id": f"u{first + at}", "x": torch.randn(length, 6), "class": (first + at) % 5}
+        for at, length in enumerate(lengths)
+    ]
+
+
+def collate(items):
+    return {
+        "keys": [item["id"] for item in items],
+        "x": pad_sequence([item["x"] for item in items], True),
+        "n": torch.tensor([len(item["x"]) for item in items]),
+        "class": torch.tensor([item["class"] for item in items]),
+    }
+
+
+def left_padded(items):
+    return pad_sequence([item["x"].flip(0) for item in items], True).flip(1)
+
+
+FIELDS = {
+    "left padded": lambda items, n: {"x": left_padded(items), "mask": left_padded(items) != 0},
+    "relative lengths": lambda items, n: {"relative": n / n.max()},
+    "offsets": lambda items, n: {"starts": n.cumsum(0) - n},
+    "packed": lambda items, n: {
+        "x": torch.cat([item["x"] for item in items]),
+        "bounds": nn.functional.pad(n.cumsum(0), (1, 0)),
+    },
+    "longest and total": lambda items, n: {"longest": int(n.max()), "total": int(n.sum())},
+    "one token more": lambda items, n: {"previous": torch.ones(len(n), n.max() + 1)},
+    "a hop for each frame": lambda items, n: {"wave": torch.ones(len(n), n.max() * 10)},
+    "pairs": lambda items, n: {"alike": n[:, None] + n},
+    "places": lambda items, n: {"diagonal": torch.arange(len(n)), "order": n.argsort()},
+}
+
+
+def sliced(fields, earlier):
+    def batch(items):
+        plain = collate(items)
+        return plain | fields(items, plain["n"])
+
+    samples = [sample_of(batch(items_of(own, 9 * len(own))), len(own)) for own in earlier]
+    items = items_of([12, 30, 9, 17])
+    return Slicer(batch(items), 4, samples).pick([0, 2, 3]), batch([items[0], *items[2:]])
+
+
+@on_cpu
+@pytest.mark.parametrize("kind", FIELDS)
+def test_a_field_that_follows_the_rows_is_made_anew(kind):
+    assert same(*sliced(FIELDS[kind], [[11, 14, 7, 8], [21, 13, 15], [18, 10, 16, 19, 12]]))
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    "fields", [FIELDS["places"], lambda items, n: {"codes": torch.ones(4, len(n), 3)}]
+)
+def test_a_field_that_can_be_read_in_two_ways_is_not_guessed_at(fields):
+    with pytest.raises(LookupError):
+        sliced(fields, [[11, 14, 7, 8], [21, 13, 15, 9]])
+
+
+class Pooled(nn.Linear):
+    def __init__(self):
+        seed(0)
+        super().__init__(6, 5, device=DEVICE)
+
+    def forward(self, batch):
+        return super().forward(batch["x"].to(DEVICE).mean(1))
+
+
+def classify(model, batch):
+    scores = model(batch)
+    loss = nn.functional.cross_entropy(scores, batch["class"].to(DEVICE))
+    return {"loss": loss, "scores": scores, "classes": batch["class"].tolist()}
+
+
+def with_inf(lengths=(10, 12, 14, 16) * 3):
+    items = items_of(lengths)
+    items[9]["x"][1, 1] = INF
+    return DataLoader(items, 4, collate_fn=collate)
+
+
+def test_the_loops_changes_stay_and_each_result_keeps_its_place(guard):
+    model, loss = guard.model(Pooled()), guard.loss(classify)
+    for batch in guard.loader(with_inf()):
+        batch["class"].add_(1).remainder_(5)
+        result = loss(model, batch)
+        result["loss"].backward()
+    assert result["classes"] == [4, None, 1, 2] and quarantine(guard) == {"u9"}
+    assert torch.allclose(result["scores"][1], result["scores"][[0, 2, 3]].mean(0))
+
+
+def test_a_row_that_goes_with_its_partner_is_not_blamed(guard):
+    def in_pairs(model, batch):
+        return model(batch).view(-1, 2, 5).prod(1).square().mean()
+
+    train(with_inf(), guard, Pooled(), loss=in_pairs)
+    assert seen(guard) == [("non-finite-input", "dropped", "u9")] and guard.summary().lost == 2
+
+
+def test_a_model_that_fails_on_odd_widths_has_a_bug(guard):
+    def halves(model, batch):
+        return model(batch).sum() + batch["x"].unflatten(1, (-1, 2)).sum()
+
+    data = DataLoader(items_of([10, 12, 14, 16, 11, 12, 14, 17]), 4, collate_fn=collate)
+    with pytest.raises(RuntimeError):
+        train(data, guard, Pooled(), loss=halves)
+    assert quarantine(guard) == set() and guard.summary().lost == 0
+
+
+def test_padding_with_nan_is_no_fault(make_guard):
+    guard, items = make_guard("strict"), items_of([10, 12, 14])
+    batch = collate(items) | {"target": pad_sequence([i["x"] for i in items], True, NAN)}
+    train([batch] * 2, guard, Pooled(), loss=lambda model, batch: classify(model, batch)["loss"])
+    assert guard.incidents == []
+
+
+def test_the_budget_counts_the_rows_of_clean_batches_too(make_guard):
+    guard = make_guard("skip", limits=Limits(budget_warmup=1, max_lost_share=0.2))
+    data = [collate(items_of([10, 12, 14, 16], 4 * at)) for at in range(24)]
+    for batch in data[7::8]:
+        batch["x"][1, 1, 1] = NAN
+    train(data, guard, Pooled(), loss=lambda model, batch: classify(model, batch)["loss"])
+    assert guard.summary().lost == 12 and guard.summary().seen > 90
