@@ -13,7 +13,8 @@ import torch
 import torchaudio
 from torch import nn
 
-from trainguard import Guard, GuardError, Limits, compat
+from trainguard import Guard, GuardError, Limits
+from trainguard.compat.optimizers import grad_scaler_class
 
 from .helpers import (
     DEVICE,
@@ -197,7 +198,7 @@ def test_6_script_and_compile_work_even_with_no_guarded_loss(guard):
 
 def close_after_a_step():
     def patchable():
-        return torch.ctc_loss, torch.autograd.backward, compat.grad_scaler_class().step
+        return torch.ctc_loss, torch.autograd.backward, grad_scaler_class().step
 
     def loss(model, batch):
         during.extend(patchable())

@@ -9,7 +9,8 @@ import torch
 from torch import ctc_loss as imported_early
 from torch.utils.data import DataLoader
 
-from trainguard import Guard, compat
+from trainguard import Guard
+from trainguard.compat.optimizers import grad_scaler_class
 
 from .helpers import (
     batch_of,
@@ -83,7 +84,7 @@ def test_an_iterator_has_the_length_and_the_attributes_of_the_loaders_own(guard)
 
 def test_patched_functions_keep_their_signatures(guard):
     train(batches(1), guard)
-    scaler = compat.grad_scaler_class()
+    scaler = grad_scaler_class()
     functions = {"tensors": torch.autograd.backward, "optimizer": scaler.step}
     for name, function in {**functions, "new_scale": scaler.update}.items():
         assert name in inspect.signature(function).parameters

@@ -6,9 +6,12 @@ import re
 import signal
 import sys
 import traceback
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from .incidents.text import text_of
+
+Result = TypeVar("Result")
 
 
 def _beginning(*starts: str) -> re.Pattern[str]:
@@ -50,6 +53,16 @@ def is_fatal(error: BaseException) -> bool:
     """Out of memory, a device error, a dead worker or a signal: dropping data would hide it."""
     kinds = is_lost_process, is_out_of_memory, is_device_error, is_from_signal
     return any(is_of_kind(error) for is_of_kind in kinds)
+
+
+def unless_fatal(attempt: Callable[..., Result], *args: Any) -> Result | None:
+    """`None` if the attempt raises, as the user's code may on what the guard gives it."""
+    try:
+        return attempt(*args)
+    except Exception as error:
+        if is_fatal(error):
+            raise
+        return None
 
 
 def is_from_signal(error: BaseException) -> bool:

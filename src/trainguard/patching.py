@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from . import compat
+from .compat.compiling import is_compiling, may_compile, script_as, uncompiled_call
 
 _ABSENT = object()
 
@@ -55,7 +55,7 @@ class Patch:
 
     def _replace(self, original: Callable[..., Any]) -> Callable[..., Any]:
         stand_in = self._stand_in
-        shielded = stand_in if self._runs_model else compat.uncompiled_call(stand_in)
+        shielded = stand_in if self._runs_model else uncompiled_call(stand_in)
 
         @functools.wraps(original)
         def replacement(*args: Any, **kwargs: Any) -> Any:
@@ -64,12 +64,12 @@ class Patch:
                 if vars(self._owner).get(self._name) is replacement and not self._is_installed:
                     setattr(self._owner, self._name, original)
                 return original(*args, **kwargs)
-            if compat.is_compiling() or compat.may_compile():
+            if is_compiling() or may_compile():
                 return shielded(original, *args, **kwargs)
             return stand_in(original, *args, **kwargs)
 
         if self._op is not None:
-            compat.script_as(replacement, self._op)
+            script_as(replacement, self._op)
         return replacement
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from . import compat
+from .compat.devices import accelerator_in_use
 from .device import by_portable_name, module_of, portable_name
 
 
@@ -56,7 +56,7 @@ class RandomState(NamedTuple):
     def capture(cls, devices: Iterable[torch.device] | None = None) -> RandomState:
         """Where the model's `devices` are not known, the current accelerator is taken."""
         states = {}
-        for device in compat.accelerator_in_use() if devices is None else devices:
+        for device in accelerator_in_use() if devices is None else devices:
             module = module_of(device)
             if hasattr(module, "get_rng_state"):
                 states[portable_name(device)] = module.get_rng_state(device)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .batch.layout import Layout
-from .compat import KeywordOnly
+from .compat.versions import KeywordOnly
 from .incidents.codes import CODES
 from .incidents.record import Incident, UsageError
 

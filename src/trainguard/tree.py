@@ -12,6 +12,8 @@ from typing import Any
 from torch import Tensor, nn
 
 Path = tuple[Any, ...]
+# Tensors, each with the path that leads to it.
+Located = list[tuple[Path, Tensor]]
 _ATOMS = (Tensor, str, int, float, type(None))
 # The limits of `find_tensors`.
 _DEEPEST, _LONGEST = 4, 256
@@ -71,7 +73,7 @@ def tensors(node: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(node) if isinstance(leaf, Tensor)]
 
 
-def find_tensors(node: Any, path: Path = (), root: bool = True) -> list[tuple[Path, Tensor]]:
+def find_tensors(node: Any, path: Path = (), root: bool = True) -> Located:
     """The tensors near the top of `node`, with their paths, at a cost that suits every step.
 
     It passes over long containers and lists of plain values, such as a vocabulary.

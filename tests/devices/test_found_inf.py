@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from trainguard import compat
+from trainguard.watch.step import scaler
 
 from ..helpers import batch_of, batches, needs_torch_2, same, state, train, with_fault
 from ..loops import steady_net
@@ -38,7 +38,7 @@ def test_a_bad_step_is_skipped_exactly(make_guard, monkeypatch, kind, sync):
         model = steady_net()
         return train(data, guard, model, kind(model))
 
-    monkeypatch.setattr(compat, "FOUND_INF_NEEDS_SCALE", kind is FusedOf200)
+    monkeypatch.setattr(scaler, "FOUND_INF_NEEDS_SCALE", kind is FusedOf200)
     data = [batch_of(0), with_fault(batch_of(), "nan-grad"), batch_of(1)]
     model, optimizer = run(data, make_guard(sync=sync))
     assert same(state(model, optimizer), state(*run(batches(2))))

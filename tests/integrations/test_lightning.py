@@ -250,3 +250,17 @@ def test_a_stand_in_leaves_nothing_in_the_lists_of_several_loaders():
     with uncounted(task):
         task.outputs[1].append("stand-in")
     assert task.outputs == [["first"], []]
+
+
+def test_a_first_step_that_is_repaired_logs_each_name_once(guard):
+    class Counting(Task):
+        def training_step(self, batch, batch_idx):
+            loss = compute_loss(self.net, batch)
+            for name, value in ("finite", 1.0), ("late", loss.detach() * 0 + 1):
+                self.log(name, value, on_step=False, on_epoch=True, reduce_fx="sum", batch_size=1)
+            return loss
+
+    data = [with_fault(batch_of(), "nan-loss"), *batches(2)]
+    logged = fit(data, GuardCallback(guard), kind=Counting)[1].callback_metrics
+    assert [each[:2] for each in seen(guard)] == [("non-finite-loss", "dropped")]
+    assert (logged["finite"], logged["late"]) == (3, 3)

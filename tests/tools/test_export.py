@@ -5,7 +5,8 @@ import torch
 import torchaudio
 from torch import nn
 
-from trainguard import GuardError, check_export, compat
+from trainguard import GuardError, check_export
+from trainguard.compat.versions import ONNX_USES_DYNAMO
 
 from ..helpers import batch_of, needs_torch_2, net, random_states, same, state
 
@@ -121,7 +122,7 @@ def test_wrong_arguments():
         check_export(net(), (X, X))
 
 
-@pytest.mark.skipif(compat.ONNX_USES_DYNAMO, reason="is about the exporter that traces")
+@pytest.mark.skipif(ONNX_USES_DYNAMO, reason="is about the exporter that traces")
 def test_a_scripted_submodule_exports_to_onnx():
     model = nn.Sequential(nn.Linear(6, 4), torch.jit.script(nn.ReLU()))
     assert check_export(model, X, formats=["onnx"]) == []

@@ -76,7 +76,7 @@ def test_a_clean_step_is_short_and_explains_nothing(tmp_path):
     for folder, counts in results:
         # The worker has read the batch. One call asks its kind for the shortest length.
         assert "explain" not in counts and counts["layouts"] == 1
-        # Older versions of torch need more of `compat.py`.
+        # Older versions of torch need more of `compat/`.
         assert VERSION < (2, 6) or 50 < sum(counts.values()) <= (200 if folder else 150)
 
 

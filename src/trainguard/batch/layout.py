@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Union
 
-from ..compat import KeywordOnly
+from ..compat.versions import KeywordOnly
 from ..incidents.record import UsageError
 
 Key = Union[str, int, tuple[Union[str, int], ...]]

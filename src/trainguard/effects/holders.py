@@ -15,8 +15,9 @@ from typing import Any
 from torch import Generator, Tensor, nn
 from torch.optim import Optimizer
 
-from .. import compat
-from ..failures import is_fatal
+from ..compat.modules import buffers_of, hooks_of, is_module_table, is_wrapper, unwrap
+from ..compat.optimizers import LRScheduler
+from ..failures import unless_fatal
 from ..reach import names_in
 
 Path = tuple[Any, ...]
@@ -38,7 +39,7 @@ _OF_A_TRAINER = (
     "lr_scheduler_configs",
     "scheduler",
 )
-_OPEN = Tensor, Generator, nn.Module, Optimizer, compat.LRScheduler
+_OPEN = Tensor, Generator, nn.Module, Optimizer, LRScheduler
 _NO_STATE = int, float, str, bytes, bool, type(None)
 _by_class: Callable[[Callable[[type], Any]], Callable[[type], Any]] = lru_cache(maxsize=1024)
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -86,7 +87,7 @@ def table_of(value: Any) -> MutableMapping[Any, Any] | None:
         return _Attributes(value, list(names)) if _is_users_class(value) else None
     if issubclass(kind, ModuleType):
         return vars(value) if _is_users(vars(value).get("__file__")) else None
-    if issubclass(kind, (Tensor, Optimizer, MethodType, partial)) or compat.is_wrapper(kind):
+    if issubclass(kind, (Tensor, Optimizer, MethodType, partial)) or is_wrapper(kind):
         return None
     if _library_of(kind) in _ON_THE_WAY:
         return None
@@ -99,18 +100,9 @@ def table_of(value: Any) -> MutableMapping[Any, Any] | None:
     return None
 
 
-def unless_odd(read: Callable[..., Any], *args: Any) -> Any:
-    """`None` for an object that raises when it is looked into. The guard leaves that one alone."""
-    try:
-        return read(*args)
-    except Exception as error:
-        if is_fatal(error):
-            raise
-        return None
-
-
 def _known_parts(value: Any) -> dict[Any, Any]:
-    return unless_odd(_parts, value) or {}
+    """An object that raises when it is looked into is left alone."""
+    return unless_fatal(_parts, value) or {}
 
 
 def _parts(value: Any) -> dict[Any, Any]:
@@ -141,13 +133,13 @@ def _parts(value: Any) -> dict[Any, Any]:
 
 
 def _parts_of_module(module: nn.Module, table: Mapping[str, Any]) -> dict[Any, Any]:
-    if (inner := compat.unwrap(module)) is not module:
+    if (inner := unwrap(module)) is not module:
         # DDP's own attributes follow its collectives, which cannot be undone.
         return {"module": inner}
-    parts = {name: each for name, each in table.items() if not compat.is_module_table(name)}
+    parts = {name: each for name, each in table.items() if not is_module_table(name)}
     parts.update(module.named_children())
-    parts.update(enumerate(compat.hooks_of(module)))  # type: ignore[arg-type]
-    if "running_var" not in compat.buffers_of(module):
+    parts.update(enumerate(hooks_of(module)))  # type: ignore[arg-type]
+    if "running_var" not in buffers_of(module):
         parts.update(module.named_buffers(recurse=False))
     # A codebook may be a parameter that no optimizer trains.
     parts.update(

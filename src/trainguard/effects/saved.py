@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import tree
-from .holders import entries_of, table_of, unless_odd
+from ..failures import unless_fatal
+from .holders import entries_of, table_of
 
 # A larger tensor is taken for a frozen weight or an activation, which a copy may not fit beside.
 LARGEST = 2**22
@@ -48,7 +49,7 @@ def save(holder: Any, room: int | None, flags: Collection[Any] = ()) -> Saved | 
     """With the `room` for so many values, it waits for no device and keeps no activation, and so
     suits a clean step. `flags` are the keys that the function has been seen to change.
     """
-    return unless_odd(_save, holder, room, flags)  # type: ignore[no-any-return]
+    return unless_fatal(_save, holder, room, flags)
 
 
 def _save(holder: Any, room: int | None, flags: Collection[Any]) -> Saved | None:

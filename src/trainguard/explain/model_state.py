@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import compat
+from ..compat.modules import buffers_of, unwrap
 from ..effects.saved import LARGEST
 from ..watch.model.candidates import is_plain
 
@@ -21,7 +21,7 @@ class ModelState:
         self._buffers: dict[tuple[int, str], tuple[dict[str, Any], str, Tensor, Tensor]] = {}
         self._empty: list[tuple[dict[str, Any], str]] = []
         # DDP's own attributes follow its collectives, which cannot be undone.
-        for model in dict.fromkeys(map(compat.unwrap, models)):
+        for model in dict.fromkeys(map(unwrap, models)):
             self.save(model)
 
     def save(self, model: nn.Module) -> None:
@@ -29,7 +29,7 @@ class ModelState:
         self.models += [] if model in self.models else [model]
         for module in model.modules():
             self._attributes[id(module)] = vars(module), dict(vars(module))
-            for name, buffer in (buffers := compat.buffers_of(module)).items():
+            for name, buffer in (buffers := buffers_of(module)).items():
                 if buffer is None:
                     self._empty.append((buffers, name))
                 elif not isinstance(buffer, nn.UninitializedBuffer):

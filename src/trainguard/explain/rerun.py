@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat, tree
+from .. import tree
+from ..compat.autograd import unseen_by_checkpointing
+from ..compat.devices import in_process_group
 from ..effects.outlets import muted
 from ..parallel import ddp, fsdp
 from ..reach import within_reach
@@ -45,7 +47,7 @@ def why_not_again(call: Call) -> str | None:
     if call.plan.models and not call.models():
         return "other threads train too, and the function's arguments do not show its model"
     # FSDP follows the order of the passes, so even one that is abandoned would upset it.
-    if compat.in_process_group() and fsdp.is_sharded([*call.models(), *call.modules()]):
+    if in_process_group() and fsdp.is_sharded([*call.models(), *call.modules()]):
         return "FSDP and ZeRO 3 cannot repeat a pass on one rank"
     return None
 
@@ -113,7 +115,7 @@ def trial(
         if call.random_state is not None:
             stack.enter_context(call.random_state.borrowed())
         stack.enter_context(standing_in(again))
-        stack.enter_context(compat.unseen_by_checkpointing())
+        stack.enter_context(unseen_by_checkpointing())
         # The function may clear the gradients itself, and then it must find none to clear.
         with (
             gradients_set_aside(parameters),

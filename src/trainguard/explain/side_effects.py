@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from .. import compat
+from ..compat.modules import buffers_of, hook_tables
 from ..effects import holders
 from ..effects.habits import Before, Habits
 from ..effects.saved import Saved, is_dense, save, save_hooks, save_weight
@@ -36,11 +36,11 @@ class SideEffects:
         modules = [holder for _, holder in found if issubclass(type(holder), nn.Module)]
         every = [save(holder, None, habits.paths.get(path, ())) for path, holder in found]
         own = {module for model in models for module in model.modules()}
-        for buffers in (compat.buffers_of(each) for each in modules if each not in own):
+        for buffers in (buffers_of(each) for each in modules if each not in own):
             every += (save(each, None) for each in (buffers, *buffers.values()))
         parameters = [p for module in modules for p in module.parameters(False)] if weights else []
         # A function may register a hook at one step, and each run of that step would add another.
-        every += map(save_hooks, filter(None, compat.hook_tables(modules, parameters)))
+        every += map(save_hooks, filter(None, hook_tables(modules, parameters)))
         self._saved = list(filter(None, every))
         self._flags = {each: each.requires_grad for each in parameters}
         self._weights = list(_saved_weights(self._flags))

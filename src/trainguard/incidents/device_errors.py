@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..failures import add_note, is_device_error
-from ..watch.tracker import CallBatch, candidate_ids, certain_utterances
+from ..watch.batch_info import CallBatch, candidate_ids, certain_utterances
 from .findings import Finding, batch_holds
 from .record import GuardError
 from .reporter import Dumper, Reporter

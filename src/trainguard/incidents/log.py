@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
-from .. import compat
+from ..compat.devices import process_rank
 from ..failures import is_device_error, is_from_signal
 from ..settings import Limits
 from .record import Incident
@@ -60,7 +60,7 @@ class Log:
         return as_flags(text) if self.names_flags else text
 
     def warn(self, text: str) -> None:
-        rank = compat.rank(0)
+        rank = process_rank(0)
         self._write(logging.WARNING, f"{_NAME}: {f'rank {rank}, ' if rank else ''}{text}")
 
     def tell(self, text: str, rank: int, whose: str = "") -> None:

@@ -9,11 +9,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from .. import compat
 from ..batch.utterances import Utterances
+from ..compat.devices import process_rank, world_size
 from ..policy import Policy
 from ..progress import Progress
-from ..watch.tracker import BatchInfo, BatchTracker, Source
+from ..watch.batch_info import BatchInfo, Source
+from ..watch.tracker import BatchTracker
 from . import totals
 from .dumps import Dump
 from .evidence import evidence_for
@@ -74,11 +75,11 @@ class Reporter:
         path = self.policy.settings.run_dir
         if path is None or not self.policy.active:
             return None
-        self._rank = compat.rank(self._rank)
+        self._rank = process_rank(self._rank)
         if self._folder is None or self._folder.place != (path, self._rank, os.getpid()):
             self.close_folder()
             self._folder = RunFolder(path, self._rank, self.log)
-            for finding, place, rank in self._folder.crashes(compat.world_size()):
+            for finding, place, rank in self._folder.crashes(world_size()):
                 if not self.policy.ignores(finding.code):
                     self._publish(to_incident(finding, place, place.step, rank))
         return self._folder
@@ -117,7 +118,7 @@ class Reporter:
             self.log.tell(str(totals.merged([each.summary for each in ranks])), 0, whose)
         # A rank that has stopped the run cannot wait for the others, which will be killed.
         elif ranks != [] or any("raised" in actions for actions in summary.counts.values()):
-            self.log.tell(str(summary), self._rank if folder else compat.rank(self._rank))
+            self.log.tell(str(summary), self._rank if folder else process_rank(self._rank))
 
     def tell_scored(self, only: Source | None = None) -> None:
         """For evaluation that is over, or for one loader whose pass is."""
@@ -126,7 +127,7 @@ class Reporter:
                 causes = [(each.lost, "lost"), (each.excluded, "excluded")]
                 why = ", ".join(f"{number} {word}" for number, word in causes if number)
                 scored, every = each.seen - each.lost, each.seen + each.excluded
-                whose = f"rank {self._rank} has" if compat.world_size() > 1 else "this evaluation"
+                whose = f"rank {self._rank} has" if world_size() > 1 else "this evaluation"
                 self.log.warn(f"{whose} scored {scored} of {every} utterances: {why}.")
 
     def advise(self, finding: Finding, step: int) -> None:
@@ -159,7 +160,7 @@ class Reporter:
         if not findings:
             return []
         folder = self.folder()
-        self._rank = compat.rank(self._rank)
+        self._rank = process_rank(self._rank)
         if any(finding.action == "raised" for finding in findings):
             # The run stops here, so no other remedy is carried out.
             findings = [each for each in findings if each.action in ("raised", "logged")]

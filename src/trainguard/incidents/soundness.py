@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..watch.tracker import BatchInfo
+from ..watch.batch_info import BatchInfo
 from .findings import Finding
 
 _NON_FINITE = ("non-finite-loss", "non-finite-grad", "non-finite-buffer")

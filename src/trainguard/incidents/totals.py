@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import compat
+from ..compat.devices import world_size
 from ..parallel import collectives
 from .files import written_atomically
 from .journal import read_entries
@@ -34,7 +34,7 @@ class Totals(NamedTuple):
 
 class TotalsFile:
     def __init__(self, run_dir: Path, rank: int) -> None:
-        self._run_dir, self._rank, self._ranks = run_dir, rank, compat.world_size()
+        self._run_dir, self._rank, self._ranks = run_dir, rank, world_size()
         self._job, self._endings = os.urandom(6).hex(), 0
         if self._ranks > 1:
             # The first rank to ask sets it, and none waits.

@@ -10,7 +10,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
-from .. import compat
+from ..compat.devices import world_size
 from ..failures import is_fatal
 from ..guard import Guard, Internals
 from ..incidents.locating import UNSHARED_NAME
@@ -128,7 +128,7 @@ class _Hooks(TrainerCallback):
             ("loss", "train_loss")
         ):
             return plain(logs, *args, **kwargs)
-        if "loss" in logs and compat.world_size() == 1 and self._mean_loss.is_empty:
+        if "loss" in logs and world_size() == 1 and self._mean_loss.is_empty:
             del logs["loss"]
         self._mean_loss.restart()
         logs.update(self._guard.metrics())

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from transformers import EvalPrediction
 
-from .. import compat, tree
+from .. import tree
 from ..batch.gaps import more_gaps
+from ..compat.devices import world_size
 from ..explain.loss.scores import with_blanks
 from ..watch.loss.outcome import LossGuard
 
@@ -93,7 +94,7 @@ class Evaluation:
             losses[:] = _LOST
         losses = plain(losses)
         is_good = losses != _LOST
-        if compat.world_size() > 1:
+        if world_size() > 1:
             self._good[-1] = is_good.cpu().numpy()
         return losses[is_good]
 

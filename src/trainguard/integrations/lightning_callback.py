@@ -12,10 +12,10 @@ from ..watch.loader.exclusion import Excluded
 from ..watch.loader.feed import LoaderOptions
 from ..watch.loader.nemo import name_tarred_items
 from ..watch.loss.results import find_losses
-from ..watch.loss.running import running
+from ..watch.loss.running import in_trial, running
 from .common import guard_from
 from .launcher.run import Run
-from .lightning_logs import HeldLogs, uncounted
+from .lightning_logs import HeldLogs, uncounted, unlogged
 from .nemo import is_nemo, write_to_log_files
 
 _PATCHED = ("training_step", "validation_step", "test_step", "process_dataloader")
@@ -126,7 +126,7 @@ class Guarding:
         logs, losses = HeldLogs(module), Internals(self.guard).losses
 
         def held(*args: Any, **kwargs: Any) -> Any:
-            with logs.holding():
+            with unlogged(module) if in_trial() else logs.holding():
                 return step(*args, **kwargs)
 
         guarded = self._guarded(held)
@@ -141,11 +141,10 @@ class Guarding:
 
     def _validation_step(self, step: Callable[..., Any], module: Any) -> Callable[..., Any]:
         def counted(*args: Any, **kwargs: Any) -> Any:
-            calls = running()
-            if calls and calls[-1].is_trial:
-                with HeldLogs(module, holds_all=True).holding():
+            if in_trial():
+                with unlogged(module):
                     return step(*args, **kwargs)
-            if not (calls and calls[-1].dummy):
+            if not any(call.dummy for call in running()[-1:]):
                 return step(*args, **kwargs)
             # The step must run, since the other ranks may wait for a collective in it.
             with uncounted(module):

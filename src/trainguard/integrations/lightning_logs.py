@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import compat
+from ..compat.compiling import eager
+from ..compat.devices import world_size
 from ..device import Flag, to_device_of
 
 
@@ -28,12 +29,16 @@ class HeldLogs:
         self._collected: list[_Entry] = []
         self._held: list[_Entry] = []
         self._last_good: dict[str, Any] = {}
-        self._log, self._hold = module.log, compat.eager(self._collect)
+        # The names that this run of the step has passed on at once, and that earlier runs have.
+        self._early: list[str] = []
+        self._logged_before: set[str] = set()
+        self._log, self._hold = module.log, eager(self._collect)
 
     @contextmanager
     def holding(self) -> Iterator[None]:
-        """What a second run of the step logs is never released, so nothing is logged twice."""
+        """Only what the last run of a step has logged is released, so nothing counts twice."""
         attributes, self._collected = vars(self._module), []
+        self._logged_before, self._early = {*self._logged_before, *self._early}, []
         own, self._log = attributes.get("log"), self._module.log
         try:
             attributes["log"] = self._hold
@@ -44,12 +49,12 @@ class HeldLogs:
             attributes.update({} if own is None else {"log": own})
 
     def release(self, skipped: Flag) -> None:
-        entries, self._held = self._held, []
+        entries, self._held, self._early, self._logged_before = self._held, [], [], set()
         for name, value, args, kwargs in entries:
             if not _is_number(value, kwargs):
                 self._log(name, value, *args, **kwargs)
                 continue
-            if skipped is True and not (kwargs.get("sync_dist") and compat.world_size() > 1):
+            if skipped is True and not (kwargs.get("sync_dist") and world_size() > 1):
                 continue
             if skipped is not False:
                 # Other ranks wait, or the host cannot know, so the last good value is given.
@@ -68,6 +73,8 @@ class HeldLogs:
             self._pass_on(_Entry(name, value, args, kwargs))
 
     def _collect(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        if name in self._logged_before:
+            return
         # Ranks reduce their values in the order in which they were first logged.
         if not (self._holds_all or _is_number(value, kwargs)):
             self._log(name, value, *args, **kwargs)
@@ -78,6 +85,7 @@ class HeldLogs:
         is_new = not (self._holds_all or name in self._last_good or kwargs.get("sync_dist"))
         if is_new and _is_finite(value):
             # The step may read a new name back from `callback_metrics` at once.
+            self._early.append(name)
             self._pass_on(entry)
         else:
             self._collected.append(entry)
@@ -93,6 +101,11 @@ def _is_number(value: Any, kwargs: dict[str, Any]) -> bool:
 
 def _is_finite(value: Any) -> bool:
     return bool(torch.as_tensor(value).isfinite().all())
+
+
+def unlogged(module: Any) -> AbstractContextManager[None]:
+    """For a trial of a step, of whose values none is released."""
+    return HeldLogs(module, holds_all=True).holding()
 
 
 @contextmanager

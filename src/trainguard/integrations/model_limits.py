@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from .. import compat
+from ..compat.modules import unwrap
 from ..explain.batch.rules import Rules
 from ..guard import Internals
 from ..incidents.findings import Fault, Finding, group_faults
@@ -16,7 +16,7 @@ from ..layouts.huggingface import HUGGING_FACE
 from ..layouts.view import BatchView
 from ..losses.rows import bad_token
 from ..monitors.protocol import Monitor
-from ..watch.tracker import BatchInfo
+from ..watch.batch_info import BatchInfo
 
 _FIXES = {
     "too-short": "Filter out such clips.",
@@ -40,7 +40,7 @@ class ModelLimits(Monitor):
         return next(each for each in monitors.all if isinstance(each, cls))
 
     def follow(self, model: Any) -> None:
-        self._model = weakref.ref(compat.unwrap(model))
+        self._model = weakref.ref(unwrap(model))
         # An encoder with a head of the user's own keeps the config of the whole model.
         names = (name for name, _ in model.named_modules()) if model is not None else ()
         self._has_decoder = any(name.endswith("decoder") for name in names)

@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from .. import compat
+from ..compat.compiling import eager
+from ..compat.devices import world_size
+from ..compat.modules import Hooks
 from ..incidents.findings import Finding
 from ..incidents.reporter import Reporter
 
@@ -25,10 +27,10 @@ class Normalizations:
         self._before_batch: list[dict[str, Any]] = []
         self._before_forward: dict[str, Any] = {}
         self._spoilt: dict[str, None] = {}
-        self._hooks = compat.Hooks()
+        self._hooks = Hooks()
         for _, module in self._modules:
-            self._hooks.add(module, compat.eager(self._save))
-            self._hooks.add(module, compat.eager(self._check), after=True)
+            self._hooks.add(module, eager(self._save))
+            self._hooks.add(module, eager(self._check), after=True)
 
     def begin_batch(self) -> None:
         self._before_batch = [_statistics(module) for _, module in self._modules]
@@ -39,7 +41,7 @@ class Normalizations:
         self._hooks.detach()
         spoilt, self._spoilt = list(self._spoilt), {}
         # Ranks share these statistics, and only a NaN in them shows on all ranks alike.
-        if skipped and compat.world_size() == 1:
+        if skipped and world_size() == 1:
             for (_, module), before in zip(self._modules, self._before_batch):
                 vars(module).update(before)
         # A skipped batch takes its statistics with it, and that is no second incident.

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
+from ..compat.autograd import in_function_transform
+from ..compat.compiling import functional_kernels
 from ..device import to_device_of
 from ..patching import Patch
 from ..watch import training
@@ -30,7 +31,7 @@ _MOST_LOSSES = 3
 
 
 def patches() -> list[Patch]:
-    kernels, names = compat.functional_kernels(), ("cross_entropy_loss", "nll_loss_nd")
+    kernels, names = functional_kernels(), ("cross_entropy_loss", "nll_loss_nd")
     return [Patch(kernels, name, _by_class, op=f"aten::{name}") for name in names]
 
 
@@ -69,7 +70,7 @@ def _rows_of(call: Call, scores: Tensor, targets: Any) -> int:
         return 0
     is_flat = targets.dim() == 1 and not len(targets) % rows
     fits = is_flat or (targets.dim() == 2 and len(targets) == rows)
-    has_room = len(call.decoded) < _MOST_LOSSES and not compat.in_function_transform()
+    has_room = len(call.decoded) < _MOST_LOSSES and not in_function_transform()
     return rows if fits and has_room and targets.numel() > rows else 0
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
+from ..compat.autograd import in_function_transform
 from ..patching import Patch
 from ..watch.loss.running import current
 from .masking import is_kept_out
@@ -32,7 +32,7 @@ def in_range(indexes: Any, size: int, ignored: int | None = None) -> Any:
     if not (is_plain and size and indexes.numel()) or indexes.is_cpu or indexes.is_nested:
         return indexes
     call = current(indexes)
-    if call is None or not is_kept_out(call, "bad-token") or compat.in_function_transform():
+    if call is None or not is_kept_out(call, "bad-token") or in_function_transform():
         return indexes
     safe = indexes.clamp(0, size - 1)
     if ignored is not None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import compat
+from ..compat.tensors import sum_segments
 from ..device import Values, to_device_of
 from ..incidents.findings import Fault
 from .screened import CTC_SLACK, BadRows, LossRows
@@ -51,7 +51,7 @@ def rows_with_bad_tokens(targets: Tensor, safe: Tensor, lengths: Tensor) -> Tens
     if targets.dim() == 2:
         any_wrong, first = wrong.max(1)
         return any_wrong & (first < lengths)
-    return compat.sum_segments(wrong.float(), lengths) > 0
+    return sum_segments(wrong.float(), lengths) > 0
 
 
 def shielded(tensor: Tensor) -> Tensor:

@@ -7,12 +7,12 @@ import time
 import weakref
 from collections import deque
 
-from .. import compat
+from ..compat.devices import world_size
 from ..incidents import first_batches
 from ..incidents.findings import Finding, batch_holds, ids_of
 from ..incidents.reporter import Reporter
 from ..layouts.view import BatchView
-from ..watch.tracker import BatchInfo
+from ..watch.batch_info import BatchInfo
 from .protocol import Monitor
 
 # A mistake in how a loader is built shows at once, so only a run's first batches are looked at.
@@ -64,7 +64,7 @@ class DuplicateMonitor(Monitor):
         )
 
     def _among_ranks(self, digest: str, ids: tuple[str, ...]) -> Finding | None:
-        if self._batches > _FEWEST_REPEATED or compat.world_size() == 1:
+        if self._batches > _FEWEST_REPEATED or world_size() == 1:
             return None
         self._first.append((digest, ids))
         folder = self._reporter.folder()
@@ -74,6 +74,6 @@ class DuplicateMonitor(Monitor):
         digests = "".join(each for each, _ in self._first)
         # Each rank reads after it has written, so the later of two sees the other.
         with self._reporter.log.survives(f"compare the ranks' batches in {run_dir}"):
-            first_batches.write(run_dir, rank, compat.world_size(), digests, self._first[0][1])
+            first_batches.write(run_dir, rank, world_size(), digests, self._first[0][1])
             return first_batches.shared_by_ranks([run_dir], self._started)
         return None

@@ -12,7 +12,7 @@ from ..incidents.journal import Follower
 from ..incidents.record import Incident
 from ..incidents.reporter import Reporter
 from ..layouts.view import BatchView
-from ..watch.tracker import BatchInfo
+from ..watch.batch_info import BatchInfo
 from .protocol import Monitor
 
 CODE = "non-finite-grad"

@@ -11,7 +11,7 @@ import numpy as np
 from ..incidents.findings import Finding, Utterance
 from ..incidents.reporter import Reporter
 from ..layouts.view import BatchView, Kind, frames_of
-from ..watch.tracker import BatchInfo
+from ..watch.batch_info import BatchInfo
 from .protocol import Monitor
 
 _REMEMBERED, _FEWEST = 15, 3

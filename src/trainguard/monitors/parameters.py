@@ -6,14 +6,14 @@ import weakref
 
 from torch import nn
 
-from .. import compat
+from ..compat.tensors import write_count
 from ..incidents.findings import Finding
 from ..incidents.reporter import Reporter
 from ..incidents.text import some
 from ..parallel import fsdp
+from ..watch.batch_info import BatchInfo
 from ..watch.model.models import ModelGuard
 from ..watch.step.optimizers import Optimizers
-from ..watch.tracker import BatchInfo
 from .protocol import Monitor
 
 _CODE = "untrained-parameter"
@@ -62,7 +62,7 @@ class ParameterMonitor(Monitor):
     def _start(self) -> None:
         # A rank of FSDP1 has gradients for only some parameters, and its optimizer holds others.
         if not fsdp.is_sharded(self._models):
-            self._writes = {name: compat.write_count(each) for name, each in self._named()}
+            self._writes = {name: write_count(each) for name, each in self._named()}
             # A frozen teacher often keeps requires_grad, and is only run without gradients.
             trained = [m for m in self._models if any(p.grad is not None for p in m.parameters())]
             named = ((m, name, p) for m in trained for name, p in m.named_parameters())
@@ -82,7 +82,7 @@ class ParameterMonitor(Monitor):
             for name, each in self._named()
             if each.grad is not None
             and id(each) not in held
-            and compat.write_count(each) == writes.get(name)
+            and write_count(each) == writes.get(name)
         ]
         if not names or not any(id(each) in held for _, each in self._named()):
             return []

@@ -11,7 +11,7 @@ from ..incidents.folder import RunFolder
 from ..incidents.record import Incident
 from ..layouts.view import BatchView
 from ..losses.screened import LossRows
-from ..watch.tracker import BatchInfo
+from ..watch.batch_info import BatchInfo
 
 # It is a prime, so that a loop which takes turns between tasks is measured on all of them.
 MEASURED_EVERY = 19

@@ -14,7 +14,7 @@ from dataclasses import replace
 from multiprocessing.util import Finalize
 from pathlib import Path
 
-from .. import compat
+from ..compat.devices import world_size
 from ..incidents import heartbeat
 from ..incidents.findings import Finding
 from ..incidents.folder import RunFolder
@@ -116,7 +116,7 @@ class _Watch(threading.Thread):
         self._moves += moved or any(map(_SLOW_BY_NATURE.search, stack))
         return Heartbeat(
             self._rank,
-            max(compat.world_size(), earlier.ranks if earlier else 1),
+            max(world_size(), earlier.ranks if earlier else 1),
             self._job,
             time.time(),
             self._tracker.step,

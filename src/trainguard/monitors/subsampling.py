@@ -10,8 +10,8 @@ from ..explain.batch.rules import Rules
 from ..incidents.findings import Fault, Finding, group_faults
 from ..incidents.reporter import Reporter
 from ..layouts.view import BatchView
+from ..watch.batch_info import BatchInfo
 from ..watch.model.models import ModelGuard
-from ..watch.tracker import BatchInfo
 from .protocol import Monitor
 
 _FIX = "Filter out such clips, as with --min_wav_duration in asr.sh."

@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 
-from .. import compat
+from ..compat.devices import world_size
 from . import collectives
 
 _UNDECIDED, _POLL_SECONDS = "?", 0.005
@@ -24,7 +24,7 @@ def on_any_rank(holds: bool, patience: float) -> bool:
     _uses.clear()
     _uses[place] = times + 1
     store, key = collectives.default_store(), f"trainguard/{place}/{times}"
-    if not holds and store.add(f"{key}/no", 1) < compat.world_size():
+    if not holds and store.add(f"{key}/no", 1) < world_size():
         deadline = time.monotonic() + patience
         # This reads the key without waiting for it, and sets nothing.
         while store.compare_set(key, _UNDECIDED, _UNDECIDED).decode() == _UNDECIDED:

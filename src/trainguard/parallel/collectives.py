@@ -11,7 +11,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .. import compat, tree
+from .. import tree
+from ..compat.autograd import in_backward
+from ..compat.devices import in_process_group, namespace_refused, world_size
+from ..compat.versions import TORCH_2
 from ..patching import Patch, SharedPatches
 
 _COLLECTIVE = re.compile(r"broadcast|reduce|gather|scatter|all_?to_?all|barrier|^send|^recv")
@@ -24,15 +27,15 @@ class CollectiveRefused(BaseException):
 
 def issued() -> int:
     """It grows with each collective of this rank, in any group."""
-    if not compat.in_process_group():
+    if not in_process_group():
         return 0
     return sum(map(_sequence_number, list(_c10d()._pg_map)))
 
 
 def issued_by_all() -> int:
     """Of the groups that hold every rank, so it is the same on ranks that are at the same place."""
-    groups = list(_c10d()._pg_map) if compat.in_process_group() else []
-    return sum(_sequence_number(each) for each in groups if each.size() == compat.world_size())
+    groups = list(_c10d()._pg_map) if in_process_group() else []
+    return sum(_sequence_number(each) for each in groups if each.size() == world_size())
 
 
 def default_store() -> Any:
@@ -46,12 +49,12 @@ def refused(also_native: bool = True) -> Iterator[None]:
     Without `also_native`, only those called from Python are refused, and so not DDP's own.
     """
     with ExitStack() as stack:
-        if compat.in_process_group():
+        if in_process_group():
             stack.enter_context(_methods.installed())
             stack.callback(_refusing.discard, threading.get_ident())
             _refusing.add(threading.get_ident())
-            if also_native and compat.TORCH_2:
-                stack.enter_context(compat.namespace_refused("c10d", CollectiveRefused))
+            if also_native and TORCH_2:
+                stack.enter_context(namespace_refused("c10d", CollectiveRefused))
         yield
 
 
@@ -68,7 +71,7 @@ def _sequence_number(group: Any) -> int:
 
 
 def _refuse(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if threading.get_ident() in _refusing or compat.in_backward():
+    if threading.get_ident() in _refusing or in_backward():
         raise CollectiveRefused
     return original(*args, **kwargs)
 

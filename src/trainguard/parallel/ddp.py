@@ -18,7 +18,9 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import compat, tree
+from .. import tree
+from ..compat.compiling import eager
+from ..compat.devices import in_process_group
 from ..failures import methods_under_way
 from ..patching import Patch, SharedPatches
 from . import collectives
@@ -59,7 +61,7 @@ class DdpPasses:
             _watching.shown = None
 
     def start_attempt(self) -> None:
-        if compat.in_process_group():
+        if in_process_group():
             self._begun, self._mark = 0, collectives.issued()
             _watching.passes = self
             _stand_ins.acquire(self)
@@ -76,7 +78,7 @@ class DdpPasses:
         """Whether the last attempt made fewer passes than the other ranks have matched."""
         return self._begun < len(self._passes)
 
-    @compat.eager
+    @eager
     def begin(self, ddp: Any) -> ExitStack:
         """Returns what to close when the pass ends."""
         self._leave_users_code()
@@ -88,7 +90,7 @@ class DdpPasses:
             raise collectives.CollectiveRefused
         return _muted(ddp, earlier.returned)
 
-    @compat.eager
+    @eager
     def enter_module(self, ddp: Any) -> None:
         self._mark = collectives.issued()
         if self._begun > len(self._passes):
@@ -97,7 +99,7 @@ class DdpPasses:
             if is_first:
                 self._on_entry(ddp.module)
 
-    @compat.eager
+    @eager
     def note_return(self) -> None:
         if self._begun <= len(self._passes):
             self._passes[self._begun - 1].returned = True
@@ -120,7 +122,7 @@ _watching = _Watching()
 @contextmanager
 def bypassed() -> Iterator[None]:
     """On this thread DDP only calls its module, and any collective raises `CollectiveRefused`."""
-    if not compat.in_process_group():
+    if not in_process_group():
         yield
         return
     with _stand_ins.installed(), collectives.refused():

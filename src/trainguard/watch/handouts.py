@@ -16,7 +16,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from .. import compat, tree
+from .. import tree
+from ..compat.tensors import write_counts
 
 Info = TypeVar("Info")
 # How far a loop may read ahead and still have its moved or repacked batches recognised.
@@ -37,7 +38,7 @@ class Handout(Generic[Info]):
         self.first_path: tree.Path = paths[0] if paths else ()
         self.shapes: list[torch.Size] = list(map(shape_of, tensors))
         # How often its tensors had been written to when the loader checked it.
-        self.writes = compat.write_counts(tensors)
+        self.writes = write_counts(tensors)
 
     def path_within(self, first: tree.Path) -> tree.Path | None:
         """Where it is among the arguments, if its first tensor is there and still in its place."""
@@ -50,7 +51,7 @@ class Handout(Generic[Info]):
     def was_altered(self) -> bool:
         """Whether it was changed in place. All its tensors must be alive."""
         tensors: list[Any] = [each() for each in self.tensors]
-        return compat.write_counts(tensors) != self.writes
+        return write_counts(tensors) != self.writes
 
     def is_within(self, given: dict[int, tree.Path]) -> bool:
         """Whether all its tensors are among those whose `id` is a key of `given`."""

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import compat
-from .tracker import CallBatch, Source
+from ..compat.autograd import in_autograd_function
+from .batch_info import CallBatch, Source
 
 
 class Expectation(NamedTuple):
@@ -108,4 +108,4 @@ def of_loss(expected: Expectation, losses: Tensor, reduction: Callable[[], str])
 
 def gets_gradient(tensor: Tensor) -> bool:
     # Reentrant checkpointing computes a loss without gradients first, and with them in backward.
-    return tensor.requires_grad or (not torch.is_grad_enabled() and compat.in_autograd_function())
+    return tensor.requires_grad or (not torch.is_grad_enabled() and in_autograd_function())

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, Subset
 
-from ... import compat
+from ...compat.devices import process_rank, world_size
 from ...incidents.findings import EVALUATION_SET, Utterance, item_named
 from ..nemo import ManifestPaths, NamedItem
 from .contents import fields_of
@@ -148,11 +148,11 @@ class Datasets:
 def rank_suffix(loader: Any) -> str:
     """A rank that goes through its whole dataset has a shard of its own, or else a copy."""
     batches = getattr(loader, "batch_sampler", None)
-    if compat.world_size() == 1 or not (batches is None or type(batches) is BatchSampler):
+    if world_size() == 1 or not (batches is None or type(batches) is BatchSampler):
         return ""
     drawn = length_of(getattr(loader if batches is None else batches, "sampler", None))
     is_whole = drawn is not None and drawn == length_of(getattr(loader, "dataset", None))
-    return f" on rank {compat.rank(0)}" if is_whole else ""
+    return f" on rank {process_rank(0)}" if is_whole else ""
 
 
 def length_of(value: Any) -> int | None:

@@ -8,7 +8,7 @@ from typing import Any
 from ... import tree
 from ...batch.gaps import nearest_rows, places_left
 from ...batch.utterances import Utterances
-from ...failures import is_fatal
+from ...failures import unless_fatal
 from ...incidents.dumps import Dump
 from ...incidents.findings import Finding, Utterance, ids_of, sentence_for
 from ...incidents.reporter import Reporter
@@ -17,10 +17,10 @@ from ...layouts import read_view
 from ...layouts.view import BatchView
 from ...policy import as_logged, as_skipped
 from ...randomness import RandomState
+from ...watch.batch_info import BatchInfo
 from ...watch.loader.checked import NOTHING, Checked, Options
 from ...watch.loader.plan import BatchPlan
 from ...watch.loader.screen import has_nan
-from ...watch.tracker import BatchInfo
 from ..rows.ways import Way, ways_for
 from .checks import check
 from .repair import Repair, plan_repair, rebuild
@@ -74,7 +74,8 @@ class Checker:
             ways_for(given.batch, info, given.utterances, plan.fields) if options.can_drop else ()
         )
         for way in ways:
-            split = _split_by_nan(way)
+            # A dataset may open its files only in a worker, and a collator may refuse one item.
+            split = unless_fatal(_split_by_nan, way)
             if split is None:
                 continue
             bad, rest = split
@@ -161,19 +162,11 @@ def _also(finding: Finding, sentence: str) -> Finding:
 
 def _split_by_nan(way: Way) -> tuple[list[int], Checked] | None:
     every = range(len(way.names))
-    try:
-        bad = [row for row in every if has_nan(tree.tensors(way.pick([row]).batch))]
-        rest = (
-            way.pick([row for row in every if row not in bad])
-            if 0 < len(bad) < len(every)
-            else None
-        )
-    except Exception as error:
-        # A dataset may open its files only in a worker, and a collate function may refuse one item.
-        if is_fatal(error):
-            raise
+    bad = [row for row in every if has_nan(tree.tensors(way.pick([row]).batch))]
+    if not 0 < len(bad) < len(every):
         return None
-    return None if rest is None or has_nan(tree.tensors(rest.batch)) else (bad, rest)
+    rest = way.pick([row for row in every if row not in bad])
+    return None if has_nan(tree.tensors(rest.batch)) else (bad, rest)
 
 
 def _holds_nan(info: BatchInfo, options: Options) -> Finding:

@@ -65,7 +65,7 @@ def targets_have_companion(batch: Any, view: BatchView, width: int) -> bool:
     )
 
 
-def _others(batch: Any, view: BatchView) -> list[tuple[tree.Path, Tensor]]:
+def _others(batch: Any, view: BatchView) -> tree.Located:
     known = [view.inputs]
     if view.fields.targets is not None and view.utterances[0].token_count is not None:
         known.append(tree.get(batch, view.fields.targets))

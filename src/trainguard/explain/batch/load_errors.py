@@ -7,16 +7,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ... import compat
 from ...batch.cuts.names import is_random, prefixes
+from ...compat.loaders import reraise
 from ...incidents.findings import Action, Finding
 from ...incidents.quarantine import Quarantine
 from ...incidents.record import Incident
 from ...incidents.reporter import Reporter
 from ...incidents.text import some
 from ...policy import as_logged
+from ...watch.batch_info import BatchInfo
 from ...watch.loader.notes import Notes
-from ...watch.tracker import BatchInfo
 from .missing import is_missing
 from .salvage import Failure
 from .sightings import Sightings
@@ -69,7 +69,7 @@ class LoadErrors:
         decided = policy.decide(findings)
         if notes.error is not None and not all(policy.intervenes(each.code) for each in findings):
             self._record(info, *as_logged(decided))
-            compat.reraise(notes.error)
+            reraise(notes.error)
         incidents = self._record(info, *decided)
         reporter.raise_any(incidents)
         return incidents

@@ -14,12 +14,12 @@ from ...incidents.findings import Action, Finding
 from ...incidents.text import describe_error, printable
 from ...layouts import read_view
 from ...layouts.view import BatchView
+from ...watch.batch_info import BatchInfo
 from ...watch.loader.checked import Options
 from ...watch.loader.exclusion import Doubts, held_by
 from ...watch.loader.feed import Feed
 from ...watch.loader.notes import Held, Notes
 from ...watch.loader.screen import has_nan
-from ...watch.tracker import BatchInfo
 from .checker import FILLED
 from .missing import stream_behind
 from .recheck import Recheck

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ... import compat
+from ...compat.devices import world_size
 from ...incidents.findings import Finding
 from ...incidents.text import count
 from ...policy import as_unavoidable
@@ -49,7 +49,7 @@ def _nothing_came(feed: Feed, training: bool) -> list[Finding]:
     )
     may_resume = feed.options.is_remainder or any(hasattr(o, "load_state_dict") for o in owners)
     is_first = not feed.has_yielded and not feed.empty_passes
-    if (may_resume and is_first) or (not training and compat.world_size() > 1):
+    if (may_resume and is_first) or (not training and world_size() > 1):
         return []
     kind = "training" if training else "evaluation"
     if feed.has_yielded:

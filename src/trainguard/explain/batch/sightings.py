@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from ...incidents import ledger
 from ...incidents.reporter import Reporter
-from ...watch.tracker import Source
+from ...watch.batch_info import Source
 
 # A quarantined id, and the code of its fault.
 Case = tuple[str, str]

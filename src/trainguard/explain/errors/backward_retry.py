@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat
+from ...compat.autograd import free_saved_tensors
 from ...failures import is_fatal, is_out_of_memory
 from ...incidents.findings import Finding
 from ...incidents.text import describe_error
@@ -126,7 +126,7 @@ class BackwardRetry:
     def finish(self, finding: Finding, advice: str) -> None:
         last = self._last
         for node in graph_nodes(self._roots):
-            compat.free_saved_tensors(node)
+            free_saved_tensors(node)
         rows = () if last.skipped else self._recompute(finding)
         # DDP waits for every parameter, so one that got nothing the second time is given zeros.
         rest = list(self._unreached.values())

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from ... import compat
+from ...compat.autograd import end_checkpoints
+from ...compat.tensors import write_count, write_counts
 from ...device import negate
 from ...failures import add_note, drop_traceback, is_device_error, is_fatal
 from ...incidents.device_errors import note_device_error
@@ -44,7 +45,7 @@ class Failures(NamedTuple):
         plan, dump = call.plan, partial(dump_call, call)
         reporter, policy = plan.reporter, plan.policy
         is_altered = _altered_beside_batches(call)
-        is_written = bool(call.tensors) and compat.write_counts(call.tensors) != call.writes
+        is_written = bool(call.tensors) and write_counts(call.tensors) != call.writes
         call.has_lost_its_batch = is_written and not (call.is_cloned or is_altered)
         call.release()
         if is_device_error(error):
@@ -65,12 +66,11 @@ class Failures(NamedTuple):
             is_plausible = (
                 explained.may_come_from_data or bool(plan.has_worked) or policy.retries_exceptions
             )
-            wanted = (
-                policy.drops_rows("exception")
-                and is_plausible
-                and not (explained.cause or call.dummy)
-            )
-            wanted = policy.retries_out_of_memory if explained.out_of_memory else wanted
+            may_be_rows = is_plausible and not (explained.cause or call.dummy)
+            if explained.out_of_memory:
+                wanted = policy.retries_out_of_memory
+            else:
+                wanted = may_be_rows and policy.drops_rows("exception")
             if _is_requested(call, explained):
                 # A retry on request hopes that the fault has passed, so it goes on from here.
                 call.before = None
@@ -80,13 +80,12 @@ class Failures(NamedTuple):
                     retry.require_safe()
                     if is_altered:
                         raise CannotRetry("the function has changed an argument that is no batch")
-                    compat.end_checkpoints(error)
+                    end_checkpoints(error)
                     text = drop_traceback(error) if explained.out_of_memory else ""
                     return Failure([error], explained, retry, text)
                 except CannotRetry as refusal:
-                    why_not = str(refusal) if _is_requested(call, explained) else None
-            could_drop = has_one_batch(call) and call.expected.training in plan.has_worked
-            self.errors.report(error, explained, call.batches, dump, could_drop, why_not)
+                    why_not = str(refusal)
+            self._report(call, error, explained, why_not)
         return None
 
     def recover(self, call: Call, failure: Failure) -> tuple[Any, ...]:
@@ -105,11 +104,16 @@ class Failures(NamedTuple):
                 rewind(call)
             if text:
                 add_note(errors[0], f"It was first raised here:\n{text}")
-            dump = partial(dump_call, call)
-            why_not = str(refusal) if _is_requested(call, explained) else None
-            could_drop = has_one_batch(call) and call.expected.training in call.plan.has_worked
-            self.errors.report(errors[0], explained, call.batches, dump, could_drop, why_not)
+            self._report(call, errors[0], explained, str(refusal))
             return ()
+
+    def _report(
+        self, call: Call, error: Exception, explained: Explained, why_not: str | None
+    ) -> None:
+        could_drop = has_one_batch(call) and call.expected.training in call.plan.has_worked
+        why_not = why_not if _is_requested(call, explained) else None
+        dump = partial(dump_call, call)
+        self.errors.report(error, explained, call.batches, dump, could_drop, why_not)
 
 
 def _is_requested(call: Call, explained: Explained) -> bool:
@@ -121,7 +125,7 @@ def _altered_beside_batches(call: Call) -> bool:
     """Only batches are copied before a call, so any other tensor must be as it was."""
     paths = [batch.path for batch in call.batches if batch.path is not None]
     return any(
-        compat.write_count(tensor) != writes
+        write_count(tensor) != writes
         for place, tensor, writes in zip(call.paths, call.tensors, call.writes)
         if not any(place[: len(path)] == path for path in paths)
     )

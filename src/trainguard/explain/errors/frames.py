@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ... import compat
+from ...compat.modules import unwrap
 from ...failures import methods_under_way
 
 
@@ -24,7 +24,7 @@ def innermost_module(error: BaseException, models: Iterable[nn.Module]) -> Place
         # A module's first frame is torch's `__call__`, where the arguments are still as passed.
         if isinstance(module, nn.Module) and not (calls and calls[-1][0] is module):
             calls.append((module, list(variables.values())))
-    outermost = [compat.unwrap(module) for module, _ in calls[:1]]
+    outermost = [unwrap(module) for module, _ in calls[:1]]
     names = {
         id(m): name for model in list(models) or outermost for name, m in model.named_modules()
     }

@@ -11,9 +11,9 @@ from ...incidents.device_errors import MOST_LISTED
 from ...incidents.findings import Finding, batch_holds
 from ...incidents.reporter import Dumper, Reporter
 from ...incidents.text import describe_error, printable
+from ...watch.batch_info import CallBatch, certain_utterances
 from ...watch.loss.sizes import BatchSizes
 from ...watch.model.models import ModelGuard
-from ...watch.tracker import CallBatch, certain_utterances
 from . import exceptions
 from .exceptions import Cause, Where
 

@@ -19,15 +19,15 @@ from ...batch.utterances import NO_UTTERANCES, Utterances
 from ...incidents.findings import Utterance
 from ...incidents.record import UsageError
 from ...layouts.view import BatchView
+from ...watch.batch_info import BatchInfo, CallBatch, Stage
 from ...watch.handouts import Handout
 from ...watch.loader.batches import BatchGuard
 from ...watch.loader.plan import BatchPlan
 from ...watch.loss import order
 from ...watch.loss.arguments import Arguments
-from ...watch.tracker import BatchInfo, BatchTracker, CallBatch, Stage
+from ...watch.tracker import BatchTracker
 
 Candidates = list[Handout[BatchInfo]]
-Located = list[tuple[tree.Path, Tensor]]
 
 
 class Found(NamedTuple):
@@ -52,7 +52,7 @@ class BatchFinder:
         self._batches, self._plans = batches, {} if plans is None else plans
 
     def find(
-        self, arguments: Arguments, located: Located, named: tree.Path | None, training: bool
+        self, arguments: Arguments, located: tree.Located, named: tree.Path | None, training: bool
     ) -> list[Found]:
         """`named` is the path of the batch argument. An empty list means that none is known."""
         paths = {id(tensor): path for path, tensor in reversed(located)}
@@ -290,7 +290,7 @@ def _other_labels(handout: Handout[BatchInfo], view: BatchView) -> bool:
     return bool(ours and theirs and ours.isdisjoint(theirs))
 
 
-def _containers(loose: Located, named: tree.Path | None) -> list[tree.Path]:
+def _containers(loose: tree.Located, named: tree.Path | None) -> list[tree.Path]:
     """The paths of whatever holds these tensors, the outermost first."""
     floats = (path for path, tensor in loose if tensor.is_floating_point())
     paths = dict.fromkeys(path[:end] for path in floats for end in range(2, len(path)))

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ... import compat
+from ...compat.autograd import is_ddp_sink
 from ...incidents.findings import (
     Action,
     Fault,
@@ -21,10 +21,10 @@ from ...incidents.findings import (
 from ...incidents.text import some
 from ...losses.screened import LossRows, RowLosses
 from ...policy import as_unavoidable
+from ...watch.batch_info import BatchInfo, CallBatch, candidate_ids, certain_utterances
 from ...watch.loss import order
 from ...watch.loss.call import Call
 from ...watch.step.passes import graph_nodes
-from ...watch.tracker import BatchInfo, CallBatch, candidate_ids, certain_utterances
 from ...watch.training import Purpose
 from ..tracing.causes import BAD_INPUT, BAD_MASK, BAD_WEIGHTS, Diagnosis
 
@@ -94,7 +94,7 @@ def _reached(losses: Sequence[Tensor], ends: set[Any]) -> set[Any]:
             seen.add(edge)
             inputs = () if node in ends else node.next_functions
             # DDP passes all of a model's outputs through one node, and each only for itself.
-            todo += inputs[output : output + 1] if compat.is_ddp_sink(node) else inputs
+            todo += inputs[output : output + 1] if is_ddp_sink(node) else inputs
     return {node for node, _ in seen}
 
 

@@ -10,10 +10,10 @@ from ...incidents.dumps import Dump
 from ...incidents.record import UsageError
 from ...layouts import read_view
 from ...layouts.view import BatchView
+from ...watch.batch_info import BatchInfo, CallBatch
 from ...watch.loader.checked import Checked
 from ...watch.loader.plan import BatchPlan
 from ...watch.loss.call import Call
-from ...watch.tracker import BatchInfo, CallBatch
 from ..batch.checker import dump_of
 from ..batch.recheck import values_digest
 from ..batch.repair import Repair

@@ -11,8 +11,8 @@ from itertools import chain, combinations, permutations
 
 from ...incidents.findings import Utterance
 from ...losses.screened import LossRows
+from ...watch.batch_info import CallBatch
 from ...watch.loss import order
-from ...watch.tracker import CallBatch
 
 # A loss function shows in its first calls whether it sorts, so later ones are not examined.
 _CALLS_EXAMINED = 32

@@ -9,8 +9,8 @@ from ...incidents.findings import Finding, batch_holds, ids_of
 from ...incidents.record import GuardError
 from ...incidents.text import some
 from ...losses.screened import LossRows
+from ...watch.batch_info import certain_utterances
 from ...watch.loss.call import Call
-from ...watch.tracker import certain_utterances
 from .findings import places_of
 from .kept import dump_call
 

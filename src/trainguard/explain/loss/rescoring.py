@@ -6,12 +6,14 @@ The function may divide by a count of its own, and only a run without those rows
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import torch
 
-from ... import compat
-from ...failures import is_fatal
+from ...compat.compiling import compilation_paused
+from ...failures import unless_fatal
 from ...parallel.collectives import CollectiveRefused
 from ...watch.loss.call import Call
 from ...watch.loss.results import find_losses, with_loss
@@ -25,18 +27,8 @@ def rescored(call: Call, result: Any, rows: Collection[int]) -> Any | None:
     """What has an entry for each row stays as it is. `None` says that no rerun was possible."""
     if call.is_filled or not call.plan.policy.settings.locate or why_not_again(call):
         return None
-    others: list[Any] = []
-    try:
-        smaller = next(without_rows(call, rows), None)
-        if smaller is None:
-            return None
-        with compat.compilation_paused(), trial(smaller, on_result=others.append):
-            pass
-    except (CollectiveRefused, BackwardInRerun):
-        return None
-    except Exception as error:
-        if is_fatal(error):
-            raise
+    others = unless_fatal(_result_without, call, rows)
+    if not others:
         return None
     numbers = dict(_scalars(others[0]))
     if not numbers or numbers.keys() != dict(_scalars(result)).keys():
@@ -46,6 +38,19 @@ def rescored(call: Call, result: Any, rows: Collection[int]) -> Any | None:
     for path, value in numbers.items():
         result = with_loss(result, path, value)
     return result
+
+
+def _result_without(call: Call, rows: Collection[int]) -> list[Any]:
+    """The list is empty if the function cannot be run to its end."""
+    results: list[Any] = []
+    for smaller in islice(without_rows(call, rows), 1):
+        with (
+            suppress(CollectiveRefused, BackwardInRerun),
+            compilation_paused(),
+            trial(smaller, on_result=results.append),
+        ):
+            pass
+    return results
 
 
 def _scalars(result: Any) -> list[tuple[Any, Any]]:

@@ -11,11 +11,11 @@ import torch
 from ...incidents.findings import Finding
 from ...parallel import collectives
 from ...parallel.ddp import DdpPasses
+from ...watch.batch_info import CallBatch
 from ...watch.loader.checked import Checked
 from ...watch.loss.arguments import Arguments
 from ...watch.loss.call import Call, CallPlan
 from ...watch.loss.results import find_losses, with_loss
-from ...watch.tracker import CallBatch
 from ..model_state import ModelState
 from ..side_effects import SideEffects
 from . import scores

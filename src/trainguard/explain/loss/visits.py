@@ -9,7 +9,7 @@ from ...batch.utterances import Utterances
 from ...incidents.findings import Utterance
 from ...losses.screened import LossRows
 from ...monitors.protocol import Visits
-from ...watch.tracker import CallBatch
+from ...watch.batch_info import CallBatch
 from .naming import RowNames
 
 

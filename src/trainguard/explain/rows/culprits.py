@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ... import compat, tree
+from ... import tree
 from ...batch.gaps import more_gaps, nearest_rows
 from ...batch.utterances import NO_UTTERANCES
 from ...callers import is_within
+from ...compat.compiling import compilation_paused, uncompiled
+from ...compat.devices import in_process_group
 from ...device import read_lists
 from ...failures import is_fatal, is_from_signal
 from ...incidents.findings import Utterance
@@ -69,7 +71,7 @@ class Trials:
     def recurs(self) -> bool:
         """Runs the whole call, which shows what the first run has done before it failed."""
         call = self._call
-        passes = DdpPasses() if call.ddp_passes is None and compat.in_process_group() else None
+        passes = DdpPasses() if call.ddp_passes is None and in_process_group() else None
         with passes.learning() if passes else nullcontext():
             has_failed = self._fails(call, self.effects.note_first_run)
         call.ddp_passes = passes or call.ddp_passes
@@ -152,10 +154,10 @@ class Trials:
 
     def _fails(self, call: Call, undo: Any) -> bool:
         call = call.again()
-        call.kept = call.kept.map(compat.uncompiled)
+        call.kept = call.kept.map(uncompiled)
         with ExitStack() as stack:
             # Each size would be compiled anew.
-            stack.enter_context(compat.compilation_paused())
+            stack.enter_context(compilation_paused())
             # The first run's activations are still there, and a second set may not fit.
             hooks = (
                 torch.autograd.graph.saved_tensors_hooks(_forget, _refuse)

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ... import tree
 from ...batch.utterances import Utterances
-from ...failures import is_fatal
+from ...failures import unless_fatal
 from ...incidents.findings import Utterance
+from ...watch.batch_info import BatchInfo
 from ...watch.loader.checked import Checked
 from ...watch.loader.fields import RowFields, count_rows
-from ...watch.tracker import BatchInfo
 from .slicing import Slicer
 
 
@@ -38,7 +38,11 @@ def ways_for(
     It `is_intact` if it is known to be as its loader gave it.
     """
     items = info.items() if may_collate and info.items is not None and not info.lost else None
-    if items is not None and len(items.names) > 1 and (is_intact or _loads_alike(items, batch)):
+    if (
+        items is not None
+        and len(items.names) > 1
+        and (is_intact or unless_fatal(_loads_alike, items, batch))
+    ):
         yield Way(items.names, lambda keep: _collated_again(items.load(keep), held, batch), False)
         is_intact = True
     in_order = [each.row for each in held] == list(range(len(held)))
@@ -80,12 +84,7 @@ def _names_by_row(slicer: Slicer, info: BatchInfo, is_intact: bool) -> list[Utte
 
 def _loads_alike(items: Any, batch: Any) -> bool:
     """If not, the loop may have changed the batch, and a new one would lack that change."""
-    try:
-        new = _collated_again(items.load(list(range(len(items.names)))), (), batch).batch
-    except Exception as error:
-        if is_fatal(error):
-            raise
-        return False
+    new = _collated_again(items.load(list(range(len(items.names)))), (), batch).batch
     pairs = zip(tree.tensors(new), tree.tensors(batch))
     return all(a.shape == b.shape and bool(((a == b) | (a != a)).all()) for a, b in pairs)
 

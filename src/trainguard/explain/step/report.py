@@ -14,11 +14,11 @@ from ...incidents.findings import Action, Finding, batch_holds, ids_of
 from ...incidents.reporter import Reporter
 from ...incidents.text import some
 from ...parallel import ddp
+from ...watch.batch_info import BatchInfo
 from ...watch.model.models import ModelGuard
 from ...watch.model.statistics import statistics_are_finite
 from ...watch.step.accumulation import Step
 from ...watch.step.verdict import is_sound
-from ...watch.tracker import BatchInfo
 from ..loss.kept import dump_call
 from ..tracing.locate import locate
 from .statistics import bad_statistics

@@ -13,8 +13,8 @@ from ...incidents.findings import Finding
 from ...incidents.record import Incident
 from ...incidents.reporter import Reporter
 from ...policy import Policy
+from ...watch.batch_info import BatchInfo
 from ...watch.step.accumulation import GradientProbes
-from ...watch.tracker import BatchInfo
 from .report import with_candidates
 
 CODE = "skipped-step"

@@ -14,8 +14,8 @@ from ...device import read
 from ...incidents.findings import Finding
 from ...incidents.text import some
 from ...parallel.fsdp import is_dtensor
+from ...watch.batch_info import BatchInfo
 from ...watch.model.models import ModelGuard
-from ...watch.tracker import BatchInfo
 
 CODE = "non-finite-state"
 # These keep their state in the dtype of the weights, and divide by its root plus `eps`.

@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import compat
+from ...compat.autograd import gradient_hooks_set_aside, in_backward
+from ...compat.compiling import compilation_paused, uncompiled
+from ...compat.devices import in_process_group
+from ...compat.tensors import sparse_values
 from ...device import read, read_lists
 from ...incidents.findings import Finding
 from ...losses.screened import LossRows
@@ -64,7 +67,7 @@ def overflowing_module(call: Call, scale: float) -> str | None:
 
 def _may_run(call: Call) -> bool:
     # A gradient hook holds its parameter's lock, for which a second backward pass would wait.
-    is_wanted = call.plan.policy.settings.locate and not compat.in_backward()
+    is_wanted = call.plan.policy.settings.locate and not in_backward()
     return is_wanted and why_not_again(call) is None
 
 
@@ -88,7 +91,7 @@ def _attempt(call: Call, seed: float | None, traced: bool) -> _Seen | None:
 
 def _run(call: Call, seed: float | None, traced: bool) -> _Seen:
     call, watch = call.again(), RowWatch()
-    call.kept = call.kept.map(compat.uncompiled)
+    call.kept = call.kept.map(uncompiled)
     rows: list[LossRows] = []
     refusals: list[object] = []
 
@@ -122,7 +125,7 @@ def _run(call: Call, seed: float | None, traced: bool) -> _Seen:
 
     models, finite = call.models(), True
     with (
-        compat.compilation_paused(),
+        compilation_paused(),
         Tracer(models if traced else (), traced and seed is not None, watch) as tracer,
     ):
         # A trace changes no result, and so need not repeat what is done only at this step.
@@ -140,9 +143,9 @@ def _run_backward(losses: list[Tensor], leaves: list[Tensor], seed: float) -> bo
     """Returns whether the gradients are finite."""
     seeds = [torch.full_like(loss, seed) for loss in losses]
     is_reentrant = any(map(runs_own_backward, graph_nodes(loss.grad_fn for loss in losses)))
-    with compat.gradient_hooks_set_aside(leaves):
+    with gradient_hooks_set_aside(leaves):
         # Accumulating into `.grad` would start DDP's all-reduce, or an optimizer in a hook.
-        if compat.in_process_group() or not is_reentrant:
+        if in_process_group() or not is_reentrant:
             return _are_finite(torch.autograd.grad(losses, leaves, seeds, allow_unused=True))
         # Reentrant checkpointing allows only a real backward pass.
         with gradients_set_aside(leaves):
@@ -151,7 +154,7 @@ def _run_backward(losses: list[Tensor], leaves: list[Tensor], seed: float) -> bo
 
 
 def _are_finite(gradients: Sequence[Tensor | None]) -> bool:
-    dense = (compat.sparse_values(g) if g.is_sparse else g for g in gradients if g is not None)
+    dense = (sparse_values(g) if g.is_sparse else g for g in gradients if g is not None)
     sums = read([each.sum(dtype=torch.float32) for each in dense if not each.is_complex()])
     return all(map(math.isfinite, sums))
 

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import compat, tree
+from ... import tree
+from ...compat.compiling import is_compiling
+from ...compat.modules import Hooks
 from ...watch.model import attention
 from .reordering import Reordering, RowWatch
 from .values import HUGE, BadValues, has_stray_minus_inf, highest, is_within
@@ -69,7 +71,7 @@ class Tracer:
         self._nodes: set[Any] = set()
         self._tainted: dict[Any, Sighting] = {}
         self._handles: list[Any] = []
-        self._hooks = compat.Hooks()
+        self._hooks = Hooks()
         for model in models:
             for name, module in model.named_modules():
                 if not isinstance(module, torch.jit.ScriptModule):
@@ -93,7 +95,7 @@ class Tracer:
 
     def _on_entry(self, name: str) -> Any:
         def on_entry(module: nn.Module, args: Any, kwargs: Any) -> None:
-            if compat.is_compiling():
+            if is_compiling():
                 return
             arguments = attention.by_name(attention.parameter_names(module), args, kwargs)
             inputs = _floats(arguments)
@@ -109,7 +111,7 @@ class Tracer:
 
     def _on_exit(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         visit = self._visit
-        if compat.is_compiling() or visit is None:
+        if is_compiling() or visit is None:
             return
         # Checkpointing, or a module that catches an error, can leave calls unfinished.
         visit = next((each for each in visit.lineage() if each.module is module), visit)

@@ -11,7 +11,8 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ... import compat
+from ...compat.loaders import is_loader_iterator
+from ...compat.modules import unwrap
 from ...guard import Guard, Internals
 from ...incidents.record import UsageError
 from ...watch.loader.feed import LoaderOptions
@@ -101,7 +102,7 @@ class Adoption:
             if isinstance(value, nn.Module) and (
                 name in ("model", "self") or any(id(each) in trained for each in value.parameters())
             ):
-                if not any(compat.unwrap(value) is each for each in Internals(guard).losses.models):
+                if not any(unwrap(value) is each for each in Internals(guard).losses.models):
                     guard.model(value)
                 self._found[name] = None
         for name, optimizer in optimizers.items():
@@ -149,7 +150,7 @@ class Adoption:
 
 
 def _is_loader(value: Any) -> bool:
-    return isinstance(value, DataLoader) or compat.is_loader_iterator(value) or bool(feed_of(value))
+    return isinstance(value, DataLoader) or is_loader_iterator(value) or bool(feed_of(value))
 
 
 def _field(params: Any, name: str) -> Any:

@@ -10,7 +10,7 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
-from ... import compat
+from ...compat.devices import process_rank
 from ...guard import Guard, Internals, latest_guard
 from ...incidents.locating import DEFAULT_NAME
 from ...incidents.quarantine import quarantined
@@ -91,7 +91,7 @@ class Run:
         line = line + remarks if policy.active else "the mode is off."
         if line not in self._told:
             self._told.add(line)
-            internals.reporter.log.tell(line, compat.rank(0))
+            internals.reporter.log.tell(line, process_rank(0))
 
     def _arguments(self, overrides: Mapping[str, str], limits: Limits) -> dict[str, Any]:
         options = self.options

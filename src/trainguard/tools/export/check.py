@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ... import compat, tree
+from ... import tree
+from ...compat.modules import Hooks, unwrap
 from ...explain.model_state import ModelState
 from ...incidents.findings import Finding, to_incident
 from ...incidents.record import Incident, UsageError
@@ -63,7 +64,7 @@ def check_export(
         require_exporter(name)
     first = tuple(args) if isinstance(args, (tuple, list)) else (args,)
     findings = []
-    with _expendable(compat.unwrap(model)) as subject:
+    with _expendable(unwrap(model)) as subject:
         try:
             outputs = len(tree.tensors(subject(*tree.clone(first))))
         except Exception as error:
@@ -173,7 +174,7 @@ def _inputs_of_submodules(model: nn.Module, examples: list[Example]) -> dict[str
 
         return record
 
-    hooks = compat.Hooks()
+    hooks = Hooks()
     for path, module in model.named_modules():
         hooks.add(module, recorder(path))
     try:

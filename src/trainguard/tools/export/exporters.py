@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import compat, tree
+from ... import tree
+from ...compat.versions import ONNX_USES_DYNAMO
 from ...incidents.record import UsageError
 
 Example = tuple[Any, ...]
@@ -20,7 +21,7 @@ Example = tuple[Any, ...]
 def require_exporter(name: str) -> None:
     if name == "export" and not hasattr(torch, "export"):
         raise UsageError(f'The format "export" needs torch 2.1, and this is {torch.__version__}.')
-    needed = ["onnx", "onnxruntime", *(["onnxscript"] if compat.ONNX_USES_DYNAMO else [])]
+    needed = ["onnx", "onnxruntime", *(["onnxscript"] if ONNX_USES_DYNAMO else [])]
     if name == "onnx" and not all(map(importlib.util.find_spec, needed)):
         raise UsageError(f'The format "onnx" needs more: pip install {" ".join(needed)}')
 
@@ -52,7 +53,7 @@ def _onnx(module: nn.Module, examples: list[Example]) -> Any:
     inputs = _inputs(examples[0])
     names = [f"input_{index}" for index in range(len(inputs))]
     options: dict[str, Any]
-    if compat.ONNX_USES_DYNAMO:
+    if ONNX_USES_DYNAMO:
         options = {"dynamic_shapes": _dynamic(examples)}
     else:
         options = {"dynamic_axes": dict(zip(names, _varying_axes(examples)))}
@@ -60,7 +61,7 @@ def _onnx(module: nn.Module, examples: list[Example]) -> Any:
         path = str(Path(folder, "model.onnx"))
         subject = _OnTensors(module, examples[0]).eval()
         scripted = any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
-        if scripted and not compat.ONNX_USES_DYNAMO:
+        if scripted and not ONNX_USES_DYNAMO:
             # The exporter's own tracer cannot call a scripted submodule, so recipes trace first.
             subject = torch.jit.trace(subject, inputs, check_trace=False)
         torch.onnx.export(subject, inputs, path, input_names=names, verbose=False, **options)

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ... import compat
+from ...compat.devices import world_size
 from ...patching import CodePatch, Patch, SharedPatches
 from .feed import Feed, LoaderOptions, LoaderParts
 from .loader import feed_of, guard_loader
@@ -42,9 +42,7 @@ def release(parts: LoaderParts) -> None:
 def _can_guard_inside(loader: Any) -> bool:
     # A dispatcher reads on one rank for all, and cuts equal shares, so it can lose no row inside.
     kind = type(loader).__name__
-    is_whole = kind == "DataLoaderShard" or (
-        kind == "DataLoaderDispatcher" and compat.world_size() == 1
-    )
+    is_whole = kind == "DataLoaderShard" or (kind == "DataLoaderDispatcher" and world_size() == 1)
     return is_whole and "base_dataloader" in vars(loader)
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ... import compat, tree
+from ... import tree
 from ...batch.cuts.names import Provenance
 from ...batch.utterances import NO_UTTERANCES, Utterances
+from ...compat.devices import world_size
 from ...explain.batch.checker import Checker
 from ...explain.batch.repair import Repair
 from ...explain.rows.slicing import Slicer
@@ -17,7 +18,7 @@ from ...incidents.reporter import Reporter
 from ...layouts import read_view
 from ...layouts.view import BatchView
 from ...monitors.protocol import Monitors
-from ..tracker import BatchInfo, Source
+from ..batch_info import BatchInfo, Source
 from .checked import Checked, Options
 from .exclusion import Excluded
 from .plan import BatchPlan
@@ -45,7 +46,7 @@ class BatchGuard:
         """Whether a result must keep its number of rows, as in evaluation on many ranks."""
         if training or self.never_gathers:
             return False
-        return self.pairs_rows or (compat.world_size() > 1 and not (source and source.varies))
+        return self.pairs_rows or (world_size() > 1 and not (source and source.varies))
 
     def with_rows(self, checked: Checked, has: int, picks: list[int], plan: BatchPlan) -> Checked:
         """A batch of these of its `has` rows, in any layout. One may come several times."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ...batch.utterances import NO_UTTERANCES, Utterances
 from ...incidents.findings import Utterance
-from ..tracker import BatchInfo
+from ..batch_info import BatchInfo
 
 # It stands for a batch of which nothing is left, since `None` could be a user's batch.
 NOTHING: Any = object()

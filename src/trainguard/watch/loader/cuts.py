@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ... import compat, tree
+from ... import tree
 from ...batch.cuts.names import (
     Provenance,
     files_of,
@@ -20,6 +20,7 @@ from ...batch.cuts.names import (
 from ...batch.cuts.noise import Noise, is_out_of_range
 from ...batch.cuts.sampled import cuts_in, is_zipped
 from ...batch.items import contents
+from ...compat.loaders import portable_error
 from ...explain.batch.salvage import Failure, load_error, noise_failure, unreadable
 from ...incidents.findings import Utterance
 from ...incidents.text import describe_error
@@ -59,7 +60,7 @@ class CutLoader:
                 cause = load_error(error, cuts_in(sampled) or ())
                 if cause.noise is None:
                     raise
-                first_error = first_error or compat.portable_error(error, self._options.raises)
+                first_error = first_error or portable_error(error, self._options.raises)
                 self._noise.suspect(cause.noise, is_unreadable=True)
                 failures.append(noise_failure(cause))
                 continue

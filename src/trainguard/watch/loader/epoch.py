@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from ... import compat, tree
+from ... import tree
+from ...compat.loaders import reraise
 from ...explain.batch.mishaps import Mishaps
 from ...explain.batch.passes import sum_up_pass
 from ...failures import is_device_error
@@ -14,8 +15,8 @@ from ...incidents.device_errors import note_device_error
 from ...layouts.view import BatchView
 from ...progress import LOADING
 from .. import training
+from ..batch_info import Source
 from ..loss import running
-from ..tracker import Source
 from .checked import NOTHING, Checked, Loaded
 from .feed import Feed
 from .notes import NO_NOTES, Fetched, Notes, Sealed
@@ -124,7 +125,7 @@ class Epoch(Iterator[Any]):
                 return item
             batch, notes = item
             if isinstance(notes, Notes) and notes.failures and notes.error is not None:
-                compat.reraise(notes.error)
+                reraise(notes.error)
             if isinstance(notes, Sealed) or not notes.nothing_left:
                 return batch
 

@@ -16,13 +16,13 @@ from ...batch.items.contents import Item
 from ...batch.items.matching import RowOrder, by_loading_alone
 from ...batch.items.names import Datasets, ItemNames, rank_suffix
 from ...explain.batch.load_errors import LoadErrors
-from ...failures import is_fatal
+from ...failures import unless_fatal
 from ...incidents.findings import Utterance
 from ...incidents.reporter import Reporter
 from ...layouts import read_view
 from ...monitors.protocol import Monitors
 from .. import training
-from ..tracker import Source
+from ..batch_info import Source
 from .batches import BatchGuard
 from .checked import Checked
 from .exclusion import Excluded, Exclusion
@@ -174,19 +174,13 @@ class Feed:
         fetcher = self.rewiring.fetcher(self.fetch_options())
         if fetcher is None:
             return [None] * len(items)
-        loads = [partial(fetcher.load_alone, item.index) for item in items]
-        every = partial(reloading, self.loader, lambda: list(map(_or_none, loads)))
-        return _or_none(every) or [None] * len(items)
-
-
-def _or_none(load: Callable[[], Any]) -> Any:
-    try:
-        return load()
-    except Exception as error:
-        # A dataset may open its files only in the `worker_init_fn`.
-        if is_fatal(error):
-            raise
-        return None
+        # A dataset may open its files only in the `worker_init_fn`, and then no item loads.
+        every = unless_fatal(
+            reloading,
+            self.loader,
+            lambda: [unless_fatal(fetcher.load_alone, i.index) for i in items],
+        )
+        return every or [None] * len(items)
 
 
 def _items_of(reference: weakref.ref[Feed], notes: Notes | Sealed) -> Items | None:

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset, get_worker_info
 
-from ... import compat, tree
+from ... import tree
 from ...batch.cuts.names import name_of, speech_tracks
 from ...batch.cuts.noise import is_out_of_range
 from ...batch.cuts.sampled import cuts_in, is_zipped, with_cuts
 from ...batch.gaps import places_left
 from ...batch.items import contents
 from ...batch.items.contents import Item
+from ...compat.loaders import portable_error
 from ...explain.batch.salvage import (
     Failure,
     LoadError,
@@ -97,7 +98,7 @@ class Fetcher(Dataset[Fetched]):
             batch, notes = self._load(index)
         except Exception as error:
             first = load_error(error, items)
-            portable = compat.portable_error(error, self._options.raises)
+            portable = portable_error(error, self._options.raises)
         else:
             has_index = bool(items) and self.dataset is not None and not is_zipped(index)
             # The first of a batch may be one that the dataset has left out.

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from operator import itemgetter
 from typing import Any
 
-from ... import compat
 from ...batch.items.names import rank_suffix
+from ...compat.loaders import has_waiting_iterator, is_loader_iterator
 from .direct import guarded_dataset, loads_cuts
 from .epoch import Epoch
 from .feed import Feed, LoaderOptions, LoaderParts
@@ -95,7 +95,7 @@ class GuardedLoader:
         feed = self._feed
         if feed.rewiring.is_in_place and not self._has_rewired:
             vars(self)["_has_rewired"] = True
-            if compat.has_waiting_iterator(feed.loader):
+            if has_waiting_iterator(feed.loader):
                 feed.parts.reporter.log.once(
                     "waiting iterator",
                     "This loader's state_dict() was called before trainguard wrapped it. Until its "
@@ -115,7 +115,7 @@ class GuardedIterator(GuardedLoader):
 
     def __bool__(self) -> bool:
         """torch's iterator asks its sampler for a length, which lhotse's do not have."""
-        return compat.is_loader_iterator(self._feed.loader) or super().__bool__()
+        return is_loader_iterator(self._feed.loader) or super().__bool__()
 
     def __next__(self) -> Any:
         if "_epoch" not in vars(self):

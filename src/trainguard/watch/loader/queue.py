@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import deque
 
-from ... import compat, tree
+from ... import tree
 from ...batch.gaps import more_gaps, nearest_rows
+from ...compat.devices import world_size
 from ...incidents.findings import Finding
 from ...policy import as_unavoidable
-from ..tracker import BatchInfo, Source
+from ..batch_info import BatchInfo, Source
 from .checked import NOTHING, Checked, Loaded, Options
 from .feed import Feed
 from .notes import Notes
@@ -47,7 +48,7 @@ class BatchQueue:
         if len(self._sizes) > 1:
             self._tracker.note_sizes_vary(self._source)
         gathers = not (training or self.on_gaps) and batches.gathers(training, self._source)
-        if compat.world_size() > 1:
+        if world_size() > 1:
             return Options(gathers=gathers, strips=batches.strips, replacement=_ON_MANY_RANKS)
         if training:
             return _TAKES_TURN if self._keeps_count else _LEFT_OUT
@@ -89,7 +90,7 @@ class BatchQueue:
                 self._owed.append(loaded)
             else:
                 batch, utterances, gaps = loaded.checked
-                if compat.world_size() == 1 and loaded.info.training:
+                if world_size() == 1 and loaded.info.training:
                     # The loop may take keys out of its batch, so a dummy needs its own containers.
                     self._last_good.keep(Checked(tree.copy(batch), utterances))
                 else:
@@ -100,7 +101,7 @@ class BatchQueue:
             is_overdue = (
                 not loaded.info.training and len(self._owed) > policy.limits.max_lost_batches
             )
-            if is_overdue and compat.world_size() > 1:
+            if is_overdue and world_size() > 1:
                 self.give_up_waiting()
         if not lost:
             self.ready.append(loaded)
@@ -108,7 +109,7 @@ class BatchQueue:
     def give_up_waiting(self) -> bool:
         """With no good batch to repeat, evaluation runs the lost ones, and training raises."""
         owed, self._owed = self._owed, []
-        if not owed or compat.world_size() == 1:
+        if not owed or world_size() == 1:
             return False
         runs = all(not each.info.training and each.original is not NOTHING for each in owed)
         finding = Finding(

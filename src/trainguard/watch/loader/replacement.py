@@ -7,7 +7,7 @@ from typing import Any
 
 from ... import tree
 from ...incidents.log import Log
-from ..tracker import CallBatch
+from ..batch_info import CallBatch
 from .checked import Checked
 
 

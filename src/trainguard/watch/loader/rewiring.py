@@ -13,10 +13,18 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from ... import compat, tree
+from ... import tree
 from ...batch.cuts.manifests import Manifests
 from ...batch.cuts.names import name_of
 from ...batch.cuts.sampled import cuts_in
+from ...compat.loaders import (
+    altered_loader,
+    has_workers,
+    is_plain_loader,
+    is_resumable_loader,
+    parts_of_iterator,
+    unwrap_worker_dataset,
+)
 from ...incidents.findings import item_named
 from ...tree import is_cut
 from .exclusion import Excluded, Exclusion, Request
@@ -46,8 +54,8 @@ class Rewiring:
         self._loader, self._exclusion = loader, exclusion
         self._started: StartedIterator | None = None
         # Such a loader keeps its position on itself, where checkpoints look for it.
-        self.is_in_place = compat.is_resumable_loader(loader)
-        self.is_possible = self.is_in_place or compat.is_plain_loader(loader)
+        self.is_in_place = is_resumable_loader(loader)
+        self.is_possible = self.is_in_place or is_plain_loader(loader)
         is_copied = self.is_possible and not self.is_in_place
         self._keeps_workers = is_copied and getattr(loader, "persistent_workers", False)
         workers = _persistent.get(loader) if self._keeps_workers else None
@@ -71,13 +79,13 @@ class Rewiring:
     def finds_workers_running(self) -> bool:
         """Whether the user's own loader has persistent workers, which must then serve."""
         has_none_yet = self._keeps_workers and self._workers.loader is None
-        return has_none_yet and compat.has_workers(self._loader)
+        return has_none_yet and has_workers(self._loader)
 
     def fetcher(self, options: FetchOptions) -> Fetcher | None:
         """It loads in this process. An iterable dataset cannot be asked for an item."""
         loader = self._loader
         if not self.is_possible:
-            parts = compat.parts_of_iterator(loader)
+            parts = parts_of_iterator(loader)
             return Fetcher(*parts, options) if parts else None
         dataset = loader.dataset.dataset if _is_sampled_stream(loader.dataset) else loader.dataset
         if isinstance(dataset, IterableDataset):
@@ -87,7 +95,7 @@ class Rewiring:
     @contextmanager
     def applied(self, options: FetchOptions) -> Iterator[Any]:
         """Gives a loader whose iterators yield `Fetched`, where that can be had."""
-        if self._started is None and compat.parts_of_iterator(self._loader):
+        if self._started is None and parts_of_iterator(self._loader):
             fetcher: Any = self.fetcher(options)
             self._started = StartedIterator(self._loader, fetcher, self._exclusion)
         if self._started is not None:
@@ -98,7 +106,7 @@ class Rewiring:
         )
         if changes and not self.is_in_place:
             workers = self._workers
-            workers.loader = compat.altered_loader(self._loader, workers.loader, **changes)
+            workers.loader = altered_loader(self._loader, workers.loader, **changes)
             yield workers.loader
             return
         attributes = vars(self._loader) if changes else {}
@@ -213,7 +221,7 @@ class _WorkerInit:
         self._users = users
 
     def __call__(self, worker: int) -> None:
-        compat.unwrap_worker_dataset()
+        unwrap_worker_dataset()
         if self._users is not None:
             self._users(worker)
 

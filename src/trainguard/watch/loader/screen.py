@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import compat, tree
+from ... import tree
+from ...compat.versions import TORCH_2
 from ...device import as_array, read_lists
 from ...layouts.view import BatchView
 
@@ -52,7 +53,7 @@ def extremes_of(inputs: Tensor) -> tuple[float, float] | None:
     inputs = inputs.detach() if inputs.requires_grad else inputs
     # aminmax is the fastest way, but it copies a tensor that is not contiguous. torch 1.13 has
     # none for float16.
-    is_fast = inputs.is_contiguous() and (compat.TORCH_2 or inputs.dtype != torch.float16)
+    is_fast = inputs.is_contiguous() and (TORCH_2 or inputs.dtype != torch.float16)
     low, high = torch.aminmax(inputs) if is_fast else (inputs.amin(), inputs.amax())
     return low.item(), high.item()
 

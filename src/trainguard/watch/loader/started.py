@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ... import compat
+from ...compat.loaders import follow_sampler, portable_error
 from ...explain.batch.salvage import Failure
 from ...failures import is_fatal, is_raised_within
 from ...incidents.text import describe_error
@@ -31,7 +31,7 @@ class StartedIterator(Iterator[Any]):
             indexes[number] = indexes[-1] = index
             return index
 
-        self._answered = compat.follow_sampler(iterator, note)
+        self._answered = follow_sampler(iterator, note)
 
     def __next__(self) -> Any:
         try:
@@ -45,7 +45,7 @@ class StartedIterator(Iterator[Any]):
             if index is None:
                 # A worker had this batch before the guard came, so its items are not known.
                 failure = Failure(None, f"a batch failed to load: {describe_error(error)}")
-                portable = compat.portable_error(error, True)
+                portable = portable_error(error, True)
                 return Fetched(None, Notes(failures=(failure,), error=portable, nothing_left=True))
         return self._fetcher[self._exclusion.request(index)]
 

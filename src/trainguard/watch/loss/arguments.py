@@ -8,11 +8,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ... import tree
 from ...incidents.record import UsageError
-from ..tracker import CallBatch
+from ..batch_info import CallBatch
 
 _HOLD_NO_BATCH = (nn.Module, str, int, float, type(None), torch.device)
 
@@ -47,9 +47,7 @@ class Arguments(NamedTuple):
     def modules(self) -> list[nn.Module]:
         return [value for _, value in self.each() if isinstance(value, nn.Module)]
 
-    def tensors(
-        self, batch_path: tree.Path | None, batch_types: Collection[type]
-    ) -> list[tuple[tree.Path, Tensor]]:
+    def tensors(self, batch_path: tree.Path | None, batch_types: Collection[type]) -> tree.Located:
         """A plain object is searched only if it is the batch, or of a type that a loader yields."""
         found = []
         for side, group in enumerate((enumerate(self.args), self.kwargs.items())):

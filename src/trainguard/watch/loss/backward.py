@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat
+from ...compat.autograd import in_backward
 from ...explain.errors.backward_retry import BackwardRetry, LastCall
 from ...explain.errors.notes import Errors, Explained
 from ...explain.rerun import CannotRetry
@@ -24,8 +24,8 @@ from ...incidents.record import GuardError
 from ...incidents.reporter import Reporter
 from ...patching import Patch, SharedPatches
 from ...progress import BACKWARD
+from ..batch_info import CallBatch
 from ..step.steps import StepGuard
-from ..tracker import CallBatch
 from .call import Call
 from .running import BackwardInRerun, running, threads
 
@@ -135,11 +135,11 @@ _latest: Callable[[], BackwardGuard | None] = lambda: None  # noqa: E731
 def _backward(original: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
     calls, guard = running() if threads else (), _latest()
     for call in calls:
-        if call.is_trial and not (call.may_run_backward or compat.in_backward()):
+        if call.is_trial and not (call.may_run_backward or in_backward()):
             raise BackwardInRerun
         call.ran_backward = True
     # The errors of a pass within a loss call, or within another pass, are explained by that one.
-    if calls or guard is None or not guard.policy.active or compat.in_backward():
+    if calls or guard is None or not guard.policy.active or in_backward():
         return original(tensors, *args, **kwargs)
     return guard.run(original, tensors, *args, **kwargs)
 

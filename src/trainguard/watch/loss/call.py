@@ -21,13 +21,13 @@ from ...losses.screened import RowLosses
 from ...parallel.ddp import DdpPasses
 from ...progress import Activity
 from ...randomness import RandomState
+from ..batch_info import CallBatch, candidate_ids
 from ..loader.batches import BatchGuard
 from ..loader.fields import RowFields
 from ..loader.plan import BatchPlan
 from ..model.models import ModelGuard
 from ..model.statistics import Snapshot
 from ..step.passes import Attachments
-from ..tracker import CallBatch, candidate_ids
 from ..training import Expectation
 from .arguments import Arguments
 from .decoder import Decoded, DecoderRows

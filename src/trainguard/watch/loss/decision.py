@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import compat
+from ...compat.autograd import unseen_by_checkpointing
 from ...device import Flag, any_nan, any_of, any_row, fails_or, negate, to_device_of
 from ..model.statistics import statistics_are_finite
 from .call import Call
@@ -59,7 +59,7 @@ def decide_loss(numbers: LossNumbers, call: Call) -> Decision:
 
 def zeroed(loss: Tensor, skip: Flag) -> Tensor:
     """The zero stays on the real graph, since DDP and GradScaler need its backward pass."""
-    with torch.enable_grad(), compat.unseen_by_checkpointing():
+    with torch.enable_grad(), unseen_by_checkpointing():
         if not isinstance(skip, Tensor):
             return loss.masked_fill(torch.ones_like(loss, dtype=torch.bool), 0)
         return loss.masked_fill(to_device_of(skip.squeeze() if skip.dim() else skip, loss), 0)

@@ -12,7 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat, tree
+from ... import tree
+from ...compat.autograd import in_function_transform
+from ...compat.compiling import eager, is_compiling, is_compiling_one_graph, may_compile
+from ...compat.devices import autocast_state, world_size
+from ...compat.tensors import write_counts
 from ...effects.habits import FIRST_LOOKS, LATER_LOOKS
 from ...explain.errors.failure import Failures
 from ...explain.errors.retry import Retry
@@ -29,8 +33,8 @@ from ...progress import LOSS
 from ...randomness import RandomState
 from ...reach import within_reach
 from .. import training
+from ..batch_info import certain_utterances
 from ..step.passes import Attachments, next_order
-from ..tracker import certain_utterances
 from . import running
 from .arguments import Arguments, Signature, with_batches_copied
 from .call import Call, CallPlan
@@ -51,18 +55,18 @@ def decorate(function: Callable[..., Any], batch: str | None, guard: LossGuard) 
     guarded = _GuardedLoss(function, Signature(function, batch), guard)
     plain = guarded.begin, guarded.enter, guarded.leave, guarded.finish
     # If the user compiles the wrapper, only their own function is compiled.
-    shielded: Any = tuple(map(compat.eager, plain))
-    explain, recover = compat.eager(guarded.explain), compat.eager(guarded.recover)
+    shielded: Any = tuple(map(eager, plain))
+    explain, recover = eager(guarded.explain), eager(guarded.recover)
 
-    repeat = compat.eager(guarded.repeat)
-    run_with_gaps = compat.eager(stand_ins.run)
+    repeat = eager(guarded.repeat)
+    run_with_gaps = eager(stand_ins.run)
 
     @functools.wraps(function, updated=("__dict__",) if inspect.isfunction(function) else ())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        is_traced = compat.is_compiling()
-        if is_traced and compat.is_compiling_one_graph():
+        is_traced = is_compiling()
+        if is_traced and is_compiling_one_graph():
             return function(*args, **kwargs)
-        compiles = is_traced or compat.may_compile()
+        compiles = is_traced or may_compile()
         begin, enter, leave, finish = shielded if compiles else plain
         call = begin(args, kwargs)
         if call is None:
@@ -119,7 +123,7 @@ class _GuardedLoss:
         # In a backward pass, checkpointing is running it again, and the first decision stands.
         if not self._policy.active or self._steps.passes.under_way():
             return None
-        if compat.in_function_transform():
+        if in_function_transform():
             return None
         reporter.progress.loop_thread = thread = threading.get_ident()
         self._models.threads.add(thread)
@@ -175,7 +179,7 @@ class _GuardedLoss:
         looks_back = settings.run_dir is not None or settings.locate
         if policy.retries or (policy.sync and looks_back):
             call.random_state = RandomState.capture(self._models.accelerators())
-            call.autocast, call.grad_enabled = compat.autocast_state(), torch.is_grad_enabled()
+            call.autocast, call.grad_enabled = autocast_state(), torch.is_grad_enabled()
         given_graph = any(map(_graph_of, call.tensors))
         clones = call.is_cloned = policy.retries or (
             call.random_state is not None and self._plan.mutates is not False
@@ -212,7 +216,7 @@ class _GuardedLoss:
             # The function may run its own backward pass, as under manual optimization.
             modules, call.attached = (*self._models, *call.modules()), Attachments()
             call.attached.zero_gradients({p for module in modules for p in module.parameters()})
-        if True not in self._plan.has_worked and call.expected.training and compat.world_size() > 1:
+        if True not in self._plan.has_worked and call.expected.training and world_size() > 1:
             collectives.gathers.acquire(call, self._plan.batches.note_gather)
         running.start(call, threading.get_ident())
 
@@ -246,7 +250,7 @@ class _GuardedLoss:
             ran_backward = call.ran_backward = call.ran_backward or call.stepped
             call.training = training.of_result(call.expected, call.batches, losses, ran_backward)
             if call.tensors and not plan.mutates:
-                plan.mutates = compat.write_counts(call.tensors) != call.writes
+                plan.mutates = write_counts(call.tensors) != call.writes
                 call.has_lost_its_batch = plan.mutates and not call.is_cloned
             if call.requested is not None and not call.training and losses:
                 # It looked like training and was not, and evaluation must score its own batch.

@@ -13,11 +13,11 @@ from ... import tree
 from ...explain.loss.finder import BatchFinder
 from ...incidents.reporter import Reporter
 from .. import training
+from ..batch_info import CallBatch, certain_utterances
 from ..model.models import ModelGuard
 from ..step.optimizers import Optimizers
 from ..step.passes import BackwardPass, MicroBatch, next_order
 from ..step.steps import StepGuard
-from ..tracker import CallBatch, certain_utterances
 from .arguments import Arguments
 from .inputs import as_handed_out
 

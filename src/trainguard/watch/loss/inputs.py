@@ -6,35 +6,35 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from ... import compat, tree
+from ... import tree
 from ...batch.utterances import NO_UTTERANCES
+from ...compat.tensors import write_counts
 from ...explain.loss import stand_ins
 from ...explain.loss.finder import BatchFinder, Found
 from ...explain.loss.findings import lost_with
 from ...incidents.record import UsageError
 from .. import training
+from ..batch_info import BatchInfo, CallBatch
 from ..handouts import Handouts, shape_of
 from ..loader.checked import NOTHING, Checked, Options
 from ..loader.replacement import LastGoodArguments
-from ..tracker import BatchInfo, CallBatch
 from .arguments import Arguments, Signature
 from .call import Call, CallPlan
 
-Located = list[tuple[tree.Path, Tensor]]
 _tensor_of = itemgetter(1)
 
 
 def as_handed_out(
-    handouts: Handouts[BatchInfo], located: Located, key: int
+    handouts: Handouts[BatchInfo], located: tree.Located, key: int
 ) -> tuple[CallBatch | None, list[int]]:
     """The batch, if the arguments hold a loader's own tensors, unchanged, and no others.
 
     With it comes how often each of the tensors has been written to.
     """
     tensors = list(map(_tensor_of, located))
-    handout, writes = handouts.exactly(tensors, key), compat.write_counts(tensors)
+    handout, writes = handouts.exactly(tensors, key), write_counts(tensors)
     if handout is None or writes != handout.writes:
         return None, writes
     path = handout.path_within(located[0][0])
@@ -85,7 +85,7 @@ class CallInputs:
         return self._checked(arguments, located, named, found, expected)
 
     def _find(
-        self, arguments: Arguments, located: Located, named: tree.Path | None, trains: bool
+        self, arguments: Arguments, located: tree.Located, named: tree.Path | None, trains: bool
     ) -> list[Found]:
         found: list[Found] = []
         try:
@@ -99,7 +99,7 @@ class CallInputs:
             self._reporter.log.trouble("find the batch among the arguments", error)
         return found or [Found(CallBatch(self._tracker.open(1, trains), NO_UTTERANCES))]
 
-    def _as_copied(self, arguments: Arguments, located: Located) -> list[Found]:
+    def _as_copied(self, arguments: Arguments, located: tree.Located) -> list[Found]:
         """The one batch in flight that has these shapes, lengths, transcripts and ids."""
         plan, shapes = self._plan, list(map(shape_of, map(_tensor_of, located)))
         alike = [each for each in self._handouts.within_reach() if each.shapes == shapes]
@@ -120,7 +120,7 @@ class CallInputs:
     def _checked(
         self,
         given: Arguments,
-        located: Located,
+        located: tree.Located,
         named: tree.Path | None,
         found: list[Found],
         expected: training.Expectation,
@@ -160,7 +160,7 @@ class CallInputs:
             located = arguments.tensors(named, self._handouts.batch_types)
         call = Call(self._plan, arguments, located, tuple(batches), expected)
         call.dummy = bool(lost) or any(batch.info.dummy for batch in batches)
-        call.requested, call.writes = requested, compat.write_counts(call.tensors)
+        call.requested, call.writes = requested, write_counts(call.tensors)
         if gaps:
             call.gaps, call.rows, call.filled = tuple(sorted(gaps)), rows, filled
         elif dropped and held.utterances:
@@ -174,7 +174,7 @@ class CallInputs:
         arguments: Arguments,
         found: Found,
         every: Sequence[Found],
-        located: Located,
+        located: tree.Located,
         expected: training.Expectation,
     ) -> tuple[Arguments, CallBatch, Checked]:
         """The arguments with this batch repaired, the batch, and what came of its check."""
@@ -203,7 +203,7 @@ class CallInputs:
             self._reporter.record(others, lost_with(lost, "shares its loss call with"))
 
 
-def _is_paired(located: Located, batches: Sequence[tree.Path], rows: int) -> bool:
+def _is_paired(located: tree.Located, batches: Sequence[tree.Path], rows: int) -> bool:
     """A tensor beside the batches with one entry for each row would lose its pairing in a drop."""
     beside = (t for path, t in located if not any(path[: len(own)] == own for own in batches))
     return any(tensor.shape[:1] == (rows,) for tensor in beside)

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat, tree
+from ... import tree
+from ...compat.versions import TORCH_2
 from ...device import Flag, HostQueue, Values, all_of
 from ...explain.errors.notes import Errors
 from ...explain.loss import skipping, stand_ins
@@ -66,7 +67,7 @@ class LossGuard:
         self.latest_gaps: tuple[int, ...] = ()
 
     def finish(
-        self, call: Call, result: Any, located: list[tuple[tree.Path, Tensor]], losses: list[Tensor]
+        self, call: Call, result: Any, located: tree.Located, losses: list[Tensor]
     ) -> tuple[Any, bool]:
         """The result to hand to the user, and whether its batches are known to be good."""
         statistics, found = self.models.statistics, list[Finding]()
@@ -121,7 +122,7 @@ class LossGuard:
                 self.steps.calls.append(call)
             if decision is not TRAIN or call.may_recur or not call.training:
                 self._prepare_backward(call, micro_batch, losses, decision, found)
-            if not compat.TORCH_2:
+            if not TORCH_2:
                 micro_batch.prepare += (self._optimizers.warn_if_blind,)
         return result, decision.skip is not True
 

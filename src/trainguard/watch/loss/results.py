@@ -11,7 +11,7 @@ from torch import Tensor
 from ... import tree
 
 
-def find_losses(result: Any) -> list[tuple[tree.Path, Tensor]]:
+def find_losses(result: Any) -> tree.Located:
     """Whatever is named `loss`, or else every scalar that needs a gradient."""
     if isinstance(result, Tensor):
         return [((), result)] if result.is_floating_point() else []
@@ -19,7 +19,7 @@ def find_losses(result: Any) -> list[tuple[tree.Path, Tensor]]:
     if not is_tuple and (named := _named(result)) is not None:
         return [(("loss",), named)]
     # The kinds of candidate, the likeliest first.
-    kinds: tuple[list[tuple[tree.Path, Tensor]], ...] = [], [], [], []
+    kinds: tuple[tree.Located, ...] = [], [], [], []
     training_scalars, training, scalars, others = kinds
     for key, value in enumerate(result) if is_tuple else tree.children(result, root=True) or ():
         path: tree.Path = (key,)

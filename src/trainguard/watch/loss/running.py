@@ -14,7 +14,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ... import compat, losses
+from ... import losses
+from ...compat.autograd import in_backward, may_be_checkpointed
+from ...compat.compiling import is_traced
 from ...incidents.log import logger
 from ...patching import Patch, SharedPatches
 from .call import Call
@@ -66,20 +68,24 @@ def running() -> list[Call]:
     calls = threads.copy()
     own = list(compress(calls, map(eq, calls.values(), repeat(threading.get_ident()))))
     # A backward pass on an accelerator runs on that device's own thread.
-    return own or (list(calls) if compat.in_backward() else [])
+    return own or (list(calls) if in_backward() else [])
+
+
+def in_trial() -> bool:
+    return any(call.is_trial for call in running())
 
 
 def stop_if_in_trial() -> None:
-    if any(call.is_trial for call in running()):
+    if in_trial():
         raise BackwardInRerun
 
 
 def current(tensor: Any) -> Call | None:
     """The call that a loss on this tensor belongs to. Other threads' losses belong to none."""
-    calls = running() if isinstance(tensor, Tensor) and not compat.is_traced(tensor) else []
+    calls = running() if isinstance(tensor, Tensor) and not is_traced(tensor) else []
     if not calls:
         return None
-    calls[-1].may_recur |= compat.may_be_checkpointed()
+    calls[-1].may_recur |= may_be_checkpointed()
     return calls[-1]
 
 

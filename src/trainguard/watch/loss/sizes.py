@@ -7,7 +7,7 @@ from operator import length_hint
 
 from ...incidents.findings import Utterance
 from ...incidents.text import count
-from ..tracker import CallBatch
+from ..batch_info import CallBatch
 
 
 def text_size(utterance: Utterance) -> int:

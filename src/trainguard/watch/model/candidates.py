@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import compat
+from ...compat.tensors import plain_write_count, write_count
 from ...device import read_lists
 from ...effects.saved import LARGEST
 
@@ -115,9 +115,9 @@ class Candidates:
     def _look(self) -> tuple[list[Any], list[int]]:
         buffers: list[Any] = list(map(dict.get, self._tables, self._keys))
         try:
-            return buffers, list(map(compat.plain_write_count, buffers))
+            return buffers, list(map(plain_write_count, buffers))
         except (AttributeError, RuntimeError):
-            return buffers, [0 if _may_come(each) else compat.write_count(each) for each in buffers]
+            return buffers, [0 if _may_come(each) else write_count(each) for each in buffers]
 
     def _compare(self, buffers: list[Any]) -> tuple[list[tuple[Slot, Tensor]], Undo | None]:
         copies, flags, self._copies, self._flags = self._copies, self._flags, {}, []

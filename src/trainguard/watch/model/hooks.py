@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ... import compat
+from ...compat.compiling import is_compiling
+from ...compat.modules import Hooks, pre_hooks_of
 from ...incidents.findings import Finding
 from ...incidents.log import Log
 from ...incidents.text import describe_module
@@ -33,10 +34,10 @@ class ShapeHooks:
         """With `learns`, `after_call` must follow each loss call, when the hooks are detached."""
         self._learns = learns
         self._log, self._batch_size, self._report = log, batch_size, report
-        self._plain = compat.Hooks()
+        self._plain = Hooks()
         # Any hook inside torch's encoder layer turns its fast path off, and that changes the
         # numbers in evaluation. So those hooks are there only while the layer is in training.
-        self._in_layers: dict[str, tuple[dict[str, Any], compat.Hooks]] = {}
+        self._in_layers: dict[str, tuple[dict[str, Any], Hooks]] = {}
         self._repeats = Repeats()
         # The modules whose checks the user has not asked for by name.
         self._optional: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
@@ -52,7 +53,7 @@ class ShapeHooks:
                 layer = None
             if layer is None and isinstance(module, nn.TransformerEncoderLayer):
                 layer = name
-                self._in_layers[name] = (vars(module), compat.Hooks())
+                self._in_layers[name] = (vars(module), Hooks())
                 self._in_layers[name][1].add(module, self._leave(name))
             kind = vars(module).get("forward", type(module))
             if kind not in signatures:
@@ -60,7 +61,7 @@ class ShapeHooks:
             hooks = self._plain if layer is None else self._in_layers[layer][1]
             for check, after in self._checks(module, signatures[kind], declared.get(name, [])):
                 hooks.add(module, self._hook(name, check), after)
-                self._tables.append(compat.pre_hooks_of(module))
+                self._tables.append(pre_hooks_of(module))
                 self.places.append((name, id(self._tables[-1])))
                 if name not in declared:
                     self._optional[name] = module
@@ -92,7 +93,7 @@ class ShapeHooks:
 
     def _leave(self, layer: str) -> Callable[..., None]:
         def leave_in_evaluation(module: nn.Module, args: Any, kwargs: Any = None) -> None:
-            if not compat.is_compiling() and not module.training:
+            if not is_compiling() and not module.training:
                 self._in_layers[layer][1].detach()
 
         return leave_in_evaluation
@@ -132,7 +133,7 @@ class ShapeHooks:
     def _hook(self, name: str, check: Check) -> Callable[..., None]:
         def hook(module: nn.Module, args: Any, kwargs: Any = None, *output: Any) -> None:
             # torch passes no `kwargs` to a hook that was removed after the call had begun.
-            if compat.is_compiling() or kwargs is None:
+            if is_compiling() or kwargs is None:
                 return
             try:
                 problem = check(module, args, kwargs, *output)

@@ -12,11 +12,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from ... import compat
+from ...compat.compiling import is_compiling
+from ...compat.modules import Hooks, add_load_hook, own_parameters, remove_load_hook, unwrap
 from ...incidents.findings import Finding, batch_holds
 from ...incidents.record import UsageError
 from ...incidents.reporter import Dumper, Reporter
-from ..tracker import CallBatch, certain_utterances
+from ..batch_info import CallBatch, certain_utterances
 from .hooks import ShapeHooks
 from .shapes import Declaration, declare
 from .statistics import Snapshot, Statistics
@@ -45,7 +46,7 @@ class ModelGuard:
         self._watched: list[weakref.ref[Structure]] = []
         self._shape_hooks: list[ShapeHooks] = []
         # The hooks on the models themselves, and then the `_shape_hooks`.
-        self._hooks: list[compat.Hooks | ShapeHooks] = []
+        self._hooks: list[Hooks | ShapeHooks] = []
         # By their `id`: the wrappers of the models, and all modules that a loss has been given.
         self._guests: dict[int, weakref.ref[nn.Module]] = {}
         # It is called when a model has been freed.
@@ -70,9 +71,9 @@ class ModelGuard:
     def add(self, model: nn.Module, shapes: Mapping[str, str] | None) -> None:
         if not isinstance(model, nn.Module):
             raise UsageError(f"guard.model takes a torch.nn.Module, not a {type(model).__name__}.")
-        if compat.unwrap(model) is not model:
+        if unwrap(model) is not model:
             self._note_guests([model])
-        model = compat.unwrap(model)
+        model = unwrap(model)
         names = [name for name, _ in model.named_modules()]
         declared = declare({} if shapes is None else shapes, names)
         if model not in self._declared:
@@ -80,7 +81,7 @@ class ModelGuard:
             self.loads += 1
             if not isinstance(model, torch.jit.ScriptModule):
                 structure = Structure(self._note_load)
-                compat.add_load_hook(model, structure)
+                add_load_hook(model, structure)
                 self._structures[model] = weakref.ref(structure)
             weakref.finalize(model, _on_model_freed, weakref.ref(self)).atexit = False
         self._declared.setdefault(model, {}).update(declared)
@@ -166,7 +167,7 @@ class ModelGuard:
     def close(self) -> None:
         self.detach()
         for model, structure in list(self._structures.items()):
-            compat.remove_load_hook(model, structure())
+            remove_load_hook(model, structure())
 
     def find_tensors(self) -> None:
         """Finds the statistics and the first parameters, and lets go of those of a freed model."""
@@ -174,7 +175,7 @@ class ModelGuard:
         statistics = Statistics(p for m in (*self, *self.guests()) for p in m.named_modules(seen))
         if not statistics.covers_same_as(self.statistics):
             self.statistics = statistics
-        tables = (map(compat.own_parameters, model.modules()) for model in self)
+        tables = (map(own_parameters, model.modules()) for model in self)
         slots = (((t, n) for t in own for n, p in t.items() if p is not None) for own in tables)
         firsts = [slot for each in slots for slot in islice(each, 1)]
         # TorchScript's tables are no dicts, and a model of it is taken to stay where it is.
@@ -204,7 +205,7 @@ class ModelGuard:
 
     def _start_afresh(self) -> None:
         self.detach()
-        on_models = compat.Hooks()
+        on_models = Hooks()
         self._shape_hooks, self._hooks = [], [on_models]
         for model in self:
             if isinstance(model, (torch.jit.ScriptModule, nn.TransformerEncoderLayer)):
@@ -239,7 +240,7 @@ class ModelGuard:
                 hooks.attach()
 
     def _note_input(self, model: nn.Module, args: Any, kwargs: Any = None) -> None:
-        if compat.is_compiling() or len(self._inputs) >= _MOST_INPUTS:
+        if is_compiling() or len(self._inputs) >= _MOST_INPUTS:
             return
         for value in (*args, *(kwargs or {}).values()):
             if type(value) is Tensor and value.is_floating_point() and value.dim() > 1:
@@ -247,7 +248,7 @@ class ModelGuard:
                 return
 
     def _before_forward(self, model: nn.Module, args: Any, kwargs: Any = None) -> None:
-        if compat.is_compiling() or self._listener is None or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        if is_compiling() or self._listener is None or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return
         if model.training and torch.is_grad_enabled():
             for hooks in self._shape_hooks:
@@ -255,7 +256,7 @@ class ModelGuard:
         self._batches = self._listener.before_forward(model, args, kwargs or {})
 
     def _after_forward(self, model: nn.Module, *call: Any) -> None:
-        if not compat.is_compiling() and self._listener is not None:
+        if not is_compiling() and self._listener is not None:
             self._batches = ()
             self._listener.after_forward(model, call[-1])
 

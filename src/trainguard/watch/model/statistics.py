@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import compat
+from ...compat.modules import buffers_of, counts_batches
+from ...compat.tensors import copy_each, plain_write_count
 from ...device import Flag, all_of, number, to_device_of
 from .candidates import Candidates, Slot, Undo, is_plain
 
@@ -76,10 +77,10 @@ class _BeforePass(dict[_Group, Tensor]):
 
 class Statistics:
     def __init__(self, modules: Iterable[tuple[str, nn.Module]]) -> None:
-        named = [(name, module, compat.buffers_of(module)) for name, module in modules]
+        named = [(name, module, buffers_of(module)) for name, module in modules]
         owners = [each for each in named if "running_var" in each[2]]
         self._slots = [Slot(n, own, key) for n, _, own in owners for key in _INITIAL if key in own]
-        self._shows_writes = all(compat.counts_batches(module) for _, module, _ in owners)
+        self._shows_writes = all(counts_batches(module) for _, module, _ in owners)
         self._getters = list(map(_getter, self._slots))
         others = [
             Slot(name, own, key)
@@ -168,7 +169,7 @@ class Statistics:
                 torch.where(to_device_of(when, old), old, now, out=flat)
             else:
                 flat.copy_(old)
-            compat.copy_each(group.views, parts)
+            copy_each(group.views, parts)
             self._seen[group] = flat
         undo = getattr(snapshot, "undo", None)
         if undo is not None and when:
@@ -185,7 +186,7 @@ class Statistics:
 
     def write_count(self) -> int:
         """It changes when BatchNorm runs in training, or a checkpoint is loaded."""
-        return sum(map(compat.plain_write_count, self._counted))
+        return sum(map(plain_write_count, self._counted))
 
     def _adopt(self, slot: Slot, before: Tensor) -> None:
         """The snapshot of the pass that has just run gets it too, since that pass may be bad."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ... import compat
+from ...compat.modules import buffers_of, children_of
 
 
 class Structure:
@@ -31,7 +31,7 @@ class Structure:
         # TorchScript keeps no such tables, and its modules cannot change.
         children, buffers = (
             [table for table in map(table_of, model.modules()) if isinstance(table, dict)]
-            for table_of in (compat.children_of, compat.buffers_of)
+            for table_of in (children_of, buffers_of)
         )
         self._empty = [table for table in (*children, *buffers) if not table]
         self._children, self._buffers = list(filter(None, children)), list(filter(None, buffers))

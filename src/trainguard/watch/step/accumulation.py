@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ... import compat
+from ...compat.tensors import plain_write_count, write_counts
 from ...device import Flag, any_of
+from ..batch_info import BatchInfo
 from ..loss.call import Call
 from ..model.statistics import Snapshot
-from ..tracker import BatchInfo
 from .passes import MicroBatch
 
 _rivals_of, _gradient_of = attrgetter("rivals"), attrgetter("grad")
-_writes_of = compat.plain_write_count
+_writes_of = plain_write_count
 
 
 class Accumulated(NamedTuple):
@@ -95,7 +95,7 @@ class GradientProbes:
             self._probes[:] = [found[0], found[len(found) // 2], found[-1]] if found else []
             gradients = self.gradients()
         self.marked = gradients
-        self._writes = compat.write_counts(gradients), list(map(_writes_of, self._probes))
+        self._writes = write_counts(gradients), list(map(_writes_of, self._probes))
 
     def gradients(self) -> list[Tensor]:
         """Those that the probes have now."""
@@ -105,7 +105,7 @@ class GradientProbes:
     def is_unchanged(self) -> bool:
         now = self.gradients()
         is_same = list(map(id, now)) == list(map(id, self.marked))
-        return is_same and compat.write_counts(now) == self._writes[0]
+        return is_same and write_counts(now) == self._writes[0]
 
     def have_moved(self) -> bool:
         """Whether something has changed the weights, such as an update by hand."""
@@ -113,4 +113,4 @@ class GradientProbes:
 
     def were_worked_on_and_let_go(self) -> bool:
         """Whether the gradients were written to, as by clipping, and not by `zero_grad`."""
-        return not self.gradients() and compat.write_counts(self.marked) != self._writes[0]
+        return not self.gradients() and write_counts(self.marked) != self._writes[0]

@@ -12,7 +12,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ... import compat
+from ...compat.devices import world_size
+from ...compat.optimizers import note_skipped_step
 from ...explain.step.deepspeed import report_bad_gradients, report_overflow
 from ...incidents.reporter import Reporter
 from ...patching import Patch, SharedPatches
@@ -78,7 +79,7 @@ class DeepSpeedSteps:
             vars(inner).update(own)
         overflow = bool(getattr(optimizer, "overflow", False))
         if overflow or is_skipped:
-            compat.note_skipped_step(inner)
+            note_skipped_step(inner)
             self._reporter.tracker.note_skipped_step(inputs.batches)
         if overflow and scale is not None:
             report_overflow(self._reporter, inputs, scale)
@@ -104,7 +105,7 @@ class DeepSpeedSteps:
             return False
         # Ranks cannot tell each other what they masked. That all did shows as a norm of zero.
         masked = accumulated is not None and bool(accumulated.grad_masked)
-        masked = self._policy.repairs if compat.world_size() > 1 else masked
+        masked = self._policy.repairs if world_size() > 1 else masked
         return bool(decide_step([square], [], masked, self._policy).skip)
 
 

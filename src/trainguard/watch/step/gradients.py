@@ -12,7 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ... import compat
+from ...compat.tensors import (
+    can_zero_at_once,
+    norms_for,
+    size_of,
+    sparse_values,
+    sum_segments,
+    zero_at_once,
+)
 from ...device import has_streams, to_device_of
 from ...failures import is_fatal
 from ...parallel import fsdp
@@ -45,7 +52,7 @@ class _Group:
             if gradients[index].dim() == 1 and gradients[index].numel() <= _LONGEST_JOINED
         ]
         others = sorted(set(members).difference(joined))
-        self.order, self._norms = others + joined, compat.norms_for(self.dtype)
+        self.order, self._norms = others + joined, norms_for(self.dtype)
         self.joined, self.others, self.all = map(_picker, (joined, others, self.order))
         # How many values each joined gradient has, on the host, and for all of them on the device.
         self._sizes: tuple[list[int], Tensor] | None = None
@@ -74,17 +81,17 @@ class _Group:
         if self._sizes is None or self._sizes[0] != sizes:
             every = torch.tensor([1] * len(others) + sizes)
             self._sizes = sizes, every.to(self.device, non_blocking=True)
-        return compat.sum_segments(squares, self._sizes[1])
+        return sum_segments(squares, self._sizes[1])
 
     def zero(self, gradients: list[Any], unless: Tensor, may_fuse: bool) -> None:
         own = list(self.all(gradients))
         # The fused kernel writes raw memory, so it must never meet a tensor it was not made for.
-        made_for = list(map(Tensor.stride, own)), list(map(compat.size_of, own))
+        made_for = list(map(Tensor.stride, own)), list(map(size_of, own))
         if made_for != self._zeros_made_for:
             self._zeros, self._zeros_made_for = _zeros_like(own) if may_fuse else [], made_for
         keep = to_device_of(unless, own[0])
         if self._zeros:
-            compat.zero_at_once(own, self._zeros, keep)
+            zero_at_once(own, self._zeros, keep)
         else:
             bad = ~keep
             for gradient in own:
@@ -195,7 +202,7 @@ class Gradients:
 
     def _dense_and_local(self, gradient: Any) -> Any:
         if gradient.is_sparse:
-            return compat.sparse_values(gradient)
+            return sparse_values(gradient)
         if not fsdp.is_dtensor(gradient):
             return gradient
         for axis, placement in enumerate(gradient.placements):
@@ -216,9 +223,7 @@ def _zeros_like(gradients: list[Tensor]) -> list[Tensor]:
     dense = dense and len(set(map(_dtype_of, gradients))) == 1
     first = gradients[0]
     # Apple's devices, which have no streams, have the kernel without `found_inf`.
-    if not (
-        dense and (first.is_cpu or has_streams(first.device)) and compat.can_zero_at_once(first)
-    ):
+    if not (dense and (first.is_cpu or has_streams(first.device)) and can_zero_at_once(first)):
         return []
     block = gradients[0].new_zeros(max(sizes))
     return [block.as_strided(gradient.shape, gradient.stride()) for gradient in gradients]

@@ -13,7 +13,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ... import compat
+from ...compat.devices import world_size
+from ...compat.optimizers import (
+    grad_scaler_class,
+    initial_scale,
+    is_called_after_overflow,
+    scaler_numbers,
+    undo_backoff,
+)
 from ...device import PendingCopy, has_streams, number
 from ...explain.step.overflow import find_incurable, report_falls, report_incurable
 from ...incidents.findings import Finding
@@ -85,7 +92,7 @@ class LossScale:
 
     def step(self, scaler: Any, optimizer: Any, inner: Any, step: Callable[[], Any]) -> Any:
         if scaler not in self._histories:
-            self._histories[scaler] = _History(compat.initial_scale(scaler))
+            self._histories[scaler] = _History(initial_scale(scaler))
         if "update" not in vars(scaler) and _has_own_update(type(scaler)):
             vars(scaler)["update"] = functools.partial(_update_once, weakref.ref(scaler))
         history, thread = self._histories[scaler], self._reporter.progress.thread
@@ -111,7 +118,7 @@ class LossScale:
         history = self._histories.get(scaler)
         if history is not None:
             for steps_before in history.undo if was_automatic else ():
-                compat.undo_backoff(scaler, steps_before)
+                undo_backoff(scaler, steps_before)
             history.undo, history.calls = [], ()
 
     def _reruns(self) -> bool:
@@ -125,15 +132,15 @@ class LossScale:
     ) -> None:
         before, history.collectives = history.collectives, collectives.issued()
         history.calls = inputs.calls or history.calls
-        if was_called and not compat.is_called_after_overflow(optimizer):
+        if was_called and not is_called_after_overflow(optimizer):
             history.taken, history.skipped_in_a_row = history.taken + 1, 0
             return
-        numbers = compat.scaler_numbers(scaler, optimizer)
+        numbers = scaler_numbers(scaler, optimizer)
         is_late = was_called and has_streams(numbers[0].device)
         outcome = _Outcome(
             inputs._replace(calls=history.calls),
             PendingCopy([numbers], wait=not is_late),
-            is_shared=history.collectives != before and compat.world_size() > 1,
+            is_shared=history.collectives != before and world_size() > 1,
         )
         if is_late:
             history.pending.append(outcome)
@@ -202,7 +209,7 @@ def _update(original: Callable[..., None], scaler: Any, new_scale: Any = None) -
 
 def _has_own_update(kind: Any) -> bool:
     """As FSDP's ShardedGradScaler, whose `update` does not end in the one that is patched."""
-    return kind.update is not compat.grad_scaler_class().update
+    return kind.update is not grad_scaler_class().update
 
 
 def _update_once(reference: Callable[[], Any], new_scale: Any = None) -> None:
@@ -213,7 +220,7 @@ def _update_once(reference: Callable[[], Any], new_scale: Any = None) -> None:
 
 @functools.cache
 def _patches() -> list[Patch]:
-    kind = compat.grad_scaler_class()
+    kind = grad_scaler_class()
     return [Patch(kind, "step", _step, runs_model=True), Patch(kind, "update", _update)]
 
 

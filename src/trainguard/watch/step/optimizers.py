@@ -12,8 +12,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ... import compat
 from ...callers import calling_object
+from ...compat.compiling import eager
+from ...compat.optimizers import before_every_step, note_skipped_step, obeys_found_inf
+from ...compat.versions import TORCH_2
 from ...incidents.record import UsageError
 from ...incidents.reporter import Reporter
 from ...progress import STEP
@@ -42,7 +44,7 @@ class _Stepping(threading.local):
 
 class Optimizers:
     def __init__(self, steps: StepGuard, models: ModelGuard, reporter: Reporter) -> None:
-        self._steps, self._models, self._approve = steps, models, compat.eager(steps.approve)
+        self._steps, self._models, self._approve = steps, models, eager(steps.approve)
         self._reporter, self._policy, self._log = reporter, reporter.policy, reporter.log
         self.stepping = _Stepping()
         # The wrapped optimizers are kept by `id`, since not all can be hashed.
@@ -102,7 +104,7 @@ class Optimizers:
         self._deepspeed.watch()
 
     def warn_if_blind(self, backward: object) -> None:
-        if not compat.TORCH_2 and not self._wrapped and self._models:
+        if not TORCH_2 and not self._wrapped and self._models:
             self._log.once(
                 "optimizer",
                 "On torch 1.13 trainguard cannot find your optimizer, so steps are not guarded. "
@@ -123,70 +125,58 @@ class Optimizers:
 
     def _wrap(self, optimizer: Any) -> None:
         original, identity = optimizer.step, id(optimizer)
-        guarded = self._step if deepspeeds_within(optimizer) is None else self._deepspeed_step
+        is_deepspeeds = deepspeeds_within(optimizer) is not None
 
         @functools.wraps(getattr(original, "__func__", original))
         def step(owner: Any, *args: Any, **kwargs: Any) -> Any:
             if id(owner) != identity:
                 # A deep copy carries this method along, and is not guarded.
                 return type(owner).step(owner, *args, **kwargs)
-            return guarded(owner, original, args, kwargs)
+            return self._step(owner, original, args, kwargs, is_deepspeeds)
 
         step._replaces = (self, vars(optimizer).get("step", _ABSENT))  # type: ignore[attr-defined]
         # The new `step` is a bound method, because LR schedulers read its `__func__`.
         optimizer.step = types.MethodType(step, optimizer)
 
-    def _step(self, optimizer: Any, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _step(
+        self, optimizer: Any, step: Callable[..., Any], args: Any, kwargs: Any, is_deepspeeds: bool
+    ) -> Any:
         if running.threads:
             running.stop_if_in_trial()
         if not self._policy.active or self.stepping.now:
             return step(*args, **kwargs)
-        inner = optimizer if isinstance(optimizer, Optimizer) else _torch_optimizer(optimizer)
-        fused = compat.obeys_found_inf(inner)
-        approve = functools.partial(self._approve, inner, self._gradients[id(optimizer)], fused)
-        flags = scaler.flags_of(inner) if fused else None
+        flags = None
         thread = self._reporter.progress.thread
         outer, thread.activity = thread.activity, (STEP, self._reporter.tracker.last_computed_ids)
         self.stepping.now = True
         try:
+            if is_deepspeeds:
+                return self._deepspeed.step(optimizer, functools.partial(step, *args, **kwargs))
+            inner = optimizer if isinstance(optimizer, Optimizer) else _torch_optimizer(optimizer)
+            fused, gradients = obeys_found_inf(inner), self._gradients[id(optimizer)]
+            flags = scaler.flags_of(inner) if fused else None
+            approve = functools.partial(self._approve, inner, gradients, fused)
             # An old GradScaler passes itself to a fused optimizer, which then checks for overflow.
             if "grad_scaler" not in kwargs:
                 check = functools.partial(_skip_unless, approve)
                 checked = _with_checked_closure(args, kwargs, check) if args or kwargs else None
                 if checked is None and not approve():
                     raise _SkipStep(None)
-                if checked and self._steps.are_bad_already(inner, self._gradients[id(optimizer)]):
+                if checked and self._steps.are_bad_already(inner, gradients):
                     # Trainers insist that their closure has run. It skips, unless it clears them.
                     (checked[0][0] if args else checked[1]["closure"])()
                 args, kwargs = checked or (args, kwargs)
             return step(*args, **kwargs)
         except _SkipStep as skip:
-            compat.note_skipped_step(optimizer)
+            note_skipped_step(optimizer)
             return skip.loss
         except Exception as error:
             self._steps.note_error(error)
             raise
         finally:
-            self.stepping.now = False
+            self.stepping.now, thread.activity = False, outer
             if flags is not None:
                 scaler.restore_flags(inner, flags)
-            thread.activity = outer
-
-    def _deepspeed_step(self, optimizer: Any, step: Any, args: Any, kwargs: Any) -> Any:
-        if running.threads:
-            running.stop_if_in_trial()
-        if not self._policy.active:
-            return step(*args, **kwargs)
-        thread = self._reporter.progress.thread
-        outer, thread.activity = thread.activity, (STEP, self._reporter.tracker.last_computed_ids)
-        self.stepping.now = True
-        try:
-            return self._deepspeed.step(optimizer, functools.partial(step, *args, **kwargs))
-        except Exception as error:
-            self._steps.note_error(error)
-            raise
-        finally:
-            self.stepping.now, thread.activity = False, outer
 
     def claim(self, optimizer: Any) -> Any:
         """The torch optimizer within, if this one is guarded or steps a guarded model."""
@@ -247,7 +237,7 @@ class _Watch:
     def add(self, optimizers: Optimizers) -> None:
         self._watchers = (*self._others(optimizers), weakref.ref(optimizers))
         if self._handle is None:
-            self._handle = compat.before_every_step(compat.eager(self._before_step))
+            self._handle = before_every_step(eager(self._before_step))
 
     def remove(self, optimizers: Optimizers) -> None:
         self._watchers = self._others(optimizers)

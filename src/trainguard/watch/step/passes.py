@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat
+from ...compat.autograd import after_backward, backward_id, in_backward
+from ...compat.compiling import eager
+from ...compat.tensors import base_of
 from ...device import Flag
+from ..batch_info import CallBatch
 from ..model.statistics import Snapshot
-from ..tracker import CallBatch
 
 next_order = itertools.count().__next__
 # Under this key, the node of each guarded loss has its micro-batch.
@@ -79,16 +81,16 @@ class MicroBatch:
 
 class BackwardPass(Attachments):
     def __init__(self, at_end: Callable[[], object]) -> None:
-        self.id, self._undo = compat.backward_id(), (at_end,)
+        self.id, self._undo = backward_id(), (at_end,)
         self.reached: list[MicroBatch] = []
 
         def queue_last() -> None:
             # DDP writes the averaged gradients in a callback too, and this one must follow it.
-            compat.after_backward(self._finish)
+            after_backward(self._finish)
 
         # A backward pass that raises calls no callback, but it frees them, and that ends it here.
         self._queued = weakref.ref(queue_last, self.end)
-        compat.after_backward(queue_last)
+        after_backward(queue_last)
 
     def after_success(self, callback: Callable[[], object]) -> None:
         self._on_success += (callback,)
@@ -120,7 +122,7 @@ class BackwardPasses:
             if tensor.requires_grad:
                 tensor.register_hook(partial(self._on_gradient, micro_batch))
                 # After `loss /= n`, as in ESPnet, the backward pass of a view goes round its node.
-                base = compat.base_of(tensor)
+                base = base_of(tensor)
                 if base is not None and base.grad_fn is not None and base.numel() == 1:
                     base.register_hook(partial(self._on_gradient, micro_batch))
                 is_reachable = True
@@ -131,7 +133,7 @@ class BackwardPasses:
     def under_way(self) -> bool:
         """If none is, this ends what an interrupt has left of the last."""
         if self.latest is not None and self.latest.active:
-            if compat.in_backward():
+            if in_backward():
                 return True
             self.latest.end()
         self.latest = None
@@ -142,10 +144,10 @@ class BackwardPasses:
             self.latest.end()
         self.latest = None
 
-    @compat.eager
+    @eager
     def _on_gradient(self, micro_batch: MicroBatch, gradient: Tensor) -> None:
         running = self.latest
-        if running is None or not running.active or running.id != compat.backward_id():
+        if running is None or not running.active or running.id != backward_id():
             if running is not None:
                 running.end()
             running = self.latest = BackwardPass(self._at_end)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat
+from ...compat.optimizers import FOUND_INF_NEEDS_SCALE
 from ...device import to_device_of
 
 # Under bfloat16 nothing overflows, so the scale grows past this until sound squares do.
@@ -45,7 +45,7 @@ def restore_flags(optimizer: Any, before: dict[str, Any]) -> None:
 
 
 def make_found_inf_count(optimizer: Any, like: Tensor) -> None:
-    if compat.FOUND_INF_NEEDS_SCALE and vars(optimizer).get("grad_scale") is None:
+    if FOUND_INF_NEEDS_SCALE and vars(optimizer).get("grad_scale") is None:
         optimizer.grad_scale = like.new_ones(())
 
 

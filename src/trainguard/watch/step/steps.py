@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat
+from ...compat.devices import world_size
 from ...device import HostQueue, Values, any_of, read_lists
 from ...explain.step.report import report_step
 from ...explain.step.skipped import report_skipped, skipped_by_trainer
@@ -232,7 +232,7 @@ class StepGuard:
         accumulated = step.inputs.accumulated
         masked = accumulated is not None and accumulated.grad_masked
         # Ranks cannot tell each other what they masked. That all did shows as a norm of zero.
-        masked = self._policy.repairs if compat.world_size() > 1 else masked
+        masked = self._policy.repairs if world_size() > 1 else masked
         if not isinstance(squares, Tensor):
             masked = not any(squares) and bool(masked)
         decision = decide_step(squares, largest, masked, self._policy)

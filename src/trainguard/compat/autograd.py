@@ -1,0 +1,104 @@
+"""What the autograd engine knows of the pass under way, and checkpointing's part in it."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .versions import TORCH_2, private_torch
+
+
+def is_ddp_sink(node: object) -> bool:
+    return type(node).__name__ == "_DDPSinkBackward"
+
+
+# From inside a backward pass: calls a callback when that ends, unless it raises.
+after_backward: Callable[[Callable[[], None]], None]
+after_backward = private_torch.autograd.Variable._execution_engine.queue_callback
+# Tells one backward pass from another. torch 1.13 does not.
+backward_id: Callable[[], int] = private_torch._C._current_graph_task_id if TORCH_2 else int
+
+
+def in_backward() -> bool:
+    if TORCH_2:
+        return backward_id() != -1
+    try:
+        after_backward(lambda: None)
+    except RuntimeError:
+        return False
+    return True
+
+
+def free_saved_tensors(node: Any) -> None:
+    """Let go of what one node of a graph has saved for a backward pass that will never come."""
+    for name in dir(node):
+        if name.startswith("_raw_saved_"):
+            # One that is freed already, or that has hooks of its own, refuses.
+            with contextlib.suppress(RuntimeError):
+                saved = getattr(node, name)
+                for each in saved if isinstance(saved, (tuple, list)) else (saved,):
+                    with contextlib.suppress(RuntimeError):
+                        each.register_hooks(_nothing, _nothing)
+
+
+def _nothing(value: object) -> None:
+    return None
+
+
+# Whether `torch.func.grad`, `vmap` or the like is running, whose tensors have no values to read.
+in_function_transform: Callable[[], bool]
+in_function_transform = getattr(torch._C, "_are_functorch_transforms_active", bool)
+
+
+def in_autograd_function() -> bool:
+    """Whether a `Function.forward` is running, as in reentrant checkpointing."""
+    if hasattr(torch._C, "_is_fwd_grad_enabled"):
+        # It turns forward-mode gradients off too, which `no_grad` does not.
+        return not (private_torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    # torch 1.13 shows that nowhere but on the stack.
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(code.co_name == "forward" and code.co_varnames[:1] == ("ctx",) for code in codes)
+
+
+_top_hooks = getattr(private_torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+
+
+def may_be_checkpointed() -> bool:
+    """Checkpointing runs its code with gradients off, or with hooks on the saved tensors."""
+    return not torch.is_grad_enabled() or _top_hooks is None or _top_hooks(True) is not None
+
+
+def unseen_by_checkpointing() -> Any:
+    """Checkpointing counts the tensors that are saved, and must meet as many in its second run."""
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same)
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+@contextlib.contextmanager
+def gradient_hooks_set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
+    names = "_backward_hooks", "_post_accumulate_grad_hooks"
+    tables: list[Any] = [getattr(leaf, name, None) for leaf in leaves for name in names]
+    saved = [(table, dict(table)) for table in tables if table]
+    try:
+        for table, _ in saved:
+            table.clear()
+        yield
+    finally:
+        for table, hooks in saved:
+            table.update(hooks)
+
+
+def end_checkpoints(error: BaseException) -> None:
+    """torch 2.4 leaves the hooks of a `checkpoint` that has raised on, while its frame lives."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            frame.clear()
