@@ -87,7 +87,10 @@ def demo(digits: Path | None, out: Path | None, epochs: int) -> None:
     type=click.IntRange(min=0),
     help="That of k2's pruned RNN-T, or 0 for a loss that is not pruned.  [default: 5]",
 )
-@click.option("--subsampling", help="conformer, zipformer or a number.  [default: 1]")
+@click.option(
+    "--subsampling",
+    help="conformer, zipformer, nemo-conformer, fastconformer, wav2vec2 or a number.  [default: 1]",
+)
 @click.option(
     "--frame-shift",
     type=click.FloatRange(min=0, min_open=True),

@@ -127,6 +127,7 @@ def test_a_pipe_runs_only_on_request_and_once_for_its_segments(root):
 
 def test_kaldis_lengths_and_stored_features(root):
     (root / "feats.ark").touch()
+    (root / "audio.ark").touch()
     files = {
         "wav.scp": ["a moved.wav", "b moved.wav", "c audio.ark:17", "d moved.wav"],
         "text": [f"{key} abcdefghijkl" for key in "abcd"],

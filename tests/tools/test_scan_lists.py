@@ -42,7 +42,8 @@ def test_the_clean_copy_is_the_good_lines_to_the_byte(root, kind, ending, encodi
     before = write(path, [*header, *lines], ending, encoding).read_bytes()
     out = path.with_stem("clean")
     assert findings(path, *CHECKS, "--write-clean", out) == found
-    wanted = write(root / "wanted", [*header, lines[0], lines[4]], ending, encoding)
+    # The toolkits read only plain UTF-8.
+    wanted = write(root / "wanted", [*header, lines[0], lines[4]], ending)
     assert out.read_bytes() == wanted.read_bytes() and path.read_bytes() == before
     assert findings(out, *CHECKS) == []
     assert "one of the inputs" in refusal(path, "--write-clean", path)
@@ -220,7 +221,8 @@ def test_a_decoder_that_this_machine_lacks_is_no_fault_of_the_file(root, monkeyp
     [
         (b"PK\x03\x04 and more", "Save it as CSV"),
         (b"one line\nand another\n", "no manifest that trainguard knows"),
-        (b'{\n "a": {"wav": "a.wav"}\n}', "one JSON object on each line"),
+        (b'{\n "a": {"wav": "a.wav"}\n}', "an entry for each id"),
+        (b'{\n "wav": "a.wav"\n}', "one JSON object on each line"),
         (b"file_name,text\n", "holds no utterances"),
     ],
 )

@@ -16,6 +16,8 @@ from lhotse.serialization import open_best
 from ..sources import is_indirect, is_remote
 from .notes import Note
 
+# Kaldi's `file:offset[range]`, and fairseq's `file:offset:length`.
+IN_ARCHIVE = re.compile(r"(.+?):\d+(:\d+|\[.*\])?")
 _NO_SUCH_COMMAND = 127
 _FETCH_SECONDS = 60
 # libsndfile cannot decode these, so lhotse turns to a program.
@@ -38,7 +40,12 @@ def recording_of(place: str, roots: Sequence[str], allow_commands: bool) -> Reco
         if not allow_commands:
             raise Unread(Note.NEEDS_FLAG)
         return remote_recording(place)
-    path = _find(place, roots)
+    packed = IN_ARCHIVE.fullmatch(place)
+    path = _find(packed[1] if packed else place, roots)
+    if packed:
+        raise Unread(Note.IN_ARCHIVE)
+    if not os.path.getsize(path):
+        raise Missing(f"{path:.1000} is empty")
     if is_indirect(path) and not allow_commands:
         raise Unread(Note.NEEDS_FLAG)
     program = _PROGRAMS.get(os.path.splitext(path)[1].lower())

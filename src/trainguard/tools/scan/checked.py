@@ -28,6 +28,8 @@ class Checked(NamedTuple):
     other_kind: str | None = None
     # Tells apart the utterances that are named after one file.
     part: str = ""
+    # Those of the audio that was read, where the manifest does not choose among them.
+    channels: int = 0
 
 
 def broken(found: str, name: object = None, code: str = "bad-manifest") -> Checked:

@@ -56,7 +56,7 @@ def run_scan(
     if out is not None:
         advice = scan.write_clean(out)
         if not as_json:
-            say(f"Wrote the others to {out}.")
+            say(f"Wrote {'the others' if scan.bad else 'them'} to {out}.")
         if advice:
             tell(advice)
     return bool(codes)

@@ -62,9 +62,8 @@ def _check(cut: Any, record: Record, known_valid: bool, checker: SpanChecker) ->
         mistyped = with_wrong_type(record.text)
         if mistyped is not None:
             return mistyped._replace(id=cut.id)
-        findings.insert(
-            0, _finding(cut, Fault("load-error", "dropped", f"cannot be loaded: {objection}"))
-        )
+        invalid = _finding(cut, Fault("load-error", "dropped", f"cannot be loaded: {objection}"))
+        findings.insert(0, replace(invalid, fix="Correct that cut in the manifest."))
     rate, features = (value if isinstance(value, int) else None for value in (rate, features))
     supervisions = None if objection else len(cut.supervisions)
     seconds = cut.duration if supervisions else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import re
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from .notes import Note
 
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}([ .,'\u2019])\d{3}(\1\d{3})*")
+_CLOCK = re.compile(r"(\d+:){1,2}\d\d([.,]\d+)?")
 # No recording is this long, in seconds or in samples.
 _LARGEST = 1e12
 
@@ -60,6 +62,9 @@ def wrong_type(name: str, value: Any, wanted: str) -> ValueError:
 
 def _from_text(text: str, whole: bool) -> float:
     text = unicodedata.normalize("NFKC", text)
+    if not whole and _CLOCK.fullmatch(text):
+        parts = map(float, text.replace(",", ".").split(":"))
+        return functools.reduce(lambda total, part: 60 * total + part, parts)
     if not whole:
         # One mark alone is the decimal mark: an utterance of "1,234" seconds is not 20 minutes.
         with suppress(ValueError):

@@ -27,14 +27,15 @@ def check_entry(entry: Entry, checker: SpanChecker) -> Checked:
     notes: list[Note] = []
     seconds, rate = entry.seconds, None
     faults = [Fault("bad-manifest", "logged", entry.flaw)] if entry.flaw else []
+    channels = 0
     if checker.options.read_data:
-        seconds, rate = _read(entry, checker, faults, notes) or (seconds, rate)
+        seconds, rate, channels = _read(entry, checker, faults, notes) or (seconds, rate, 0)
     frames = entry.frames
     if frames is None and seconds is not None:
         shift = checker.frame_shift(notes)
         frames = compute_num_frames(seconds, shift, max(rate or _ANY_RATE, round(1 / shift)))
     span = None if frames is None else (0, frames, frames)
-    if span is None and not any(fault.code == "load-error" for fault in faults):
+    if span is None and not checker.options.read_data:
         notes.append(Note.NO_LENGTH)
     if entry.text and not entry.text.isspace():
         faults += checker.faults(entry.text, span, notes)
@@ -57,17 +58,17 @@ def check_entry(entry: Entry, checker: SpanChecker) -> Checked:
         for f in faults
     ]
     seconds = None if entry.text is None else seconds
-    return Checked(entry.id, findings, notes, seconds, rate, part=part)
+    return Checked(entry.id, findings, notes, seconds, rate, part=part, channels=channels)
 
 
 def _read(
     entry: Entry, checker: SpanChecker, faults: list[Fault], notes: list[Note]
-) -> tuple[float, int] | None:
-    """The length and the rate of what training would load, if it can be loaded."""
+) -> tuple[float, int, int] | None:
+    """The length, the rate and the channels of what training would load, if it can be loaded."""
     if entry.unreadable is not None:
         notes.append(entry.unreadable)
         return None
-    result = None
+    result, channels = None, 0
     found: list[Fault] = []
     # Training reads stored features and never opens the audio, which often has moved since.
     has_features = entry.features is not None and os.path.isfile(entry.features)
@@ -75,6 +76,7 @@ def _read(
         try:
             recording = audio.recording_of(place, entry.roots, checker.options.allow_commands)
             result = _load(entry, recording, checker, found)
+            channels += recording.num_channels
         except audio.Unread as unread:
             notes.append(unread.args[0])
         except Exception as error:
@@ -86,7 +88,7 @@ def _read(
                 found.append(Fault("load-error", "dropped", f"{where}failed to load: {why}"))
     found = [fault._replace(remedy="logged") for fault in found] if has_features else found
     faults += {fault.code: fault for fault in found}.values()
-    return result
+    return result and (*result, channels)
 
 
 def _load(

@@ -25,6 +25,7 @@ class Ledger:
         self._names, self._ends = names, array("Q", [0])
         self._digests: set[bytes] = set()
         self._seconds, self._rates, self._features = array("f"), array("I"), array("I")
+        self._channels = bytearray()
         self.lines, self.bad = array("Q"), bytearray()
 
     def add(self, checked: Checked, line: int, is_bad: bool) -> None:
@@ -33,6 +34,7 @@ class Ledger:
         self._seconds.append(checked.seconds or 0)
         self._rates.append(_small(checked.sampling_rate))
         self._features.append(_small(checked.features))
+        self._channels.append(min(checked.channels, 255))
         self.bad.append(is_bad)
 
     def is_new(self, key: str) -> bool:
@@ -58,6 +60,11 @@ class Ledger:
     def other_shapes(self) -> Iterator[tuple[int, Finding]]:
         for index, found in self._minorities(self._features, "{} features"):
             yield index, self._finding(index, "bad-shape", found, "dropped")
+
+    def other_channels(self) -> Iterator[tuple[int, Finding]]:
+        fix = "Give all files the same channels, unless your loader selects one or mixes them."
+        for index, found in self._minorities(self._channels, "a channel count of {}"):
+            yield index, self._finding(index, "bad-shape", found, "logged", fix)
 
     def outliers(self) -> Iterator[tuple[int, Finding]]:
         seconds = np.frombuffer(self._seconds, np.float32)

@@ -124,13 +124,13 @@ def in_chunks(records: Iterable[Record], most: int) -> Iterator[list[Record]]:
         yield chunk
 
 
-def write_lines(path: Path, lines: Iterable[str], encoding: str = "utf-8") -> None:
-    """Atomically, and gzipped if the name ends in `.gz`. Each line keeps its own ending."""
+def write_lines(path: Path, lines: Iterable[str]) -> None:
+    """As UTF-8, atomically, and gzipped if the name ends in `.gz`. Lines keep their endings."""
     with ExitStack() as stack:
         file: Any = stack.enter_context(written_atomically(path))
         if path.suffix == ".gz":
             file = stack.enter_context(gzip.GzipFile("", "wb", 6, file))
-        text = io.TextIOWrapper(file, encoding, "surrogateescape", newline="")
+        text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
         # The file has yet to be synced when the block ends, so the wrapper must not close it.
         stack.callback(text.detach)
         is_open = False

@@ -10,6 +10,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,8 @@ _PATIENCE = 100
 # So large a share of so many transcripts cannot all be wrong.
 _NEARLY_ALL, _FEWEST_TO_BLAME = 0.9, 5
 _TOKEN_CODES = ("unknown-tokens", "unalignable")
+# The advice of training names the arguments of `Limits`.
+_FIXES = {"too-short": "Filter out such clips, or lower --min-frames."}
 
 
 class Scan:
@@ -111,7 +114,8 @@ class Scan:
         # A user who gives a limit has said how long is too long.
         outliers = ledger.outliers() if self._options.limits.max_frames is None else ()
         ends = [each.stop for each in self._places]
-        late = itertools.chain(ledger.other_rates(cuts), ledger.other_shapes(), outliers)
+        channels = ledger.other_channels() if self._manifests[0].keeps_channels else ()
+        late = itertools.chain(ledger.other_rates(cuts), ledger.other_shapes(), channels, outliers)
         for index, finding in late:
             yield self._late(finding, self._manifests[bisect.bisect(ends, index)], index)
 
@@ -163,7 +167,9 @@ class Scan:
             self._notes.add(checked.notes, name)
         if findings and (code := next((f.code for f in findings if f.code in _TOKEN_CODES), None)):
             self._misfits[code] += 1
-        if self._ledger.is_new(f"{manifest.namespace}\n{name}{checked.part}"):
+        if manifest.may_repeat or self._ledger.is_new(
+            f"{manifest.namespace}\n{name}{checked.part}"
+        ):
             return findings
         remedy: Action = "dropped" if manifest.needs_unique_ids else "logged"
         if manifest.holds_cuts:
@@ -181,6 +187,7 @@ class Scan:
     def _incident(self, finding: Finding, path: Path, line: int) -> Incident:
         where: dict[str, Any] = {"manifest": str(path), "line": line, "found": finding.found}
         leaves_out = finding.remedy != "logged"
+        finding = replace(finding, fix=finding.fix or _FIXES.get(finding.code))
         self._reasons[finding.code] += leaves_out
         return to_incident(finding, f"{path} line {line}", **where, leaves_out=leaves_out)
 

@@ -20,16 +20,27 @@ _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _BYTE_SYMBOLS = {byte: 256 + index for index, byte in enumerate(_UNPRINTABLE)}
 
 
+# For each encoder: its output frames for so many input frames of 10 ms.
+ENCODERS: dict[str, Callable[[int], int]] = {
+    "conformer": lambda frames: ((frames - 1) // 2 - 1) // 2,
+    "zipformer": lambda frames: ((frames - 7) // 2 + 1) // 2,
+    # NeMo's convolutions pad, so they round up.
+    "nemo-conformer": lambda frames: -(-frames // 4),
+    "fastconformer": lambda frames: -(-frames // 8),
+    "wav2vec2": lambda frames: (frames - 1) // 2,
+}
+
+
 def subsampling(name: str) -> Callable[[int], int]:
     """From input frames to output frames."""
     name = name.strip().lower()
-    if name == "conformer":
-        return lambda frames: ((frames - 1) // 2 - 1) // 2
-    if name == "zipformer":
-        return lambda frames: ((frames - 7) // 2 + 1) // 2
+    if name in ENCODERS:
+        return ENCODERS[name]
     if name.isdecimal() and int(name) > 0:
         return lambda frames: frames // int(name)
-    raise UsageError(f"Unknown --subsampling {name!r}. Use conformer, zipformer or a whole number.")
+    raise UsageError(
+        f"Unknown --subsampling {name!r}. Use {', '.join(ENCODERS)} or a whole number."
+    )
 
 
 def tokenizer(source: str) -> Tokenizer:

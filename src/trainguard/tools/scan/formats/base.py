@@ -25,6 +25,10 @@ class Manifest(ABC):
     holds_cuts = False
     # Its own toolkit rejects a repeated id. The others train on both utterances.
     needs_unique_ids = True
+    # As in `Dialect`.
+    keeps_channels = False
+    # Its rows may be different parts of one file, and are named after that file.
+    may_repeat = False
     # Ids are compared among the manifests that agree in this.
     namespace = ""
     # Why every line may seem to have no transcript.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -108,6 +109,11 @@ def _of_file(file: TextFile, chosen: Chosen) -> Manifest:
     if not texts or file.is_array:
         raise UsageError(f"{file.path} holds no utterances.")
     if texts[0].lstrip().startswith("{"):
+        if re.match(r'\s*\{\s*"[^"]*"\s*:\s*\{', "".join(texts[:3])):
+            raise UsageError(
+                f"{file.path} is one JSON object with an entry for each id, as some of "
+                "SpeechBrain's manifests are. Write each entry on a line of its own, with its id."
+            )
         try:
             parse_json(texts[0])
         except ValueError as error:

@@ -37,6 +37,8 @@ def roles_among(names: Sequence[str], chosen: Chosen) -> set[str]:
     """The roles that some name could have. A row that has several is a header."""
     plains = set(map(plain, names)) - {""}
     own = dialect_of(plains).names
+    # A column's number is no name, although a row may hold that number.
+    chosen = {role: name for role, name in chosen.items() if not name.isdecimal()}
     return {
         role
         for role, usual in USUAL.items()

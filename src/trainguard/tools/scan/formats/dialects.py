@@ -22,6 +22,8 @@ class Dialect(NamedTuple):
     # The toolkit reads no more of a file than the duration.
     crops: bool = False
     needs_unique_ids: bool = False
+    # The toolkit mixes no file down, so a batch of mono and stereo files raises.
+    keeps_channels: bool = False
 
 
 _NEMO_AUDIO = ("audio_filename", "audio_filepath")
@@ -40,6 +42,7 @@ NEMO = Dialect(
     (HERE, ""),
     needs_duration=True,
     crops=True,
+    keeps_channels=True,
 )
 WENET = Dialect(
     "a WeNet list",
@@ -67,6 +70,7 @@ SPEECHBRAIN = Dialect(
     (HERE,),
     needs_duration=True,
     needs_unique_ids=True,
+    keeps_channels=True,
 )
 _FILE_NAME = ("file_name", "audio_file_name")
 HUGGING_FACE = Dialect(

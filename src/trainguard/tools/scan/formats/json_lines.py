@@ -22,7 +22,7 @@ class JsonLines(Rows):
         dialect = dialect_of(set(map(plain, keys)))
         places = assign(file.path, keys, dialect, chosen, in_order=False)
         names = {role: keys[place] for role, place in places.items()}
-        super().__init__(file, dialect, names)
+        super().__init__(file, dialect, names, keys)
         self.layout = names.get("audio"), names.get("text")
         # A later line may have a key that the first lines lack, such as NeMo's offset.
         own = [

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ....incidents.record import UsageError
+from ..audio import IN_ARCHIVE
 from ..checked import LONGEST_ID, Checked, broken
 from ..entries import Entry, number
 from ..manifest import (
@@ -27,6 +28,7 @@ from ..manifest import (
 from ..notes import Note
 from ..options import Options
 from .base import Manifest, Parts, require_new_folder
+from .rows import has_audio_suffix
 
 # The first of these that a folder has lists its utterances.
 LISTS = ("segments", "wav.scp", "feats.scp")
@@ -35,7 +37,6 @@ _LOOKED_UP = ("wav.scp", "text", "utt2spk", "utt2dur", "reco2dur", "feats.scp", 
 _BY_RECORDING = re.compile(r"wav\.scp|reco2.*")
 _BY_SPEAKER = re.compile(r"cmvn\.scp|spk2.*")
 _BY_UTTERANCE = re.compile(r"segments|text.*|utt2.*|.*\.scp|.*_shape.*")
-_IN_ARCHIVE = re.compile(r"(.+):\d+(\[.*\])?")
 
 
 class KaldiFolder(Manifest):
@@ -131,18 +132,17 @@ class KaldiFolder(Manifest):
             recording = f"its recording {_key(value):.200}" if self._has_segments else "it"
             found_nothing = f"{key} cannot be loaded: {recording} has no audio in wav.scp."
             return broken(found_nothing, key, "load-error")
-        stored = _IN_ARCHIVE.fullmatch(features or "")
-        is_packed = not audio or (_IN_ARCHIVE.fullmatch(audio) and "://" not in audio)
+        stored = IN_ARCHIVE.fullmatch(features or "")
         return Entry(
             key,
-            (audio,) if audio else (),
+            _channels(audio) if audio else (),
             (text or "") if "text" in self._files else None,
             seconds=seconds,
             is_cropped=self._has_segments,
             offset=start,
             features=stored[1] if stored else None,
             frames=frames,
-            unreadable=Note.IN_ARCHIVE if is_packed else None,
+            unreadable=None if audio else Note.IN_ARCHIVE,
             flaw="has no line in utt2spk" if not speaker and "utt2spk" in self._files else None,
         )
 
@@ -190,6 +190,12 @@ class KaldiFolder(Manifest):
 
 def _key(text: str) -> str:
     return (text.split(None, 1) or [""])[0]
+
+
+def _channels(audio: str) -> tuple[str, ...]:
+    """ESPnet lists a file for each channel, where Kaldi has one file or one command."""
+    files = tuple(audio.split())
+    return files if all(map(has_audio_suffix, files)) else (audio,)
 
 
 def _segment(value: str, whole: str | None) -> tuple[float, float | None]:

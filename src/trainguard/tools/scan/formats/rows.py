@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ....incidents.record import UsageError
+from ....incidents.text import some
 from ...sources import is_remote
 from ..checked import LONGEST_ID, Checked, broken
 from ..entries import Entry, number, wrong_type
@@ -17,10 +18,12 @@ from ..manifest import LINE_LIMIT, TextFile, write_lines
 from ..notes import Note
 from ..options import Options
 from .base import Manifest, Parts, good
+from .columns import plain
 from .dialects import HERE, HUGGING_FACE, LJSPEECH, NEMO, SPEECHBRAIN, Dialect
 
 _VARIABLE = re.compile(r"\$([\w.]+)")
-_AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a")
+_SPAN = re.compile(r"(start|begin|end|stop|offset)(_?(time|sec|seconds|s|ms|sample|frame))?")
+_AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".sph")
 
 
 def has_audio_suffix(name: str) -> bool:
@@ -35,10 +38,13 @@ class Rows(Manifest):
     # Its values are all text, so a number has to be read from that.
     is_text = False
 
-    def __init__(self, file: TextFile, dialect: Dialect, names: Mapping[str, str]) -> None:
-        """`names` has the manifest's own name for each role that it has."""
+    def __init__(
+        self, file: TextFile, dialect: Dialect, names: Mapping[str, str], every: Sequence[str]
+    ) -> None:
+        """`names` has the manifest's own name for each role that it has, among `every` column."""
         self._file, self.path, self._dialect, self._names = file, file.path, dialect, names
         self.kind, self.needs_unique_ids = dialect.kind, dialect.needs_unique_ids
+        self.keeps_channels = dialect.keeps_channels
         self._folder = os.path.abspath(self.path.parent)
         self._roots = tuple(
             "" if root is HERE else os.path.join(self.path.parent, root) for root in dialect.roots
@@ -46,11 +52,17 @@ class Rows(Manifest):
         # Two folders may each have a wavs/1.wav.
         self.namespace = dialect.kind if "id" in names else self._folder
         self._has_relative_paths = False
+        # Nothing tells the unit of these, so they are read only if the user names them.
+        spans = (name.strip() for name in every if _SPAN.fullmatch(plain(name)))
+        self._unread_spans = [] if "start" in names or dialect is NEMO else list(spans)
+        self.may_repeat = bool(self._unread_spans) and "id" not in names
         self._has_text = "text" in names or "text_file" in names
 
     def entry(self, values: Mapping[str, Any]) -> Entry | Checked:
         """`values` has what the row holds for each role."""
         audio = values.get("audio")
+        # Hugging Face's datasets write an audio column as an object.
+        audio = audio.get("path") if isinstance(audio, dict) else audio
         places: list[Any] = audio if isinstance(audio, list) and audio else [audio]
         name: Any = values.get("id")
         name = str(name).strip() if name not in (None, "") else places[0]
@@ -103,6 +115,8 @@ class Rows(Manifest):
             return "" if self._has_text else None
         if not isinstance(text, str):
             raise wrong_type(self._names.get("text", "text"), text, "a string")
+        if self._dialect is SPEECHBRAIN and (variable := _VARIABLE.search(text)):
+            raise ValueError(f"SpeechBrain takes the {variable[0]:.60} in its text for a variable")
         return text
 
     def _span(self, values: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -146,13 +160,29 @@ class Rows(Manifest):
     def describe(self, options: Options) -> str:
         roles = ("audio", "text", "text_file", "id", "duration", "start", "end", "stop")
         read = ", ".join(f"{role}={self._names[role]}" for role in roles if role in self._names)
-        said = (
+        said = [
             f"Read {self.path} as {self.kind}, with {read}{' and no text' * (not self._has_text)}."
-        )
-        if not (options.read_data and self._has_relative_paths):
-            return said
-        roots = dict.fromkeys(map(os.path.abspath, self._roots))
-        return f"{said} Its relative paths start at {' or else '.join(roots)}."
+        ]
+        if options.read_data and self._has_relative_paths:
+            roots = dict.fromkeys(map(os.path.abspath, self._roots))
+            said.append(f"Its relative paths start at {' or else '.join(roots)}.")
+        if self._unread_spans:
+            said.append(
+                f"Each file was taken whole. If {some(self._unread_spans)} give a part of it in "
+                "seconds, name them with --columns start=NAME,end=NAME."
+            )
+        if self._file.encoding != "utf-8":
+            said.append(
+                "It is UTF-16 or has a byte-order mark, which NeMo, SpeechBrain and others reject. "
+                "--write-clean writes plain UTF-8."
+            )
+        given = (options.subsampling or "").strip().lower()
+        if self._dialect is NEMO and given in ("conformer", "4", "8"):
+            said.append(
+                "NeMo's own encoders give up to two frames more than this --subsampling. For "
+                "those, give nemo-conformer or fastconformer."
+            )
+        return " ".join(said)
 
     def require_output(self, out: Path, manifests: Sequence[Rows]) -> None:
         if self.is_text and out.name.removesuffix(".gz").endswith((".jsonl", ".json")):
@@ -179,4 +209,4 @@ class Rows(Manifest):
 
     def _write(self, out: Path, parts: Parts) -> None:
         lines = itertools.chain(self.preamble, (record.text for record in good(parts)))
-        write_lines(out, lines, self._file.encoding)
+        write_lines(out, lines)

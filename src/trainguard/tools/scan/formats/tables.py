@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import csv
 import itertools
+import re
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +22,7 @@ from .rows import Rows, has_audio_suffix
 _DELIMITERS = "\t,;|"
 # A quote that is still open after so many lines was never meant to open a cell.
 _LONGEST_CELL_LINES = 100
+_NAME = re.compile(r"[\w.-]{1,32}", re.ASCII)
 
 
 class _Shape(NamedTuple):
@@ -39,12 +42,23 @@ class Table(Rows):
         for record in head:
             require_utf8(file.path, record)
         shape = _with_header(head, chosen) or _without_header(file.path, head, chosen)
+        # Its second column is the raw form of the text in the third, as in LJSpeech itself.
+        self._has_raw_text = False
         if shape.dialect is LJSPEECH:
-            chosen = {**_ljspeech_columns(shape, head), **chosen}
+            lines = iter(head[shape.skipped :])
+            rows = [cells for _, cells in _rows(lines, shape.delimiter, shape.has_quotes) if cells]
+            pairs = [(row[1].strip(), row[2].strip()) for row in rows if row[2:] and row[2].strip()]
+            self._has_raw_text = len(shape.names) == 3 and _are_one_text(pairs)
+            width = len(shape.names)
+            # Lists from other corpora may have a speaker in any column, or more columns.
+            is_clear = (
+                width < 3 or self._has_raw_text or (width == 3 and _begins_with_speaker(pairs))
+            )
+            chosen = {"audio": "1", **({"text": str(width)} if is_clear else {}), **chosen}
         self._shape = shape
         self._places = assign(file.path, shape.names, shape.dialect, chosen, in_order=True)
         names = {role: shape.names[place].strip() for role, place in self._places.items()}
-        super().__init__(file, shape.dialect, names)
+        super().__init__(file, shape.dialect, names, shape.names)
         self.preamble = [record.text for record in head[: shape.skipped]]
         self.layout = shape.delimiter, [plain(name) for name in shape.names]
 
@@ -67,8 +81,8 @@ class Table(Rows):
             hint = f"; put a cell that holds {self._shape.delimiter!r} in quotes"
             why = f"it has {len(cells)} cells, and the table {width} columns"
             return self.no_entry(why + hint * self._shape.has_quotes, cells[place].strip())
-        is_ljspeech = self._shape.dialect is LJSPEECH and not has_audio_suffix(cells[0])
-        if is_ljspeech and width == 3 and not "".join(cells[2:]).strip():
+        is_short = self._shape.dialect is LJSPEECH and (len(cells), width) == (2, 3)
+        if is_short or (self._has_raw_text and not "".join(cells[2:]).strip()):
             # A line that needed no normalising may have its text only once.
             cells = [*cells[:2], *cells[1:2]]
         cells += [""] * (width - len(cells))
@@ -139,15 +153,18 @@ def _without_header(path: Path, head: Sequence[Record], chosen: Chosen) -> _Shap
     return _Shape(OTHER, delimiter, first, skipped + 1, has_quotes)
 
 
-def _ljspeech_columns(shape: _Shape, head: Sequence[Record]) -> Chosen:
-    """LJSpeech's last column has the normalised text, which recipes train on."""
-    width = len(shape.names)
-    lines = iter(head[shape.skipped :])
-    rows = [cells for _, cells in _rows(lines, shape.delimiter, shape.has_quotes) if cells]
-    second, third = ({row[at].strip() for row in rows if len(row) > 2} for at in (1, 2))
-    # Lists of this kind from other corpora may end in a speaker, who recurs, or in more columns.
-    is_clear = width < 3 or (width == 3 and 2 * len(third) > len(second))
-    return {"audio": "1", "text": str(width)} if is_clear else {"audio": "1"}
+def _are_one_text(pairs: Sequence[tuple[str, str]]) -> bool:
+    """Normalising changes the case, the numbers and the punctuation, and leaves most letters."""
+    alike = (
+        SequenceMatcher(None, a[:200].casefold(), b[:200].casefold()).ratio() for a, b in pairs
+    )
+    return 2 * sum(ratio > 0.5 for ratio in alike) >= len(pairs)
+
+
+def _begins_with_speaker(pairs: Sequence[tuple[str, str]]) -> bool:
+    firsts, seconds = zip(*pairs)
+    are_names = all(map(_NAME.fullmatch, firsts)) and not all(map(_NAME.fullmatch, seconds))
+    return are_names or all(map(str.isdecimal, firsts))
 
 
 def _is_ljspeech_id(path: Path, row: Sequence[str]) -> bool:
@@ -155,6 +172,15 @@ def _is_ljspeech_id(path: Path, row: Sequence[str]) -> bool:
         return bool(row) and (path.parent / "wavs" / f"{row[0].strip()}.wav").is_file()
     except OSError:
         return False
+
+
+def _are_rows(lines: Sequence[str], delimiter: str) -> bool:
+    """Whether a later line names audio in the same column as the first."""
+    first, *others = (
+        {at for at, cell in enumerate(line.split(delimiter)) if has_audio_suffix(cell)}
+        for line in lines
+    )
+    return any(first & each for each in others)
 
 
 def _rows(
@@ -184,6 +210,8 @@ def _rows(
             cells = next(csv.reader(texts(), delimiter=delimiter, skipinitialspace=True))
             if len(taken) > 1:
                 whole = [each.text for each in taken]
+                if _are_rows(whole, delimiter):
+                    raise ValueError("the quotes of two rows have paired up")
                 (cells,) = csv.reader(
                     whole, delimiter=delimiter, skipinitialspace=True, strict=True
                 )

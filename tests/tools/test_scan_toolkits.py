@@ -1,0 +1,121 @@
+"""`trainguard scan` on the variants of each format that toolkits and corpora have."""
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+from trainguard.tools.scan.entries import number
+from trainguard.tools.scan.tokens import subsampling
+
+from .commands import command
+from .manifests import as_json, corpus, findings, incidents, make_clips, refusal, write
+
+CLIPS = 0, 2, 3, 4
+
+
+@pytest.fixture(autouse=True)
+def root(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_clips(tmp_path / "wavs")
+    return tmp_path
+
+
+@pytest.mark.parametrize(("name", "layers"), [("nemo-conformer", 2), ("fastconformer", 3)])
+def test_nemos_encoders_pad(name, layers):
+    stack = torch.nn.Sequential(*(torch.nn.Conv1d(1, 1, 3, 2, 1) for _ in range(layers)))
+    for frames in range(1, 40):
+        assert subsampling(name)(frames) == stack(torch.zeros(1, frames)).shape[1]
+
+
+def test_wav2vec2_is_given_no_fewer_frames_than_it_has():
+    for samples in range(400, 4000, 7):
+        frames = samples
+        for kernel, stride in zip((10, 3, 3, 3, 3, 2, 2), (5, 2, 2, 2, 2, 2, 2)):
+            frames = (frames - kernel) // stride + 1
+        assert subsampling("wav2vec2")((samples + 80) // 160) == frames
+
+
+def test_a_nemo_manifest_is_told_of_nemos_encoders(root):
+    path, checks = corpus(root, "nemo")[0], ("--tokens", "chars", "--subsampling")
+    assert "nemo-conformer" in command("scan", path, *checks, "conformer").output
+    assert "nemo-conformer" not in command("scan", path, *checks, "fastconformer").output
+
+
+def test_a_quotation_that_spans_utterances_joins_no_rows(root):
+    texts = ['"so he said', "and more", "and more", 'the end"']
+    lines = [f"wavs/clip{n}.wav\t{text}" for n, text in enumerate(texts)]
+    path = write(root / "list.tsv", ["path\ttext", *lines])
+    assert findings(path, "--read-data", "--write-clean", "clean.tsv") == [
+        ("load-error", "wavs/clip1.wav")
+    ]
+    assert (root / "clean.tsv").read_text().splitlines()[1:] == [lines[0], *lines[2:]]
+
+
+def test_a_row_that_holds_a_columns_number_is_no_header(root):
+    path = write(root / "list.tsv", [f"{n}\twavs/clip{n}.wav\tword" for n in range(5)])
+    found = findings(path, "--read-data", "--columns", "audio=2,text=3")
+    assert found == [("load-error", "wavs/clip1.wav")]
+
+
+def test_espnet_lists_a_file_for_each_channel(root):
+    write(
+        root / "data/wav.scp",
+        ["a wavs/clip0.wav wavs/clip2.wav", "b wavs/clip1.wav wavs/clip3.wav"],
+    )
+    assert [each for each in findings("data", "--read-data") if each[0] == "load-error"] == [
+        ("load-error", "b")
+    ]
+
+
+def test_audio_in_an_archive_is_unread_unless_the_archive_is_gone(root):
+    (root / "all.zip").write_bytes(b"data")
+    path = write(root / "list.tsv", ["id\taudio\ttext", "a\tall.zip:0:4\tx", "b\tgone.zip:0:4\tx"])
+    assert findings(path, "--read-data") == [("load-error", "b")]
+    write(root / "data/wav.scp", ["a all.zip:2", "b gone.ark:12"])
+    assert findings("data", "--read-data") == [("load-error", "b")]
+    assert "takes --read-data" not in command("scan", "data", "--read-data").output
+
+
+def test_an_empty_file_is_broken_whatever_program_it_needs(root):
+    (root / "empty.m4a").touch()
+    path = write(root / "list.csv", ["path,text", "empty.m4a,x", "wavs/clip0.wav,x"])
+    assert findings(path, "--read-data") == [("load-error", "empty.m4a")]
+
+
+def test_one_stereo_file_among_mono_ones_is_pointed_out(root):
+    mono, rate = soundfile.read("wavs/clip0.wav")
+    soundfile.write(root / "wavs/clip1.wav", np.stack([mono, mono], 1), rate)
+    lines = [as_json(audio_filepath=f"wavs/clip{n}.wav", duration=0.5, text="x") for n in range(5)]
+    path = write(root / "train.json", lines)
+    (found,) = incidents(path, "--read-data")
+    assert (found["ids"], found["details"]["leaves_out"]) == (["wavs/clip1.wav"], False)
+
+
+def test_speechbrain_cannot_load_a_dollar_sign(root):
+    lines = ["ID,duration,wav,wrd", "a,0.5,wavs/clip0.wav,costs $5", "b,0.5,wavs/clip2.wav,x"]
+    assert findings(write(root / "train.csv", lines)) == [("bad-manifest", "a")]
+
+
+def test_a_speaker_is_never_taken_for_the_text(root):
+    texts = ["one two", "three four", "", "five six"]
+    middle = write(root / "a.csv", [f"clip{n}|theo|{text}" for n, text in zip(CLIPS, texts)])
+    assert findings(middle) == [("empty-text", "clip3")]
+    last = write(root / "b.txt", [f"clip{n}|{text}|p22{n}" for n, text in zip(CLIPS, texts)])
+    assert "--columns text=" in refusal(last)
+
+
+def test_spans_that_are_not_read_are_mentioned_and_make_no_duplicates(root):
+    rows = ["wavs/clip0.wav,00:00:00.0,00:00:00.2,x", "wavs/clip0.wav,00:00:00.2,00:45:00,x"]
+    path = write(root / "list.csv", ["path,start_time,end_time,text", *rows])
+    assert findings(path, "--read-data") == []
+    assert "start_time, end_time" in command("scan", path).output
+    named = "--columns", "start=start_time,end=end_time"
+    assert findings(path, "--read-data", *named) == [("load-error", "wavs/clip0.wav")]
+    assert number("1:02:03,5", "end") == 3723.5
+
+
+def test_an_audio_column_of_hugging_face_is_an_object(root):
+    lines = [as_json(audio={"path": f"wavs/clip{n}.wav"}, text="x") for n in (0, 1)]
+    found = findings(write(root / "data.jsonl", lines), "--read-data")
+    assert found == [("load-error", "wavs/clip1.wav")]
