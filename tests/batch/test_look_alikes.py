@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from ..helpers import NAN, batches, same
+from ..helpers import NAN, batch_of, batches, same
 from ..loops import named
 
 
@@ -29,7 +29,45 @@ def unvoiced_pitch(draw):
     return {"mel": torch.randn(2, 20, 80), "f0": torch.tensor([[NAN, 1.0] * 10] * 2)}
 
 
-@pytest.mark.parametrize("make", [speaker_and_language, channels_first, unvoiced_pitch])
+def formants(draw):
+    return {"mel": torch.randn(2, 20, 32), "formants": torch.tensor([[[NAN, 1.0] * 4] * 20] * 2)}
+
+
+def speaker_for_lengths(draw):
+    inputs, _, targets, counts = batch_of()
+    return inputs, torch.tensor([draw.randrange(8) for _ in counts]), targets, counts
+
+
+def language_for_counts(draw):
+    inputs, lengths, targets, _ = batch_of()
+    targets[1:, 3:] = 0
+    return inputs, lengths, targets, torch.tensor([draw.randrange(5), 0, 9, draw.choice([1, 2, 5])])
+
+
+def counts_with_an_end_token(draw):
+    inputs, lengths, targets, _ = batch_of()
+    targets[1:, 3:] = 0
+    return inputs, lengths, targets, torch.tensor([6, 4, 4, 4])
+
+
+def microphones(draw):
+    _, _, targets, counts = batch_of()
+    return torch.randn(4, 900, draw.randrange(2, 5)), torch.full((4,), 900), targets, counts
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        speaker_and_language,
+        channels_first,
+        unvoiced_pitch,
+        formants,
+        speaker_for_lengths,
+        language_for_counts,
+        counts_with_an_end_token,
+        microphones,
+    ],
+)
 def test_all_of_them_pass(make_guard, make):
     draw = random.Random(0)
     data, guard = [make(draw) for _ in range(60)], make_guard("strict")

@@ -17,10 +17,10 @@ spoils = st.lists(
 lengths = st.one_of(st.integers(9, 20), st.integers(-1, WIDTH + 4))
 
 
-def repaired_once(batch):
-    """The repaired batch, which must pass every check, or `None`."""
+def repaired_once(batch, sound=()):
+    """The repaired batch, which must pass every check, or `None`. The `sound` ones come first."""
     original, guard = copy.deepcopy(batch), Guard()
-    result = list(guard.loader([batch]))
+    result = list(guard.loader([*sound, batch]))[len(sound) :]
     assert same(batch, original)
     strict = Guard("strict")
     assert all(a is b for a, b in zip(strict.loader(result), result))
@@ -81,7 +81,10 @@ def test_each_good_row_of_a_tuple_keeps_its_own_audio_and_tokens(rows, places):
     targets = torch.arange(4 * len(rows)).reshape(-1, 4)
     good = [i for i, n in enumerate(sizes) if is_good(inputs[i], 0, n, 1) and 0 <= counts[i] <= 4]
 
-    fixed, summary = repaired_once((inputs, torch.tensor(sizes), targets, torch.tensor(counts)))
+    # Only a sound batch shows that a tuple's vectors are lengths.
+    sound = torch.randn(1, WIDTH, 2), torch.tensor([WIDTH]), targets[:1], torch.tensor([4])
+    batch = inputs, torch.tensor(sizes), targets, torch.tensor(counts)
+    fixed, summary = repaired_once(batch, [sound])
     assert summary.lost == len(rows) - len(good) and (fixed is None) == (not good)
     for new, old in enumerate(good):
         assert same(fixed[0][new, : fixed[1][new]], inputs[old, : sizes[old]])

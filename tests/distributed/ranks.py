@@ -137,12 +137,25 @@ def many(rank, folder):
     results["gather", "items"] = gather_items(rank)
     for fault in ("nan-input", "nan-loss"):
         results["contrastive", fault] = contrastive(rank, fault)
+        results["gather in the loop", fault] = gather_in_the_loop(rank, fault)
     results["own collective"] = own_collective(rank)
     if VERSION >= (2, 6):
         for fault, place in itertools.product(["nan-loss", "nan-grad", "all-nan"], PLACES):
             results["fsdp", fault, place] = sharded(rank, fault, PLACES[place])
         results["fsdp", "one shard"] = sharded(rank, None, [], spoil_shard=True)
     return results
+
+
+def gather_in_the_loop(rank, fault):
+    with trainguard.Guard() as guard:
+        model, loss = guard.model(DistributedDataParallel(net())), guard.loss(compute_loss)
+        optimizer = guard.optimizer(torch.optim.SGD(model.parameters(), 0.01))
+        for batch in guard.loader(DataLoader(Batches(rank, fault, [(1, 2)]), batch_size=None)):
+            optimizer.zero_grad()
+            loss(model, batch).backward()
+            optimizer.step()
+            dist.all_gather([torch.empty_like(batch[1]) for _ in range(2)], batch[1])
+    return guard.summary().lost
 
 
 def contrastive(rank, fault):

@@ -119,7 +119,7 @@ def test_one_row_is_dropped_as_if_its_batch_had_never_held_it(both, setup, fault
 
 @pytest.mark.parametrize("fault", ["nan-input", "nan-loss"])
 def test_a_loss_that_gathers_rows_keeps_their_number(both, fault):
-    assert both("contrastive", fault) == [0, 4]
+    assert both("contrastive", fault) == both("gather in the loop", fault) == [0, 4]
 
 
 def test_a_lost_batch_is_replaced_by_an_unmodified_good_one(both):

@@ -102,7 +102,7 @@ def test_the_loops_changes_stay_and_each_result_keeps_its_place(guard):
         batch["class"].add_(1).remainder_(5)
         result = loss(model, batch)
         result["loss"].backward()
-    assert result["classes"] == [4, None, 1, 2] and quarantine(guard) == {"u9"}
+    assert result["classes"] == [4, 4, 1, 2] and quarantine(guard) == {"u9"}
     assert torch.allclose(result["scores"][1], result["scores"][[0, 2, 3]].mean(0))
 
 

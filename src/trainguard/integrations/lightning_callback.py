@@ -124,6 +124,7 @@ class Guarding:
 
     def _training_step(self, step: Callable[..., Any], module: Any) -> Callable[..., Any]:
         logs, losses = HeldLogs(module), Internals(self.guard).losses
+        tracker = losses.reporter.tracker
 
         def held(*args: Any, **kwargs: Any) -> Any:
             with unlogged(module) if in_trial() else logs.holding():
@@ -132,9 +133,12 @@ class Guarding:
         guarded = self._guarded(held)
 
         def training_step(*args: Any, **kwargs: Any) -> Any:
+            skipped_before = tracker.skipped_steps
             result = guarded(*args, **kwargs)
             loss = next((each for _, each in find_losses(result)), None)
-            logs.release(losses.trained_nothing(loss))
+            # Under manual optimization the step may return no loss, and skip its own updates.
+            was_skipped = loss is None and tracker.skipped_steps > skipped_before
+            logs.release(was_skipped or losses.trained_nothing(loss))
             return result
 
         return training_step

@@ -92,6 +92,7 @@ def read_four(
         utterances,
         token_width=targets.width,
         feature_axis=2 if inputs.dim() == 3 else None,
+        by_position=fields is _FIELDS,
         malformed=malformed,
         ambiguous=ambiguous,
         summary=summary,

@@ -83,6 +83,8 @@ class BatchView:
     axes_given: bool = False
     # Nothing shows which axis is time, so the lengths are a guess.
     lengths_guessed: bool = False
+    # Only their places in a tuple say that its integers are lengths, and not speakers or classes.
+    by_position: bool = False
     # Why the fields do not fit together, if they do not.
     malformed: str | None = None
     # It may as well be a valid batch of another layout, unless earlier batches say otherwise.

@@ -86,10 +86,9 @@ _methods = SharedPatches(_method_patches)
 
 
 def _note_gather(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    # SyncBatchNorm and FSDP gather vectors, whose size does not follow the rows.
-    if any(each.dim() > 1 for each in tree.tensors(args[2:3])):
-        for note in list(gathers.users.values()):
-            note()
+    for reference in list(gathers.users.values()):
+        if (note := reference()) is not None:
+            note(tree.tensors(args[2:3]))
     return original(*args, **kwargs)
 
 
@@ -99,5 +98,5 @@ def _gather_patches() -> list[Patch]:
     return [Patch(dist.ProcessGroup, name, _note_gather) for name in names]
 
 
-# Each user leaves a function here, which is called when rows are gathered from all ranks.
+# Each user leaves a weak method here, which is given what this rank adds to each gather.
 gathers = SharedPatches(_gather_patches)

@@ -79,8 +79,8 @@ class BatchInfo:
     rows = 0
     # For an unknown layout: gives the `Items` that it was collated from, if they can be had.
     items: Callable[[], Any] | None = None
-    # The guard has made it from a batch in an unknown layout, so the model may not take it.
-    is_guess = False
+    # The guard has taken rows out of it, and the model may not take what is left.
+    is_remade = False
     # It is run as training is, and counts as no step.
     is_probe = False
     position: Position | None = None

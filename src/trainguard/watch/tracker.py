@@ -134,8 +134,8 @@ class BatchTracker:
     def note_items(self, info: BatchInfo, items: Callable[[], Any]) -> None:
         info.items = items
 
-    def note_guess(self, info: BatchInfo) -> None:
-        info.is_guess = True
+    def note_remade(self, info: BatchInfo) -> None:
+        info.is_remade = True
 
     def note_gaps(self, info: BatchInfo, gaps: tuple[int, ...], rows: int) -> None:
         info.gaps, info.rows = gaps, rows
@@ -234,8 +234,8 @@ class BatchTracker:
 
     def note_skipped_step(self, batches: tuple[BatchInfo, ...], was_due: bool = True) -> None:
         """Several optimizers may skip one step. It `was_due` if `finish_step` has counted it."""
-        if batches[-1] is not self._last_skipped and not batches[-1].is_probe:
-            self._last_skipped = batches[-1]
+        if batches is not self._last_skipped and not batches[-1].is_probe:
+            self._last_skipped = batches
             self.skipped_steps += 1
             self.due_steps += not was_due
 

@@ -54,6 +54,8 @@ class Checker:
             elif found := self._find(given.batch, view, extremes, info, plan) + advice:
                 decided = self._decide(found, info, options)
                 checked, findings = self._apply(given, view, decided, plan, options)
+        if checked.gaps:
+            self._reporter.tracker.note_remade(info)
         self._reporter.report([info], findings, lambda _: dump_of(given.batch, view))
         return checked
 
@@ -88,7 +90,6 @@ class Checker:
             self._reporter.tracker.resize(info, len(way.names))
             if [each.action for each in decided] != ["dropped"]:
                 return self._apply(given, None, decided, plan, options)
-            self._reporter.tracker.note_guess(info)
             if options.gathers:
                 places = places_left(bad, len(way.names) - len(bad))
                 rest = way.pick([places[row] for row in nearest_rows(bad, len(places))])

@@ -58,8 +58,8 @@ class Retry:
         call, training, policy = self._call, self._call.expected.training, self._reporter.policy
         if call.batches[1:]:
             raise CannotRetry("the call does not hold exactly one batch")
-        # The guard's own repair of an unknown layout must not end a run.
-        insists = policy.retries_exceptions or call.batches[0].info.is_guess
+        # The guard's own repair of a batch must not end a run.
+        insists = policy.retries_exceptions or call.batches[0].info.is_remade
         if not (insists or has_rows(call)):
             raise CannotRetry("the rows of this batch are not known")
         trials = Trials(call, numbers=False)
@@ -87,7 +87,8 @@ class Retry:
         if insists and training and last_good:
             done = self._attempt(with_batch(call, last_good.take()), _is_not_fatal, dummy=True)
             if done:
-                self._report(as_skipped([finding]))
+                is_ours = not policy.retries_exceptions
+                self._report(as_skipped([_of_remade_batch(finding) if is_ours else finding]))
                 return done
         raise CannotRetry("no part of the batch runs, and no good batch can take its place")
 
@@ -145,6 +146,17 @@ class Retry:
         finally:
             self._leave(attempt)
             attempt.model_inputs = ()
+
+
+def _of_remade_batch(finding: Finding) -> Finding:
+    """The rows that were left are sound, and so are not named."""
+    found = finding.found.partition(" The batch holds")[0]
+    return replace(
+        finding,
+        found=f"{found} The guard had taken rows out of this batch, and a whole one runs.",
+        named=(),
+        fix="Your function needs batches of full size, so a bad row costs its batch.",
+    )
 
 
 def _rewind(call: Call) -> None:

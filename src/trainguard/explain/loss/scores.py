@@ -31,7 +31,7 @@ def with_blanks(
     """Whatever has an entry for each row gets `rows` of them, with NaN, -100 or `None` at `gaps`.
 
     It has none for the gaps so far, unless it `is_filled`. A training loop may keep statistics of
-    what it gets, so `with_means` puts the mean of the other rows in the place of NaN.
+    what it gets, so `with_means` puts the other rows' mean there, or else a neighbour's entry.
     """
     has = rows if is_filled else rows - len(gaps)
     picks = list(range(rows)) if is_filled else nearest_rows(gaps, has)
@@ -42,10 +42,14 @@ def with_blanks(
         is_gap = is_gap.view(-1, *[1] * (node.dim() - 1))
         if with_means and node.is_floating_point():
             return torch.where(is_gap, node.detach().mean(0).to(node.dtype), take(node, picks))
+        if with_means:
+            return take(node, picks)
         blank = math.nan if node.is_floating_point() else NO_TOKEN if node.is_signed() else 0
         return take(node, picks).masked_fill(is_gap, blank)
     if type(node) is list and len(node) == has and not tree.tensors(node):
-        return [None if row in gaps else node[pick] for row, pick in enumerate(picks)]
+        return [
+            None if row in gaps and not with_means else node[pick] for row, pick in enumerate(picks)
+        ]
     for key, child in list(tree.children(node, root) or ()):
         if (new := with_blanks(child, gaps, rows, is_filled, False, with_means)) is not child:
             node = with_loss(node, (key,), new)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 
+from ... import tree
 from ...incidents.findings import Finding
 from ...parallel import collectives
 from ...parallel.ddp import DdpPasses
@@ -77,11 +78,27 @@ def in_their_places(call: Call, result: Any) -> Any:
         for path, loss in find_losses(blanked) if call.training else ():
             if loss.shape[:1] == (call.places[1],):
                 blanked = with_loss(blanked, path, loss.index_fill(0, gaps.to(loss.device), 0))
-        return blanked
+        return _widened(blanked, call.shapes, call.places[1])
     if call.is_filled and call.has_left_out_unwanted:
         lengths = call.batches[0].utterances.columns.lengths
         result = scores.without_share(result, lengths, (), call.gaps)
     return scores.with_blanks(result, call.gaps, call.rows, call.is_filled)
+
+
+def shapes_in(result: Any) -> dict[tree.Path, torch.Size]:
+    return {path: each.shape for path, each in tree.find_tensors(result) if not each.is_nested}
+
+
+def _widened(result: Any, shapes: Mapping[tree.Path, torch.Size], rows: int) -> Any:
+    """The loop may mask what it gets by its own batch, so zeros restore the width of that."""
+    for path, tensor in tree.find_tensors(result):
+        shape = shapes.get(path, tensor.shape)
+        if len(shape) == tensor.dim() > 1 and shape[0] == len(tensor) == rows:
+            missing = [old - new for old, new in zip(shape, tensor.shape)]
+            if max(missing) > 0 <= min(missing):
+                padding = [side for more in reversed(missing) for side in (0, more)]
+                result = with_loss(result, path, torch.constant_pad_nd(tensor, padding))
+    return result
 
 
 def as_evaluated(call: Call, result: Any, found: list[Finding]) -> Any:

@@ -36,11 +36,8 @@ class BatchGuard:
         self.pairs_rows = self.never_gathers = self.strips = False
         # What `trainguard run` leaves out of every loader.
         self.excluded = Excluded()
-        # A loss function gathers rows in training, as a contrastive one does.
+        # Training gathers rows from all ranks, as a contrastive loss or a metric in the loop does.
         self.trains_on_gathered = False
-
-    def note_gather(self) -> None:
-        self.trains_on_gathered = True
 
     def gathers(self, training: bool, source: Source | None) -> bool:
         """Whether a result must keep its number of rows, as in evaluation on many ranks."""
@@ -115,6 +112,10 @@ class BatchGuard:
                 is_clear = not advice and screening.regular and self._is_within(view, screening)
                 if is_clear:
                     plan.learn(batch, view)
+                elif view.by_position and plan.lengths.are_doubtful(batch, view):
+                    view, screening = None, screen(batch, None)
+                    is_clear = screening.regular
+                    self._warn_of_layout(batch)
             else:
                 is_clear = plan.gives_up_on(view) and screening.regular
         except Exception as error:

@@ -10,6 +10,10 @@ import torch
 from ... import tree
 from ...layouts.view import BatchView, Kind
 from .fields import RowFields
+from .lengths import LengthVotes
+
+# Audio has no more channels than this, and at least so many samples for each.
+_MOST_CHANNELS, _SAMPLES_A_CHANNEL = 32, 100
 
 
 class FirstBatch(NamedTuple):
@@ -34,6 +38,7 @@ class BatchPlan:
         # The last batch with sound lengths was exactly as wide as its longest utterance.
         self.padded_to_longest = False
         self.fields = RowFields()
+        self.lengths = LengthVotes()
 
     def first(self, view: BatchView) -> FirstBatch | None:
         return self._first.get(view.kind)
@@ -50,6 +55,8 @@ class BatchPlan:
         longest = max(view.utterances.columns.lengths, default=0)
         width = view.inputs.shape[view.time_axis]
         self.padded_to_longest = longest == width
+        if view.by_position and self.lengths.to_come:
+            self.lengths.vote(view)
         if self._unconfirmed:
             self._unconfirmed.pop(view.kind, None)
         if view.kind in self._certain or view.kind in self._foreign:
@@ -93,7 +100,11 @@ class BatchPlan:
         if first is None:
             return True
         axis = first.feature_axis
-        return len(shape) == len(first.shape) and (axis is None or shape[axis] == first.shape[axis])
+        if len(shape) != len(first.shape) or axis is None or shape[axis] == first.shape[axis]:
+            return len(shape) == len(first.shape)
+        # Multi-channel audio may have another number of microphones in each batch.
+        channels = max(shape[axis], first.shape[axis])
+        return channels <= min(_MOST_CHANNELS, min(view.width, first.width) / _SAMPLES_A_CHANNEL)
 
 
 def _features(view: BatchView) -> int | None:

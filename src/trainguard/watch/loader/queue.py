@@ -69,6 +69,7 @@ class BatchQueue:
         if notes.excluded:
             self._tracker.exclude(info, notes.excluded)
         if notes.gaps:
+            self._tracker.note_remade(info)
             gaps = more_gaps(notes.gaps, checked.gaps)
             if options.gathers and rows and checked.batch is not NOTHING:
                 checked = self._with_rows(checked, rows, nearest_rows(notes.gaps, rows))
@@ -125,7 +126,7 @@ class BatchQueue:
 
     def _lost_whole(self, info: BatchInfo, checked: Checked) -> Checked:
         if checked.batch is not NOTHING:
-            found = "the loss function gathers rows from all ranks, so none can be left out alone."
+            found = "training gathers rows from all ranks, so none can be left out alone."
             code = info.reported[-1][0] if info.reported else "bad-shape"
             finding = Finding(code, found, "skipped", fix="Mend or remove the utterance at fault.")
             self._reporter.report([info], as_unavoidable(finding))

@@ -16,7 +16,7 @@ from ...device import as_array, read_lists
 from ...layouts.view import BatchView
 
 # A field of labels, such as a pitch track, is at least so many times smaller than the inputs.
-_SMALL = 8
+_SMALL = 2
 
 
 class Screening(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -84,6 +84,8 @@ class Call:
     is_filled = False
     # The rows of the caller's batch that the function did not get, and how many rows that has.
     places: tuple[tuple[int, ...], int] | None = None
+    # The shapes in the result of the first run, whose longest row may have been dropped since.
+    shapes: Mapping[tree.Path, torch.Size] = {}
     # Its batch is the loader's own, and nothing has written to it.
     is_intact = False
     # Its losses measure their audio gain, and a cross entropy in it is scored for each row.

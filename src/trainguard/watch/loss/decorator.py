@@ -15,7 +15,7 @@ from torch import Tensor
 from ... import tree
 from ...compat.autograd import in_function_transform
 from ...compat.compiling import eager, is_compiling, is_compiling_one_graph, may_compile
-from ...compat.devices import autocast_state, world_size
+from ...compat.devices import autocast_state
 from ...compat.tensors import write_counts
 from ...effects.habits import FIRST_LOOKS, LATER_LOOKS
 from ...explain.errors.failure import Failures
@@ -27,7 +27,6 @@ from ...explain.rows.culprits import Culprits
 from ...incidents.device_errors import note_device_error
 from ...incidents.record import UsageError
 from ...monitors.protocol import MEASURED_EVERY
-from ...parallel import collectives
 from ...parallel.ddp import DdpPasses
 from ...progress import LOSS
 from ...randomness import RandomState
@@ -216,14 +215,13 @@ class _GuardedLoss:
             # The function may run its own backward pass, as under manual optimization.
             modules, call.attached = (*self._models, *call.modules()), Attachments()
             call.attached.zero_gradients({p for module in modules for p in module.parameters()})
-        if True not in self._plan.has_worked and call.expected.training and world_size() > 1:
-            collectives.gathers.acquire(call, self._plan.batches.note_gather)
+        if not self._guard.gathering.is_over:
+            self._guard.gathering.enter(call)
         running.start(call, threading.get_ident())
 
     def leave(self, call: Call) -> None:
         running.stop(call)
-        if collectives.gathers.users:
-            collectives.gathers.release(call)
+        self._guard.gathering.in_training_call = False
         if call.attached is not None:
             call.attached.end()
         self._steps.running = None

@@ -36,6 +36,7 @@ from . import running
 from .backward import BackwardGuard
 from .call import Call, CallPlan
 from .decision import SKIP, TRAIN, Decision, LossNumbers, decide_loss, zeroed
+from .gathering import GatherWatch
 from .results import with_loss, without_non_finite
 from .sizes import BatchSizes
 from .visits import tell_monitors
@@ -59,7 +60,7 @@ class LossGuard:
         self._policy, self._tracker = reporter.policy, reporter.tracker
         self._optimizers = optimizers
         self.last_good = LastGoodArguments(reporter.log)
-        self.sizes = BatchSizes()
+        self.sizes, self.gathering = BatchSizes(), GatherWatch(batches)
         self.errors = Errors(reporter, models, self.sizes)
         self.backward = BackwardGuard(reporter, steps, self.errors)
         self._last_decision = TRAIN
@@ -85,6 +86,7 @@ class LossGuard:
             if found and (call.has_bad_index or (decision.skip is True and call.training)):
                 with self.reporter.log.survives("find the rows that cause a bad loss"):
                     if (culprits := repair_loss(call, found)) is not None:
+                        culprits.smaller.shapes = call.shapes or stand_ins.shapes_in(result)
                         return culprits, False
         self._last_decision = decision
         for batch in call.batches:
@@ -136,6 +138,7 @@ class LossGuard:
 
     def close(self) -> None:
         self.last_good.forget()
+        self.gathering.close()
         self.backward.close()
 
     def _decide(

@@ -1,0 +1,62 @@
+"""What a dropped row means for code that was written for whole batches."""
+
+import torch
+from torch import nn
+
+from ..helpers import batch_of, batches, compute_loss, finite, net, seen, train, with_fault
+
+
+def test_a_function_that_needs_pairs_loses_the_batch_and_not_the_run(guard):
+    def in_pairs(model, batch):
+        return compute_loss(model, batch) + 0 * batch[1].view(-1, 2).sum()
+
+    data = [batch_of(), with_fault(batch_of(1), "nan-input"), batch_of(2)]
+    model, _ = train(data, guard, loss=in_pairs)
+    assert finite(model) and guard.summary().lost == 4
+    assert seen(guard) == [
+        ("non-finite-input", "dropped", "batch 2 row 1"),
+        ("exception", "skipped"),
+    ]
+
+
+def test_the_loop_can_use_what_is_returned_for_each_row(guard):
+    @guard.loss
+    def step(model, batch):
+        frames = batch[0] * 2
+        return compute_loss(model, batch), frames, frames.argmax(2), ["text"] * len(frames)
+
+    model = guard.model(net())
+    for batch in guard.loader([batch_of(), with_fault(batch_of(1), "nan-loss", row=0)]):
+        _, frames, best, texts = step(model, batch)
+        assert frames.shape == batch[0].shape and best.shape == batch[0].shape[:2]
+        assert best.min() >= 0 and texts == ["text"] * 4
+    assert seen(guard) == [("non-finite-loss", "dropped", "batch 2 row 0")]
+    assert torch.equal(frames[1:, :20], batch[0][1:, :20] * 2)
+
+
+def test_a_codebook_that_is_a_new_parameter_in_each_pass_keeps_no_nan(guard):
+    def with_codebook(model, batch):
+        loss = compute_loss(model, batch)
+        model.codes = nn.Parameter(0.9 * model.codes.detach() + 0.1 * loss.detach())
+        return loss
+
+    model = net()
+    model.codes = nn.Parameter(torch.ones(3))
+    train(
+        [*batches(2), with_fault(batch_of(), "nan-loss"), batch_of()],
+        guard,
+        model,
+        loss=with_codebook,
+    )
+    assert finite(model) and guard.summary().lost == 1
+
+
+def test_the_skipped_steps_of_two_optimizers_count_twice(guard):
+    model, losses = guard.model(net()), [guard.loss(compute_loss) for _ in "dg"]
+    optimizers = [guard.optimizer(torch.optim.Adam(model.parameters())) for _ in "dg"]
+    for batch in guard.loader([batch_of(), with_fault(batch_of(1), "nan-grad")]):
+        for optimizer, loss in zip(optimizers, losses):
+            optimizer.zero_grad()
+            loss(model, batch).backward()
+            optimizer.step()
+    assert (guard.summary().updates, guard.summary().skipped_steps) == (2, 2)
