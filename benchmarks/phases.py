@@ -10,6 +10,7 @@ import argparse
 import itertools
 import random
 import time
+from array import array
 
 import numpy as np
 import torch
@@ -32,6 +33,9 @@ PHASES = {
     "End of backward": ("backward leaves the model", "backward ends"),
     "Before the optimizer": ("backward ends", "optimizer begins"),
 }
+POINTS = {
+    name: at for at, name in enumerate({"end", *itertools.chain.from_iterable(PHASES.values())})
+}
 
 
 class Loop:
@@ -40,11 +44,12 @@ class Loop:
     def __init__(self, workload):
         self.model, self.optimizer = workload.model, workload.optimizer()
         self.batches = itertools.repeat(workload.batch)
-        self.ctc, self.clock = nn.functional.ctc_loss, {}
+        # The guard would save a dict that the loss function changes, and that would be timed.
+        self.ctc, self.clock = nn.functional.ctc_loss, array("d", [0] * len(POINTS))
         self.optimizer.register_step_pre_hook(lambda *_: self.note("optimizer begins"))
 
     def note(self, point):
-        self.clock[point] = time.perf_counter()
+        self.clock[POINTS[point]] = time.perf_counter()
 
     def compute_loss(self, model, batch):
         features, lengths, targets, tokens = batch
@@ -74,7 +79,7 @@ class Loop:
         self.optimizer.zero_grad()
         self.note("end")
         last.remove()
-        return dict(self.clock)
+        return dict(zip(POINTS, self.clock))
 
     def switch(self, on):
         pass

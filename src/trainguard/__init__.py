@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .settings import Limits as Limits
     from .tools.export.check import check_export as check_export
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Each name is imported when it is first used. So under `trainguard run` the script is the first to
 # import torch, and the environment variables that it sets before that still take effect.

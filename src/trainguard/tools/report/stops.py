@@ -18,7 +18,8 @@ class Stops:
         self.beats = [latest[rank] for rank in sorted(latest)]
         ended_well = all(beat.exited and not beat.stack for beat in self.beats)
         self.are_telling = bool(beats) and (len(run_dirs) > 1 or not ended_well)
-        self._is_judged = not ended_well and len(self.beats) > 1
+        places = {(beat.collectives, beat.step, beat.phase) for beat in self.beats}
+        self._is_judged = not ended_well and len(places) > 1
 
     @property
     def rows(self) -> list[tuple[int, str, str]]:

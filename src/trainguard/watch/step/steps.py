@@ -185,7 +185,8 @@ class StepGuard:
 
     def _begin(self, optimizer: Any, sees_gradients: bool = True) -> StepInputs:
         self._reporter.progress.loop_thread = threading.get_ident()
-        if self._policy.settings.run_dir is not None:
+        # A forward pass has opened the run folder, unless only the optimizer is guarded.
+        if self._accumulated is None:
             self._reporter.start_training()
         if self._queue.pending:
             self._queue.deliver(in_loop=True)
