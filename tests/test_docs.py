@@ -36,9 +36,14 @@ def test_every_limit_is_documented_with_its_default():
 
 
 def test_links_lead_somewhere():
+    broken = []
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            titles = re.findall(r"^#+ (.*)", target.read_text(errors="replace"), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in titles]
+            broken += [(page.name, file, anchor)] if anchor and anchor not in anchors else []
+    assert broken == []
 
 
 def test_the_readmes_python_prints_what_it_shows(tmp_path):
@@ -62,6 +67,11 @@ def test_the_readmes_loop_ends_with_no_incident(tmp_path):
     assert [result.returncode for result in results] == [0, 1, 0, 0, 0], results
     assert "8 to leave out" in results[1].stdout and "8 cuts at fault" in results[3].stdout
     assert "0 lost, no incidents" in results[4].stdout and (tmp_path / "report.html").exists()
+
+    recipe = "examples/recipe.py", "demo/cuts.jsonl.gz", "--exp-dir", "exp", "--num-epochs", "1"
+    logged = run_python("-m", "trainguard", "run", *recipe, cwd=tmp_path).stderr
+    for shown in re.split(r"trainguard: |\.\.\.", *blocks("log")):
+        assert " ".join(shown.split()) in logged
 
 
 def test_the_tutorial_runs(tmp_path):
