@@ -150,11 +150,11 @@ def gather_in_the_loop(rank, fault):
     with trainguard.Guard() as guard:
         model, loss = guard.model(DistributedDataParallel(net())), guard.loss(compute_loss)
         optimizer = guard.optimizer(torch.optim.SGD(model.parameters(), 0.01))
-        for batch in guard.loader(DataLoader(Batches(rank, fault, [(1, 2)]), batch_size=None)):
+        for batch in guard.loader(DataLoader(Batches(rank, fault, [(1, 1)]), batch_size=None)):
+            dist.all_gather([torch.empty_like(batch[1]) for _ in range(2)], batch[1])
             optimizer.zero_grad()
             loss(model, batch).backward()
             optimizer.step()
-            dist.all_gather([torch.empty_like(batch[1]) for _ in range(2)], batch[1])
     return guard.summary().lost
 
 

@@ -90,3 +90,29 @@ def test_strict_mode(tmp_path, make_guard):
     guard_trainer(trainer, make_guard("strict"))
     with pytest.raises(GuardError, match="u2 has 23 output frames"):
         trainer.train()
+
+
+def test_a_training_step_that_calls_the_model_itself_is_guarded(tmp_path):
+    class Own(transformers.Trainer):
+        def training_step(self, model, inputs, items=None):
+            loss = model.train()(**inputs).loss
+            self.accelerator.backward(loss)
+            return loss.detach()
+
+    trainer = trainer_for(utterances(u2=FAULTS["u2"]), tmp_path)
+    trainer.__class__ = Own
+    guard = guard_trainer(trainer)
+    trainer.train()
+    assert finite(trainer.model) and seen(guard) == [("unalignable", "dropped", "u2")]
+    assert (guard.summary().steps, guard.summary().seen, guard.summary().lost) == (4, 8, 1)
+
+
+def test_what_a_stopped_trainer_had_read_ahead_is_not_taken_from_the_next(tmp_path, guard):
+    fresh, stopped = guard.state_dict(), trainer_for(utterances(), tmp_path, max_steps=1)
+    guard_trainer(stopped, guard)
+    stopped.train()
+    guard.load_state_dict(fresh)
+    trainer = trainer_for(utterances(), tmp_path)
+    guard_trainer(trainer, guard)
+    trainer.train()
+    assert (guard.summary().steps, guard.summary().seen) == (4, 8)

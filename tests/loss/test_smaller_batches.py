@@ -1,5 +1,6 @@
 """What a dropped row means for code that was written for whole batches."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -60,3 +61,17 @@ def test_the_skipped_steps_of_two_optimizers_count_twice(guard):
             loss(model, batch).backward()
             optimizer.step()
     assert (guard.summary().updates, guard.summary().skipped_steps) == (2, 2)
+
+
+@pytest.mark.parametrize(("loader", "place"), [(0, 0), (1, 0), (0, 2), (1, 2), (0, 3)])
+def test_zipped_loaders_stay_in_step_when_one_loses_a_batch(guard, loader, place):
+    data, model, pairs = [batches(), batches()], guard.model(net()), []
+    data[loader][place] = with_fault(data[loader][place], "all-nan")
+    optimizer = guard.optimizer(torch.optim.SGD(model.parameters(), 0.01))
+    loss = guard.loss(lambda model, a, b: compute_loss(model, a) + compute_loss(model, b))
+    for first, second in zip(*map(guard.loader, data)):
+        optimizer.zero_grad()
+        (value := loss(model, first, second)).backward()
+        optimizer.step()
+        pairs += [torch.equal(first[0], second[0])] if value else []
+    assert pairs == [True] * 3

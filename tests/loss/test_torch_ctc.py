@@ -236,3 +236,10 @@ def test_torchs_own_errors_stay_its_own(guard):
             lambda: ctc_loss(torch.full((3, 1, 4), NAN), torch.ones(1, 1).long(), [9], [1])
         )()
     assert not isinstance(caught.value, GuardError)
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly")
+def test_anomaly_mode_does_not_raise_for_a_row_that_is_left_out(guard):
+    with torch.autograd.detect_anomaly():
+        model, _ = train([with_fault(batch_of(), "unalignable")], guard)
+    assert finite(model) and seen(guard) == [("unalignable", "dropped", "batch 1 row 1")]

@@ -369,3 +369,14 @@ def test_a_skipped_step_is_seen_after_the_loop_has_divided_a_view_of_its_loss(gu
             optimizer.step()
         optimizer.zero_grad()
     assert [each.code for each in guard.incidents] == ["skipped-step"]
+
+
+@needs_torch_2
+def test_the_optimizer_of_a_head_beside_a_frozen_model_is_found(guard):
+    encoder, head = guard.model(torch.nn.Linear(6, 6).requires_grad_(False)), net()
+    optimizer, loss = torch.optim.Adam(head.parameters()), guard.loss(compute_loss)
+    for batch in guard.loader([batch_of(), with_fault(batch_of(), "nan-grad")]):
+        optimizer.zero_grad()
+        loss(head, batch).backward()
+        optimizer.step()
+    assert finite(encoder) and finite(head) and guard.summary().skipped_steps == 1

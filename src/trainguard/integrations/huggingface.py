@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,7 @@ from ..compat.devices import world_size
 from ..failures import is_fatal
 from ..guard import Guard, Internals
 from ..incidents.locating import UNSHARED_NAME
+from ..reach import names_in
 from ..watch.loader.accelerate import is_guarded
 from ..watch.loader.exclusion import Excluded
 from ..watch.loader.feed import LoaderOptions
@@ -39,6 +41,8 @@ def guard_trainer(
     Internals(guard).batches.pairs_rows = True
     hooks = _Hooks(trainer, guard, ids)
     vars(trainer)["compute_loss"] = guard.loss(trainer.compute_loss, batch="inputs")
+    if _computes_its_own_loss(trainer.training_step):
+        vars(trainer)["training_step"] = guard.loss(trainer.training_step)
     wrap_methods(
         trainer,
         hooks,
@@ -55,6 +59,12 @@ def guard_trainer(
     trainer.add_callback(hooks)
     trainer.add_callback(TrainguardCounters(guard))
     return guard
+
+
+def _computes_its_own_loss(step: Any) -> bool:
+    """A subclass's `training_step` may call the model, and neither `compute_loss` nor its base."""
+    code = getattr(inspect.unwrap(step), "__code__", None)
+    return code is not None and {"compute_loss", "training_step"}.isdisjoint(names_in(code))
 
 
 def launch(run: Run, method: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:

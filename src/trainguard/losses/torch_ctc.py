@@ -15,7 +15,7 @@ from ..device import to_device_of
 from ..patching import Patch
 from ..watch.loss.running import current
 from . import gain, normalisation
-from .masking import leave_out, mask_gradient
+from .masking import is_kept_out, leave_out, mask_gradient
 from .rows import (
     INFINITE_CODES,
     causes_of,
@@ -65,7 +65,9 @@ def _ctc_loss(
     known = _on_host(input_lengths)
     has_frames = known is not None and min(known, default=1) > 0
     at_least_one = input_lengths if has_frames else _at_least_one(input_lengths)
-    raw = kernel = original(alias, safe, at_least_one, target_lengths, blank, _NONE, False)
+    # Anomaly mode would raise at a bad row's NaN gradient before that is masked.
+    zeroes = torch.is_anomaly_enabled() and (zero_infinity or is_kept_out(call, "unalignable"))
+    raw = kernel = original(alias, safe, at_least_one, target_lengths, blank, _NONE, zeroes)
     shows_kernel = reduction == _NONE and batched and kernel.requires_grad
     raw = kernel.clone() if shows_kernel else raw
 
@@ -79,7 +81,7 @@ def _ctc_loss(
 
     if not has_frames:
         raw = raw.masked_fill(frames() <= 0, 0)
-    if not has_frames or not raw.is_cpu:
+    if zeroes or not has_frames or not raw.is_cpu:
         # Only the CPU's kernel is known to give every such row inf. cuDNN's may give it zero.
         raw = raw.masked_fill(too_short(), float("inf"))
     infinite = raw.isposinf()

@@ -46,6 +46,8 @@ class BatchTracker:
         self._evaluated = 0
         self.position: Position | None = None
         self._serials = itertools.count()
+        # The counters have been loaded since the batches before this serial, and hold none of them.
+        self._counted_from = 0
         # It grows with each batch, loss and step, in evaluation too, and so shows a run's progress.
         self.events = 0
         self.budget = Budget()
@@ -115,6 +117,12 @@ class BatchTracker:
         """`position` takes the place of one that was set for a batch which never came."""
         self.handouts.end_epoch(source)
         self.position = position or self.position
+
+    def starts_beside_other(self, source: Source) -> bool:
+        """Whether another loader has begun too, as `zip` starts all and then reads each in turn."""
+        read = [info.source for info in list(self._loaded) if info.training]
+        others = (each for each in list(self._open_passes) if each is not source)
+        return any(each in read or not (each.seen or each.declared is False) for each in others)
 
     def close_passes(self, only: Source | None = None) -> list[Source]:
         """The evaluation loaders whose latest pass is over, each once."""
@@ -205,7 +213,11 @@ class BatchTracker:
     def read_ahead(self) -> list[BatchInfo]:
         """The training batches that have been loaded and counted, and that no loss has had yet."""
         infos = (each.info for each in self.handouts.in_flight if not each.used_by)
-        return [info.replaces or info for info in infos if info.training]
+        return [
+            info.replaces or info
+            for info in infos
+            if info.training and info.serial >= self._counted_from
+        ]
 
     def recently_computed(self) -> list[CallBatch]:
         return list(self._computed)
@@ -324,3 +336,4 @@ class BatchTracker:
         self.budget = Budget.from_state(state["budget"])
         self.excluded, self.skipped_steps, self.due_steps = more[0], more[1], more[1] + more[2]
         self.step, self.seen, self.lost = totals
+        self._counted_from = next(self._serials)

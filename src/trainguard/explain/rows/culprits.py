@@ -58,7 +58,7 @@ class Trials:
 
     def __init__(self, call: Call, numbers: bool) -> None:
         require_repeatable(call)
-        if call.plan.batches.trains_on_gathered and call.expected.training:
+        if call.plan.batches.gathering.trains_on_gathered and call.expected.training:
             raise CannotRetry("the function gathers rows from all ranks")
         if is_within("torch.utils.checkpoint"):
             raise CannotRetry("checkpointing will run the function again on the whole batch")

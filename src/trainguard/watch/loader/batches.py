@@ -21,6 +21,7 @@ from ...monitors.protocol import Monitors
 from ..batch_info import BatchInfo, Source
 from .checked import Checked, Options
 from .exclusion import Excluded
+from .gathering import GatherWatch
 from .plan import BatchPlan
 from .screen import Screening, screen
 
@@ -36,8 +37,7 @@ class BatchGuard:
         self.pairs_rows = self.never_gathers = self.strips = False
         # What `trainguard run` leaves out of every loader.
         self.excluded = Excluded()
-        # Training gathers rows from all ranks, as a contrastive loss or a metric in the loop does.
-        self.trains_on_gathered = False
+        self.gathering = GatherWatch()
 
     def gathers(self, training: bool, source: Source | None) -> bool:
         """Whether a result must keep its number of rows, as in evaluation on many ranks."""

@@ -13,7 +13,7 @@ from .fields import RowFields
 from .lengths import LengthVotes
 
 # Audio has no more channels than this, and at least so many samples for each.
-_MOST_CHANNELS, _SAMPLES_A_CHANNEL = 32, 100
+_MOST_CHANNELS, _SAMPLES_A_CHANNEL = 16, 25
 
 
 class FirstBatch(NamedTuple):

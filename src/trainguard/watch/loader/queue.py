@@ -37,6 +37,9 @@ class BatchQueue:
         self._owed: list[Loaded] = []
         self._good_rows: int | None = None
         self._sizes: set[int] = set()
+        # A loader that is read in step with another must not fall behind it by a lost batch.
+        self._is_zipped = False
+        self._last_step: int | None = None
 
     @property
     def waiting(self) -> int:
@@ -47,11 +50,18 @@ class BatchQueue:
         # The last batch of a pass may be short, but then no other follows it.
         if len(self._sizes) > 1:
             self._tracker.note_sizes_vary(self._source)
+        if training:
+            # Another loader's batch has come between two of these, or is about to.
+            step, last = self._tracker.step, self._last_step
+            is_between = (
+                self._tracker.starts_beside_other(self._source) if last is None else step > last + 1
+            )
+            self._is_zipped, self._last_step = self._is_zipped or is_between, step
         gathers = not (training or self.on_gaps) and batches.gathers(training, self._source)
         if world_size() > 1:
             return Options(gathers=gathers, strips=batches.strips, replacement=_ON_MANY_RANKS)
         if training:
-            return _TAKES_TURN if self._keeps_count else _LEFT_OUT
+            return _TAKES_TURN if self._keeps_count or self._is_zipped else _LEFT_OUT
         # In one process, only such a trainer needs a result for every row.
         return _TAKES_TURN if self.on_gaps else _LEFT_OUT
 
@@ -66,6 +76,8 @@ class BatchQueue:
     ) -> Loaded:
         """`rows` is how many the batch had when it came to be checked, if that is known."""
         wanted = None if rows is None else rows + len(notes.gaps)
+        if options.replacement and not self._batches.gathering.is_over:
+            self._batches.gathering.note_batch(info.training, info.size)
         if notes.excluded:
             self._tracker.exclude(info, notes.excluded)
         if notes.gaps:
@@ -74,7 +86,7 @@ class BatchQueue:
             if options.gathers and rows and checked.batch is not NOTHING:
                 checked = self._with_rows(checked, rows, nearest_rows(notes.gaps, rows))
             checked = checked._replace(gaps=gaps)
-        if self._batches.trains_on_gathered and info.training and checked.gaps:
+        if self._batches.gathering.trains_on_gathered and info.training and checked.gaps:
             checked = self._lost_whole(info, checked)
         if options.gathers and wanted:
             self._tracker.note_gaps(info, checked.gaps, wanted)
@@ -135,7 +147,9 @@ class BatchQueue:
     def _dummy_for(self, lost: Loaded) -> Loaded:
         checked, info = self._last_good.take(), self._tracker.replace(lost.info)
         has = len(checked.utterances) or self._good_rows
-        keeps_rows = lost.options.gathers or self.on_gaps or self._batches.trains_on_gathered
+        keeps_rows = (
+            lost.options.gathers or self.on_gaps or self._batches.gathering.trains_on_gathered
+        )
         if keeps_rows and has and lost.rows and has != lost.rows:
             checked = self._with_rows(checked, has, [min(row, has - 1) for row in range(lost.rows)])
         rows = lost.rows or has or 0

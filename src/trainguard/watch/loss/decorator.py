@@ -215,13 +215,14 @@ class _GuardedLoss:
             # The function may run its own backward pass, as under manual optimization.
             modules, call.attached = (*self._models, *call.modules()), Attachments()
             call.attached.zero_gradients({p for module in modules for p in module.parameters()})
-        if not self._guard.gathering.is_over:
-            self._guard.gathering.enter(call)
+        if not (gathering := self._plan.batches.gathering).is_over:
+            first = call.batches[0]
+            gathering.note_call(call.expected.training, len(first.utterances) or first.info.size)
         running.start(call, threading.get_ident())
 
     def leave(self, call: Call) -> None:
         running.stop(call)
-        self._guard.gathering.in_training_call = False
+        self._plan.batches.gathering.in_training_call = False
         if call.attached is not None:
             call.attached.end()
         self._steps.running = None

@@ -36,7 +36,6 @@ from . import running
 from .backward import BackwardGuard
 from .call import Call, CallPlan
 from .decision import SKIP, TRAIN, Decision, LossNumbers, decide_loss, zeroed
-from .gathering import GatherWatch
 from .results import with_loss, without_non_finite
 from .sizes import BatchSizes
 from .visits import tell_monitors
@@ -60,7 +59,7 @@ class LossGuard:
         self._policy, self._tracker = reporter.policy, reporter.tracker
         self._optimizers = optimizers
         self.last_good = LastGoodArguments(reporter.log)
-        self.sizes, self.gathering = BatchSizes(), GatherWatch(batches)
+        self.sizes = BatchSizes()
         self.errors = Errors(reporter, models, self.sizes)
         self.backward = BackwardGuard(reporter, steps, self.errors)
         self._last_decision = TRAIN
@@ -138,7 +137,7 @@ class LossGuard:
 
     def close(self) -> None:
         self.last_good.forget()
-        self.gathering.close()
+        self.batches.gathering.close()
         self.backward.close()
 
     def _decide(

@@ -103,6 +103,10 @@ class ModelGuard:
     def parameters(self) -> Iterator[nn.Parameter]:
         return (parameter for model in self for parameter in model.parameters())
 
+    def parameters_in_use(self) -> Iterator[nn.Parameter]:
+        """With those of the modules that a loss is given or names, such as a head of its own."""
+        return (p for module in (*self, *self.guests()) for p in module.parameters())
+
     def has_other_threads(self) -> bool:
         self.threads.intersection_update([each.ident for each in threading.enumerate()])
         return len(self.threads) > 1

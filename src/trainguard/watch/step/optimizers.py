@@ -179,14 +179,14 @@ class Optimizers:
                 scaler.restore_flags(inner, flags)
 
     def claim(self, optimizer: Any) -> Any:
-        """The torch optimizer within, if this one is guarded or steps a guarded model."""
+        """The torch optimizer within, if this one is guarded or trains what a loss uses."""
         inner = _torch_optimizer(optimizer)
         if not self._policy.active:
             return None
         if id(optimizer) not in self._wrapped and id(inner) not in self._wrapped:
             if not isinstance(inner, Optimizer) or inner in self._foreign:
                 return None
-            guarded = {id(parameter) for parameter in self._models.parameters()}
+            guarded = {id(parameter) for parameter in self._models.parameters_in_use()}
             own = (p for group in inner.param_groups for p in group["params"])
             if not any(id(parameter) in guarded for parameter in own):
                 self._foreign.add(inner)

@@ -12,29 +12,30 @@ from torch import Tensor
 
 from ...compat.devices import world_size
 from ...parallel import collectives
-from ..loader.batches import BatchGuard
-from .call import Call
 
-# FSDP gathers for each layer, so the later steps are spared the stand-in.
-_WATCHED_CALLS = 2
+# FSDP gathers for each layer, so the later steps are spared the stand-in. A trainer may load
+# all the batches of a step before its first call.
+_WATCHED = 64
 
 
 class GatherWatch:
-    def __init__(self, batches: BatchGuard) -> None:
-        self._batches = batches
-        self.is_over = False
-        # The training calls so far, and the rows of the latest call if it trains.
-        self._calls = self._rows = 0
-        self.in_training_call = False
+    def __init__(self) -> None:
+        # As a contrastive loss does, or a metric in the loop.
+        self.trains_on_gathered = False
+        self.is_over = self.in_training_call = False
+        # The training batches and calls so far, and the rows of the latest batch if it trains.
+        self._noted = self._rows = 0
 
-    def enter(self, call: Call) -> None:
-        training = self.in_training_call = call.expected.training
-        self._calls += training
-        self._rows = training and (len(call.batches[0].utterances) or call.batches[0].info.size)
-        if self._calls > _WATCHED_CALLS or (training and world_size() == 1):
+    def note_batch(self, training: bool, rows: int) -> None:
+        self._rows, self._noted = rows if training else 0, self._noted + training
+        if self._noted > _WATCHED or (training and world_size() == 1):
             self.close()
         elif training:
             collectives.gathers.acquire(id(self), weakref.WeakMethod(self._note))
+
+    def note_call(self, training: bool, rows: int) -> None:
+        self.in_training_call = training
+        self.note_batch(training, rows)
 
     def close(self) -> None:
         self.is_over = True
@@ -45,4 +46,4 @@ class GatherWatch:
             # SyncBatchNorm and FSDP gather vectors, whose size does not follow the rows.
             is_of_rows = self._rows > 1 and tensor.shape[:1] == (self._rows,)
             if is_of_rows or (self.in_training_call and tensor.dim() > 1):
-                self._batches.trains_on_gathered = True
+                self.trains_on_gathered = True
