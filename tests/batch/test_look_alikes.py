@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from ..helpers import NAN, batch_of, batches, same
+from ..helpers import NAN, batch_of, batches, same, with_fault
 from ..loops import named
 
 
@@ -86,3 +86,9 @@ def test_a_field_that_is_as_long_as_the_batch_by_chance_is_left_alone(guard):
     data = [named("a", (24, 20)), named("b", nan=1)]
     repaired = list(guard.loader([each | languages for each in data]))[-1]
     assert len(repaired["inputs"]) == 2 and same({k: repaired[k] for k in languages}, languages)
+
+
+def test_a_new_guard_takes_over_a_loader_that_an_earlier_one_has_wrapped(make_guard):
+    earlier, guard = make_guard("strict"), make_guard()
+    list(guard.loader(earlier.loader([batch_of(), with_fault(batch_of(), "nan-input")])))
+    assert (guard.summary().seen, guard.summary().lost, earlier.summary().seen) == (8, 1, 0)

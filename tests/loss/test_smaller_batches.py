@@ -20,6 +20,16 @@ def test_a_function_that_needs_pairs_loses_the_batch_and_not_the_run(guard):
     ]
 
 
+def test_with_no_good_batch_yet_the_error_says_that_rows_were_taken_out(guard):
+    with pytest.raises(RuntimeError):
+        train(
+            [with_fault(batch_of(), "nan-input")],
+            guard,
+            loss=lambda model, batch: batch[1].view(2, 2),
+        )
+    assert 'mode="skip"' in guard.incidents[-1].message
+
+
 def test_the_loop_can_use_what_is_returned_for_each_row(guard):
     @guard.loss
     def step(model, batch):

@@ -119,3 +119,45 @@ def test_an_audio_column_of_hugging_face_is_an_object(root):
     lines = [as_json(audio={"path": f"wavs/clip{n}.wav"}, text="x") for n in (0, 1)]
     found = findings(write(root / "data.jsonl", lines), "--read-data")
     assert found == [("load-error", "wavs/clip1.wav")]
+
+
+def test_a_line_that_ends_after_its_speaker_has_no_text(root):
+    path = write(root / "a.txt", ["clip0|0|one two", "clip2|0", "clip3|1|three four"])
+    assert findings(path) == findings(path, "--columns", "text=3") == [("empty-text", "clip2")]
+
+
+def test_a_stray_bar_costs_its_line(root):
+    path = write(root / "a.txt", ["clip0|one", "clip2|this|or that", "clip3|three"])
+    assert findings(path) == [("bad-manifest", "clip2")]
+
+
+def test_a_first_row_that_names_audio_is_no_header(root):
+    path = write(root / "a.tsv", [f"wavs/clip{n}.wav\tword" for n in CLIPS])
+    assert "'1', '2'" in refusal(path)
+
+
+def test_a_table_that_its_toolkit_cannot_read_is_said_to_be_so(root):
+    lines = ["ID,duration,wav,wrd", "a,1,wavs/clip0.wav,x"]
+    assert "cannot read it" not in command("scan", write(root / "a.csv", lines)).output
+    for saved in ["My corpus", *lines], [line.replace(",", ";") for line in lines]:
+        assert "cannot read it" in command("scan", write(root / "a.csv", saved)).output
+
+
+def test_hugging_face_reads_the_german_for_zero_as_missing(root):
+    path = write(root / "metadata.csv", ["file_name,text", "wavs/clip0.wav,null"])
+    assert findings(path) == [("bad-manifest", "wavs/clip0.wav")]
+    assert "in its place" in command("scan", path, "--write-clean", "clean.csv").output
+
+
+def test_nemos_text_may_come_in_spans_and_need_not_be_normalised(root):
+    texts = [[{"str": "a", "lang": "en"}, {"str": "b", "lang": "de"}], "AB"]
+    lines = [as_json(audio_filepath=f"{n}.wav", duration=1, text=t) for n, t in enumerate(texts)]
+    tokens = write(root / "tokens.txt", ["a 0", "b 1", "<space> 2"])
+    (found,) = incidents(write(root / "a.json", lines), "--tokens", tokens)
+    assert (found["code"], found["ids"]) == ("unknown-tokens", ["1.wav"])
+    assert not found["details"]["leaves_out"]
+
+
+def test_a_file_that_cannot_seek_is_sound(root):
+    soundfile.write("gsm.wav", *soundfile.read("wavs/clip0.wav"), subtype="GSM610")
+    assert findings(write(root / "a.csv", ["path,text", "gsm.wav,x"]), "--read-data") == []

@@ -13,6 +13,9 @@ from torch import Tensor
 
 from .versions import TORCH_2, private_torch
 
+# torch's number for `reduction="mean"`.
+_MEAN = 1
+
 
 def is_ddp_sink(node: object) -> bool:
     return type(node).__name__ == "_DDPSinkBackward"
@@ -102,3 +105,15 @@ def end_checkpoints(error: BaseException) -> None:
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
             frame.clear()
+
+
+def is_mean_of_nothing(node: Any) -> bool:
+    """Whether this node of a graph averages no values, or only ignored labels."""
+    kind = type(node).__name__
+    if kind.startswith("MeanBackward"):
+        return 0 in getattr(node, "_saved_self_sym_sizes", getattr(node, "_saved_self_sizes", ()))
+    if getattr(node, "_saved_reduction", None) != _MEAN:
+        return False
+    if kind.startswith("NllLoss"):
+        return not node._saved_total_weight
+    return hasattr(node, "_saved_self") and not node._saved_self.numel()

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from itertools import accumulate
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..reach import of_other_threads
 from . import holders
@@ -90,7 +90,9 @@ class Habits:
         """After a bad loss. A tensor may have taken in its NaN the first time that it changed."""
         known: dict[Path, Mapping[Any, Any]] = {}
         for path, spare in self._spares.items():
-            now = holders.at(roots, path, known)
+            # Any other argument may hold this call's own data, which no earlier value may replace.
+            is_state = isinstance(roots.get(path[0]), nn.Module) or path[0] == "function"
+            now = holders.at(roots, path, known) if is_state else None
             fits = isinstance(now, Tensor) and not now.requires_grad and now.shape == spare.shape
             if fits and path not in self.paths and badness([now]) > badness([spare]):
                 now.data = spare.to(now, copy=True)

@@ -15,7 +15,7 @@ from ...incidents.text import some
 from ...policy import as_unavoidable
 from ...watch.loss.call import Call
 from ...watch.loss.sizes import text_size
-from ..loss.kept import can_drop_rows, with_rows
+from ..loss.kept import can_drop_rows, has_one_batch, with_rows
 
 
 class _OnHost(NamedTuple):
@@ -51,7 +51,7 @@ def smaller_calls(
 ) -> Iterator[tuple[Call, tuple[int, ...]]]:
     """The whole call, and then without its longest 1, 2, 4... rows, each with those rows."""
     yield call, ()
-    if not may_drop or not can_drop_rows(call):
+    if not (may_drop and has_one_batch(call) and can_drop_rows(call)):
         return
     utterances = call.batches[0].utterances
     size = text_size if error.details.get("longest") == "text" else attrgetter("length")

@@ -19,6 +19,7 @@ from .exceptions import Cause, Where
 
 _REPLAY = "Reproduce it with trainguard.replay."
 _DROP = 'To skip such a batch, pass overrides={"exception": "repair"}.'
+_REMADE = 'The guard has taken rows out of this batch. If you need whole ones, pass mode="skip".'
 _SMALLER = "Lower the batch's duration."
 _SHORTER = "Filter out such long transcripts, or pass Limits(max_tokens=...)."
 _OFFLOAD = 'To run such a batch again with less memory, pass overrides={"out-of-memory": "repair"}.'
@@ -93,6 +94,8 @@ class Errors:
         folder = reporter.folder()
         is_dumped = dump and folder is not None and folder.has_room("exception", policy.limits)
         advice = [cause.fix] if cause else []
+        if explained.may_come_from_data and any(batch.info.is_remade for batch in batches):
+            advice.append(_REMADE)
         if explained.out_of_memory:
             advice += [
                 _SHORTER if self.sizes.blames_text else _SMALLER,

@@ -56,10 +56,10 @@ class Retry:
 
     def without_culprits(self, explained: Explained, last_good: LastGoodBatch) -> tuple[Any, ...]:
         call, training, policy = self._call, self._call.expected.training, self._reporter.policy
-        if call.batches[1:]:
-            raise CannotRetry("the call does not hold exactly one batch")
-        # The guard's own repair of a batch must not end a run.
-        insists = policy.retries_exceptions or call.batches[0].info.is_remade
+        # The guard's own repair of a batch must not end a run. One good batch can stand in for one.
+        insists = (
+            policy.retries_exceptions or call.batches[0].info.is_remade
+        ) and not call.batches[1:]
         if not (insists or has_rows(call)):
             raise CannotRetry("the rows of this batch are not known")
         trials = Trials(call, numbers=False)
@@ -82,7 +82,8 @@ class Retry:
             done = self._attempt(culprits.smaller, _is_not_fatal)
             culprits.effects.keep_last_run()
             if done:
-                self._report(for_exception(call, finding, culprits, explained.is_bad_index))
+                found = for_exception(call, finding, culprits, explained.is_bad_index)
+                self._report(found, culprits.smaller)
                 return done
         if insists and training and last_good:
             done = self._attempt(with_batch(call, last_good.take()), _is_not_fatal, dummy=True)
@@ -101,9 +102,9 @@ class Retry:
         finally:
             culprits.effects.keep_last_run()
 
-    def _report(self, findings: list[Finding]) -> None:
+    def _report(self, findings: list[Finding], of: Call | None = None) -> None:
         self._reporter.report(
-            [self._call.batches[0].info], findings, partial(dump_call, self._call)
+            [(of or self._call).batches[0].info], findings, partial(dump_call, self._call)
         )
 
     def _attempt(

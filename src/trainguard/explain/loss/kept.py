@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -39,19 +39,30 @@ def has_one_batch(call: Call) -> bool:
 
 
 def can_drop_rows(call: Call) -> bool:
-    return has_one_batch(call) and _view(call, call.batches[0]) is not None
+    """From its first batch."""
+    return _view(call, call.batches[0]) is not None
+
+
+def with_each_first(call: Call) -> Iterator[Call]:
+    """Rows are taken from a call's first batch, so each batch gets its turn there."""
+    if not call.batches[1:]:
+        yield call
+    for batch in call.batches if call.batches[1:] and call.expected.training else ():
+        other = call.again()
+        other.batches = (batch, *(each for each in call.batches if each is not batch))
+        yield other
 
 
 def with_batch(call: Call, checked: Checked) -> Call:
-    """The same call with another batch in place of its only one."""
+    """The same call with another batch in place of its first."""
     other, batch = call.again(), call.batches[0]._replace(utterances=checked.utterances)
     other.kept = call.kept.with_value(batch.path or (), checked.batch)
-    other.batches, other.unwanted = (batch,), ()
+    other.batches, other.unwanted = (batch, *call.batches[1:]), ()
     return other
 
 
 def with_rows(call: Call, keep: list[int]) -> Call:
-    (batch,) = call.batches
+    batch = call.batches[0]
     view = _view(call, batch)
     if view is None or batch.path is None:
         raise LookupError("the rows of this batch are not known")

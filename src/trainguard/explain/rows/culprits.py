@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ from ...watch.loader.fields import RowFields
 from ...watch.loss.call import Call
 from ...watch.loss.running import BackwardInRerun, running
 from ...watch.training import Purpose
-from ..loss.kept import can_drop_rows, plan_of, with_batch, with_rows
+from ..loss.kept import can_drop_rows, plan_of, with_batch, with_each_first, with_rows
 from ..rerun import CannotRetry, require_repeatable, side_effects_of, trial
 from ..side_effects import SideEffects
 from .search import find_rows
@@ -48,6 +49,8 @@ class Culprits(NamedTuple):
 
 
 class _CallWay(NamedTuple):
+    # Its first batch is the one that loses rows.
+    call: Call
     names: Sequence[Utterance]
     pick: Any
     is_by_row: bool
@@ -86,7 +89,7 @@ class Trials:
         self, hinted: Sequence[Utterance] = (), may_be_most: bool = False
     ) -> Culprits | None:
         """A fault in most rows of a batch is taken for one of the code, unless it `may_be_most`."""
-        for names, pick, is_by_row in _ways_of(self._call):
+        for call, names, pick, is_by_row in _ways_of(self._call):
             count = len(names)
             hints = [row for row, each in enumerate(names) if any(each is h for h in hinted)]
             try:
@@ -100,7 +103,7 @@ class Trials:
                 if not self._numbers and self._fails_by_width(pick, bad, count):
                     return None
                 guilty = self._guilty(pick, bad, count)
-                places = bad if is_by_row else _rows_of([names[at] for at in bad], self._call)
+                places = bad if is_by_row else _rows_of([names[at] for at in bad], call)
                 smaller = self._keeping_places(pick, bad, places, count)
             except CannotRetry:
                 raise
@@ -109,7 +112,7 @@ class Trials:
                 if is_fatal(error):
                     raise
                 continue
-            self._call.plan.reporter.tracker.resize(self._call.batches[0].info, count)
+            call.plan.reporter.tracker.resize(call.batches[0].info, count)
             smaller.repairs += 1
             named, drops = (tuple(names[row] for row in rows) for rows in (guilty, bad))
             alone = [partial(pick, [row]) for row in guilty]
@@ -136,6 +139,9 @@ class Trials:
         """The caller may pair a result for each row with its batch, or gather it."""
         call, good = self._call, [row for row in range(count) if row not in bad]
         smaller: Call = pick(good)
+        if call.batches[1:]:
+            # Nothing shows which batch a result for each row is of.
+            return smaller
         if not call.plan.batches.gathers(call.expected.training, call.batches[0].info.source):
             gaps, rows = call.places or ((), count)
             smaller.places = (more_gaps(gaps, places), rows) if places else None
@@ -209,22 +215,28 @@ def has_rows(call: Call) -> bool:
 
 def without_rows(call: Call, rows: Collection[int]) -> Iterator[Call]:
     """The call without these rows. A way that takes them out of every argument comes first."""
-    for names, pick, is_by_row in reversed(list(_ways_of(call))):
+    for _, names, pick, is_by_row in reversed(list(_ways_of(call))):
         if is_by_row and len(names) == len(call.batches[0].utterances):
             yield pick([row for row in range(len(names)) if row not in rows])
 
 
 def _ways_of(call: Call) -> Iterator[_CallWay]:
+    return chain.from_iterable(map(_ways_of_first, with_each_first(call)))
+
+
+def _ways_of_first(call: Call) -> Iterator[_CallWay]:
     (batch, *others), plan = call.batches, call.plan
-    if others or (batch.rivals and not batch.in_order):
+    if batch.rivals and not batch.in_order:
         return
     if can_drop_rows(call):
-        yield _CallWay(batch.utterances, lambda keep: with_rows(call, keep), True)
+        yield _CallWay(call, batch.utterances, lambda keep: with_rows(call, keep), True)
     elif batch.path is not None:
         node, fields = call.kept.get(batch.path), plan_of(call, batch).fields
         for way in ways_for(node, batch.info, batch.utterances, fields, is_intact=call.is_intact):
-            yield _CallWay(way.names, _in_call(call, way), way.is_by_row)
-    if any(tree.find_tensors(v) for path, v in call.kept.each() if path != (batch.path or ())[:2]):
+            yield _CallWay(call, way.names, _in_call(call, way), way.is_by_row)
+    if not others and any(
+        tree.find_tensors(v) for path, v in call.kept.each() if path != (batch.path or ())[:2]
+    ):
         # Tensors come one by one, or beside the batch, so all arguments lose their rows at once.
         yield from _of_arguments(call, plan.fields)
 
@@ -245,7 +257,7 @@ def _of_arguments(call: Call, fields: RowFields) -> Iterator[_CallWay]:
         return other
 
     for way in ways_for(given, batch.info, held, fields, may_collate=False):
-        yield _CallWay(way.names, lambda keep, way=way: pick(way, keep), True)
+        yield _CallWay(call, way.names, lambda keep, way=way: pick(way, keep), True)
 
 
 def _forget(tensor: object) -> Any:

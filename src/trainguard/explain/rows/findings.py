@@ -53,7 +53,7 @@ def repair_loss(call: Call, found: list[Finding]) -> Culprits | None:
     if culprits is None:
         return None
     findings = _for_loss(bad, [each for each in found if each.code == "bad-mask"], culprits, call)
-    plan.reporter.report([call.batches[0].info], findings, partial(dump_call, call))
+    plan.reporter.report([culprits.smaller.batches[0].info], findings, partial(dump_call, call))
     return culprits
 
 

@@ -9,7 +9,9 @@ import shutil
 import subprocess
 import urllib.request
 from collections.abc import Sequence
+from typing import Any
 
+import soundfile
 from lhotse import Recording as Recording
 from lhotse.serialization import open_best
 
@@ -18,6 +20,8 @@ from .notes import Note
 
 # Kaldi's `file:offset[range]`, and fairseq's `file:offset:length`.
 IN_ARCHIVE = re.compile(r"(.+?):\d+(:\d+|\[.*\])?")
+# A file that gives less than this share of what its header says is truncated.
+_LEAST_OF_HEADER = 0.5
 _NO_SUCH_COMMAND = 127
 _FETCH_SECONDS = 60
 # libsndfile cannot decode these, so lhotse turns to a program.
@@ -55,6 +59,20 @@ def recording_of(place: str, roots: Sequence[str], allow_commands: bool) -> Reco
         if program is not None and shutil.which(program) is None:
             raise Unread(Note.NO_PROGRAM) from None
         raise
+
+
+def samples_of(recording: Recording, start: float, seconds: float | None) -> Any:
+    """Time is the first axis."""
+    try:
+        return recording.load_audio(offset=start, duration=seconds).T
+    except Exception:
+        # lhotse insists on the header's count, which for a plain MP3 is only a guess, and on a
+        # file that can seek. The other toolkits read such files with soundfile.
+        source, rate, whole = recording.sources[0], recording.sampling_rate, recording.num_samples
+        samples = soundfile.read(source.source, whole)[0] if source.type == "file" else ()
+        if len(samples) < _LEAST_OF_HEADER * whole:
+            raise
+        return samples[round(start * rate) :][: None if seconds is None else round(seconds * rate)]
 
 
 def _find(place: str, roots: Sequence[str]) -> str:

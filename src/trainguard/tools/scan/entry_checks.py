@@ -38,7 +38,11 @@ def check_entry(entry: Entry, checker: SpanChecker) -> Checked:
     if span is None and not checker.options.read_data:
         notes.append(Note.NO_LENGTH)
     if entry.text and not entry.text.isspace():
-        faults += checker.faults(entry.text, span, notes)
+        # These formats hold raw text, which recipes normalise before they tokenize it.
+        faults += (
+            each._replace(remedy="logged") if each.code == "unknown-tokens" else each
+            for each in checker.faults(entry.text, span, notes)
+        )
     else:
         faults += filter(None, [span and checker.rules.span(*span)])
         # These formats cannot tell a transcript that is empty from one that is missing.
@@ -116,7 +120,7 @@ def _load(
     seconds = said if is_cropped and said is not None and said < left else None
     if left <= 0:
         return 0.0, rate
-    samples = recording.load_audio(offset=start, duration=seconds).T
+    samples = audio.samples_of(recording, start, seconds)
     if len(samples) and (fault := checker.audio_rules.values(samples)):
         faults.append(fault)
     return len(samples) / rate, rate

@@ -167,8 +167,13 @@ class PassingLoader(GuardedLoader):
 def guard_loader(
     loader: Any, parts: LoaderParts, options: LoaderOptions, passing: bool = False
 ) -> GuardedLoader:
-    if isinstance(loader, GuardedLoader) and loader._feed.parts is parts:
-        loader, options = loader._feed.loader, options.over(loader._feed.options)
+    if isinstance(loader, GuardedLoader):
+        # Another guard's wrapper, as from an earlier run of a notebook's cell, is replaced.
+        earlier = loader._feed
+        loader, options = (
+            earlier.loader,
+            options.over(earlier.options) if earlier.parts is parts else options,
+        )
     feed = Feed(loader, parts, options)
     has_state = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
     if passing:

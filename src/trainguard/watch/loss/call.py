@@ -196,6 +196,8 @@ class Call:
     def roots(self, function: Any, arguments: Arguments) -> dict[Any, Any]:
         """Where its state can be. A batch is no state, and each rerun gets a copy."""
         batches = [batch.path[:2] for batch in self.batches if batch.path]
+        # Where only parts of a batch are passed, any argument that holds a tensor may be one.
+        batches = batches or [path[:2] for path in self.paths]
         given = {
             path: value
             for path, value in arguments.each()

@@ -15,7 +15,7 @@ from ... import tree
 from ...compat.versions import TORCH_2
 from ...device import Flag, HostQueue, Values, all_of
 from ...explain.errors.notes import Errors
-from ...explain.loss import skipping, stand_ins
+from ...explain.loss import empty_terms, skipping, stand_ins
 from ...explain.loss.kept import dump_call
 from ...explain.loss.report import explain_call
 from ...explain.loss.samples import take_samples
@@ -210,7 +210,13 @@ class LossGuard:
         except Exception as error:
             is_clear = False
             self.reporter.log.trouble("explain a loss", error)
-        decision, is_sound = TRAIN, True
+        decision, is_sound, is_empty = TRAIN, True, False
+        if math.isnan(total) and call.training and not call.ran_backward:
+            with self.reporter.log.survives("look at the terms of a loss"):
+                is_empty = math.isfinite(sum(chain(*largest))) and empty_terms.has_empty_term(
+                    call.losses
+                )
+            totals = [0.0] * len(totals) if is_empty else totals
         call.frames = rows[0].frames if rows else ()
         if is_clear:
             # No row was left out, which saves masking the gradients.
@@ -227,6 +233,8 @@ class LossGuard:
             is_sound = False
             with self.reporter.log.survives("explain a loss"):
                 found, is_sound = explain_call(call, rows, totals, largest, after, samples)
+        if is_empty:
+            found, is_sound = [*found, *self.reporter.news([empty_terms.ADVICE])], False
         for (_, advise), own in zip(call.probes, probed):
             with self.reporter.log.survives("look at the first calls of a loss"):
                 found += self.reporter.news(advise(own))

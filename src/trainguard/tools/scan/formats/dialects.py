@@ -24,6 +24,8 @@ class Dialect(NamedTuple):
     needs_unique_ids: bool = False
     # The toolkit mixes no file down, so a batch of mono and stereo files raises.
     keeps_channels: bool = False
+    # The toolkit reads a table only with this delimiter, and with a column of exactly this name.
+    table: tuple[str, str] | None = None
 
 
 _NEMO_AUDIO = ("audio_filename", "audio_filepath")
@@ -62,6 +64,7 @@ COMMON_VOICE = Dialect(
     (("path",), ("sentence",), ("client_id", "up_votes")),
     {"audio": ("path",), "text": ("sentence",), "id": ()},
     ("clips",),
+    table=("\t", "path"),
 )
 SPEECHBRAIN = Dialect(
     "a SpeechBrain table",
@@ -70,11 +73,16 @@ SPEECHBRAIN = Dialect(
     (HERE,),
     needs_duration=True,
     needs_unique_ids=True,
+    table=(",", "ID"),
     keeps_channels=True,
 )
 _FILE_NAME = ("file_name", "audio_file_name")
 HUGGING_FACE = Dialect(
-    "a Hugging Face audio folder", (_FILE_NAME,), {"audio": _FILE_NAME, "id": ()}, ("",)
+    "a Hugging Face audio folder",
+    (_FILE_NAME,),
+    {"audio": _FILE_NAME, "id": ()},
+    ("",),
+    table=(",", "file_name"),
 )
 # It has no header, so no name marks it.
 LJSPEECH = Dialect("an LJSpeech list", (), {}, ("wavs", "", HERE))

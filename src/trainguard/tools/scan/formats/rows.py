@@ -111,6 +111,13 @@ class Rows(Manifest):
                     return file.read(LINE_LIMIT).replace("\n", "")
             except OSError as error:
                 raise ValueError(f"{path} cannot be read ({error.strerror})") from error
+        if (
+            self._dialect is NEMO
+            and isinstance(text, list)
+            and all(isinstance(t, dict) for t in text)
+        ):
+            # Code-switched text comes in spans, each with its language.
+            text = " ".join(str(span.get("str", "")) for span in text)
         if text is None:
             return "" if self._has_text else None
         if not isinstance(text, str):
@@ -205,6 +212,8 @@ class Rows(Manifest):
         self._write(out, parts)
         if homes and not out.parent.samefile(home := homes.pop()):
             return f"The copy has the same relative paths, so move it to {home} to train on it."
+        if self._dialect is HUGGING_FACE and not out.name.startswith("metadata."):
+            return f"datasets reads only {self.path.name}, so put the copy in its place."
         return None
 
     def _write(self, out: Path, parts: Parts) -> None:

@@ -15,13 +15,16 @@ from ....incidents.record import UsageError
 from ..checked import Checked
 from ..entries import Entry
 from ..manifest import Advance, Record, TextFile, require_utf8
+from ..options import Options
 from .columns import Chosen, assign, plain, roles_among
-from .dialects import COMMON_VOICE, LJSPEECH, OTHER, Dialect, dialect_of
+from .dialects import COMMON_VOICE, HUGGING_FACE, LJSPEECH, OTHER, Dialect, dialect_of
 from .rows import Rows, has_audio_suffix
 
 _DELIMITERS = "\t,;|"
 # A quote that is still open after so many lines was never meant to open a cell.
 _LONGEST_CELL_LINES = 100
+# pandas takes these words for a missing value.
+_MISSING = ("null", "NULL", "None", "NA", "N/A", "n/a", "nan", "NaN")
 _NAME = re.compile(r"[\w.-]{1,32}", re.ASCII)
 
 
@@ -48,8 +51,11 @@ class Table(Rows):
             lines = iter(head[shape.skipped :])
             rows = [cells for _, cells in _rows(lines, shape.delimiter, shape.has_quotes) if cells]
             pairs = [(row[1].strip(), row[2].strip()) for row in rows if row[2:] and row[2].strip()]
-            self._has_raw_text = len(shape.names) == 3 and _are_one_text(pairs)
             width = len(shape.names)
+            is_named = "normal" in plain(shape.names[-1])
+            self._has_raw_text = (
+                width == 3 and "text" not in chosen and (is_named or _are_one_text(pairs))
+            )
             # Lists from other corpora may have a speaker in any column, or more columns.
             is_clear = (
                 width < 3 or self._has_raw_text or (width == 3 and _begins_with_speaker(pairs))
@@ -61,6 +67,21 @@ class Table(Rows):
         super().__init__(file, shape.dialect, names, shape.names)
         self.preamble = [record.text for record in head[: shape.skipped]]
         self.layout = shape.delimiter, [plain(name) for name in shape.names]
+
+    def describe(self, options: Options) -> str:
+        shape, said = self._shape, super().describe(options)
+        mark, column = shape.dialect.table or (shape.delimiter, "")
+        if not column or (
+            mark == shape.delimiter
+            and shape.skipped == 1
+            and any(name.endswith(column) for name in shape.names)
+        ):
+            return said
+        marks = "tabs" if mark == "\t" else "commas"
+        return (
+            f"{said} Its toolkit cannot read it, or a clean copy, as it is saved: that needs "
+            f"{marks} between the cells, the header in the first line, and a column {column}."
+        )
 
     def records(self, advance: Advance | None = None, with_data: bool = False) -> Iterator[Record]:
         shape = self._shape
@@ -81,12 +102,16 @@ class Table(Rows):
             hint = f"; put a cell that holds {self._shape.delimiter!r} in quotes"
             why = f"it has {len(cells)} cells, and the table {width} columns"
             return self.no_entry(why + hint * self._shape.has_quotes, cells[place].strip())
-        is_short = self._shape.dialect is LJSPEECH and (len(cells), width) == (2, 3)
-        if is_short or (self._has_raw_text and not "".join(cells[2:]).strip()):
+        if self._has_raw_text and not "".join(cells[2:]).strip():
             # A line that needed no normalising may have its text only once.
             cells = [*cells[:2], *cells[1:2]]
         cells += [""] * (width - len(cells))
-        return self.entry({role: cells[at].strip() for role, at in self._places.items()})
+        entry = self.entry({role: cells[at].strip() for role, at in self._places.items()})
+        if self._dialect is HUGGING_FACE and isinstance(entry, Entry) and entry.text in _MISSING:
+            return entry._replace(
+                flaw=f"has the text {entry.text}, which datasets reads as missing"
+            )
+        return entry
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -145,9 +170,14 @@ def _without_header(path: Path, head: Sequence[Record], chosen: Chosen) -> _Shap
     skipped = next((at for at, each in enumerate(widths) if each >= min(width, 2)), 0)
     first = rows[skipped] or [""]
     if delimiter == "|" or any(_is_ljspeech_id(path, row) for row in rows[skipped:][:10]):
-        numbers = [str(number + 1) for number in range(max(width, 3 * (3 in widths)))]
+        # Only some lines may have a normalised text, or else those have a stray bar.
+        pairs = [(row[1], row[2]) for row, each in zip(rows, widths) if each == 3]
+        width = max(width, 3) if pairs and _are_one_text(pairs) else width
+        numbers = [str(number + 1) for number in range(width)]
         return _Shape(LJSPEECH, delimiter, numbers, skipped, has_quotes)
-    if chosen.get("audio", "").isdecimal() and "." in "".join(first):
+    if any(map(has_audio_suffix, first)) or (
+        chosen.get("audio", "").isdecimal() and "." in "".join(first)
+    ):
         return _Shape(OTHER, delimiter, [str(n + 1) for n in range(width)], skipped, has_quotes)
     # The first row is then a header of names that are not known, which `assign` will list.
     return _Shape(OTHER, delimiter, first, skipped + 1, has_quotes)

@@ -1,0 +1,28 @@
+"""Tells a loss that is NaN only since one of its terms is a mean over nothing.
+
+Such a term, as on a batch with no confident label or no voiced frame, adds no gradient. The other
+terms train as they do unguarded, and the step's own check still sees any gradient that is bad.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ...compat.autograd import is_mean_of_nothing
+from ...incidents.findings import Finding
+from ...watch.step.passes import graph_nodes
+
+ADVICE = Finding(
+    "non-finite-loss",
+    "the loss is nan, since one of its terms is a mean over nothing. That term adds no gradient.",
+    "logged",
+    wording={"logged": "Changed nothing."},
+    fix="To log a finite loss, divide that term's sum by a count of at least one.",
+    topic="empty term",
+)
+
+
+def has_empty_term(losses: Sequence[Tensor]) -> bool:
+    return any(map(is_mean_of_nothing, graph_nodes(loss.grad_fn for loss in losses)))

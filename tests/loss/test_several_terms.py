@@ -1,0 +1,79 @@
+"""Losses with a term that is empty at times, and calls that hold two batches."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from ..helpers import (
+    batch_of,
+    batches,
+    compute_loss,
+    finite,
+    net,
+    same,
+    seen,
+    state,
+    train,
+    with_fault,
+)
+
+EMPTY = {
+    "mean": lambda x: x[x > 1e9].mean(),
+    "mse": lambda x: F.mse_loss(x[:0], x[:0].detach()),
+    "l1": lambda x: F.l1_loss(x[:0], x[:0].detach()),
+    "ignored": lambda x: F.cross_entropy(x, torch.full((len(x),), -100, device=x.device)),
+}
+
+
+@pytest.mark.parametrize("term", EMPTY)
+def test_a_term_that_is_a_mean_over_nothing_leaves_the_others_to_train(make_guard, term):
+    def loss(model, batch):
+        return compute_loss(model, batch) + EMPTY[term](model.embed.weight * 2)
+
+    guard = make_guard("strict")
+    assert same(state(*train(batches(), guard, loss=loss)), state(*train(batches(), loss=loss)))
+    assert seen(guard) == [("non-finite-loss", "logged")] and guard.summary().lost == 0
+
+
+def test_bad_gradients_beside_an_empty_term_do_not_reach_the_weights(guard):
+    def loss(model, batch):
+        return compute_loss(model, batch) + EMPTY["mean"](model.embed.weight)
+
+    model, _ = train([batch_of(), with_fault(batch_of(), "nan-loss")], guard, loss=loss)
+    assert finite(model) and guard.summary().skipped_steps == 1
+
+
+def test_a_loss_that_is_often_only_an_empty_term_does_not_stop_the_run(guard):
+    def loss(model, batch):
+        return EMPTY["mean"](model.embed.weight)
+
+    assert same(state(*train(batches(30), guard, loss=loss)), state(*train(batches(30), loss=loss)))
+
+
+@pytest.mark.parametrize("fault", ["nan-loss", "exception"])
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_bad_row_in_either_of_two_batches_costs_that_row(guard, fault, side):
+    data, model = [batches(2), [batch_of(5), batch_of(6)]], guard.model(net())
+    data[side][1] = with_fault(data[side][1], fault, row=2)
+    optimizer = guard.optimizer(torch.optim.SGD(model.parameters(), 0.01))
+    loss = guard.loss(lambda model, a, b: compute_loss(model, a) + compute_loss(model, b))
+    for first, second in zip(*map(guard.loader, data)):
+        optimizer.zero_grad()
+        loss(model, first, second).backward()
+        optimizer.step()
+    assert [each[1:] for each in seen(guard)] == [("dropped", f"batch {3 + side} row 2")]
+    assert finite(model) and (guard.summary().lost, guard.summary().updates) == (1, 2)
+
+
+def test_a_part_of_a_batch_is_not_taken_for_state_and_put_back(guard):
+    loss = guard.loss(lambda model, views: F.mse_loss(model(views[0]), model(views[1])))
+    model, data = guard.model(torch.nn.Linear(6, 2)), [([b[0], b[0] + 1], 0) for b in batches(3)]
+    data[2][0][0][1, 3] = float("inf")
+    optimizer = guard.optimizer(torch.optim.SGD(model.parameters(), 0.01))
+    for views, _ in guard.loader(data):
+        optimizer.zero_grad()
+        loss(model, views).backward()
+        optimizer.step()
+    assert views[0].isinf().any() and seen(guard) == [
+        ("non-finite-input", "dropped", "batch 3 row 1")
+    ]
