@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import weakref
 
 import pytest
 import torch
@@ -138,3 +139,13 @@ def test_an_older_guard_may_be_collected_while_torch_runs_its_step_hooks():
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         step(optimizer, compute_loss(model, batch_of()))
     assert not torch.equal(model.embed.weight, steady_net().embed.weight)
+
+
+def test_a_stateful_loader_that_is_left_in_mid_epoch_is_freed(guard):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader")
+    loader = stateful.StatefulDataLoader(batches(), batch_size=None)
+    reference = weakref.ref(loader)
+    next(iter(guard.loader(loader)))
+    del loader
+    gc.collect()
+    assert reference() is None

@@ -4,12 +4,15 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from trainguard import Limits
+
 from ..helpers import (
     batch_of,
     batches,
     compute_loss,
     finite,
     net,
+    quarantine,
     same,
     seen,
     state,
@@ -77,3 +80,44 @@ def test_a_part_of_a_batch_is_not_taken_for_state_and_put_back(guard):
     assert views[0].isinf().any() and seen(guard) == [
         ("non-finite-input", "dropped", "batch 3 row 1")
     ]
+
+
+def test_a_function_that_fails_in_eval_mode_is_repaired_in_train_mode(guard):
+    def with_pseudo_labels(model, batch):
+        was = model.training
+        with torch.no_grad():
+            compute_loss(model.eval(), batch)
+        return compute_loss(model.train(was), batch)
+
+    data = [batch_of(), with_fault(batch_of(), "exception")]
+    model, _ = train(data, guard, loss=with_pseudo_labels)
+    assert model.training and seen(guard) == [("exception", "dropped", "batch 2 row 1")]
+
+
+def test_the_parts_of_a_split_batch_count_once(guard):
+    model, loss = guard.model(net()), guard.loss(compute_loss)
+    optimizer = guard.optimizer(torch.optim.SGD(model.parameters(), 0.01))
+    for batch in guard.loader(batches(3)):
+        optimizer.zero_grad()
+        for part in zip(*(each.chunk(2) for each in batch)):
+            loss(model, part).backward()
+        optimizer.step()
+    assert (guard.summary().steps, guard.summary().seen, guard.incidents) == (3, 12, [])
+
+
+def test_rows_that_zero_infinity_covers_stop_no_run(make_guard):
+    guard = make_guard(limits=Limits(budget_warmup=8))
+    data = [with_fault(each, "unalignable") for each in batches(12)]
+    train(data, guard, loss=lambda model, batch: compute_loss(model, batch, zero_infinity=True))
+    assert (guard.summary().steps, guard.summary().lost) == (12, 12)
+
+
+def test_a_row_that_a_second_pass_trains_on_is_not_lost(guard):
+    def hybrid(model, batch):
+        scores = model.embed(batch[0]).mean(1)
+        return compute_loss(model, batch, zero_infinity=True) + F.cross_entropy(
+            scores, batch[2][:, 0] % 8
+        )
+
+    train([with_fault(batch_of(), "unalignable")], guard, loss=hybrid)
+    assert guard.summary().lost == 0 and not quarantine(guard)

@@ -92,7 +92,7 @@ class Habits:
         for path, spare in self._spares.items():
             # Any other argument may hold this call's own data, which no earlier value may replace.
             is_state = isinstance(roots.get(path[0]), nn.Module) or path[0] == "function"
-            now = holders.at(roots, path, known) if is_state else None
+            now: Any = holders.at(roots, path, known) if is_state else None
             fits = isinstance(now, Tensor) and not now.requires_grad and now.shape == spare.shape
             if fits and path not in self.paths and badness([now]) > badness([spare]):
                 now.data = spare.to(now, copy=True)

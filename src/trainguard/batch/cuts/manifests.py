@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from ... import tree
 from ...incidents.findings import CutTraces, Utterance
@@ -123,9 +124,8 @@ class _Pipeline(NamedTuple):
 
 class Manifests:
     def __init__(self, loader: object) -> None:
-        # Persistent workers keep this object, and they must end when their DataLoader is freed.
-        is_persistent = getattr(loader, "persistent_workers", False) is True
-        self._loader: Any = weakref.ref(loader) if is_persistent else loader
+        # This object outlives a DataLoader, which may keep workers that must end when it is freed.
+        self._loader: Any = weakref.ref(loader) if isinstance(loader, DataLoader) else loader
 
     @property
     def repeats(self) -> int:

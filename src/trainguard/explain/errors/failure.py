@@ -91,6 +91,10 @@ class Failures(NamedTuple):
     def recover(self, call: Call, failure: Failure) -> tuple[Any, ...]:
         """The call that got through and its result, or nothing if the error is to be raised."""
         errors, explained, retry, text = failure
+        # The function may have failed between its own `eval()` and `train()`.
+        for model, mode in zip(call.plan.models, call.modes):
+            if model.training != mode:
+                model.train(mode)
         try:
             if explained.out_of_memory:
                 done = retry.with_less_memory(explained.finding, self.errors.sizes.advice())

@@ -191,7 +191,9 @@ class BatchFinder:
             info = self._tracker.open(view.size(), training)
             batch = CallBatch(info, self._tracker.identify(info, view.utterances))
         else:
-            batch = self._batch(alike or unused, training)
+            # A loop may split its batch, and each part is no new visit of the whole.
+            is_part = all(len(view.utterances) < len(h.info.utterances) for h in alike or unused)
+            batch = self._batch(alike or unused, training and not is_part)
             batch = batch._replace(utterances=self._carried_over(batch, view.utterances, key))
             if all(each.label is not None for each in view.utterances):
                 # Its own ids name its rows, whichever of the candidates it is.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -30,6 +31,7 @@ from ..tracing.causes import BAD_INPUT, BAD_MASK, BAD_WEIGHTS, Diagnosis
 
 Explained = Sequence[tuple[RowLosses, LossRows]]
 _BLANK_IS_A_TOKEN = "If that id is a real token, pass the blank's own id to the loss, as blank=."
+_SCORES_TOKENS = re.compile("NllLoss|LogSoftmax")
 _TRAINS_ON = "It still trains the other terms of your loss."
 
 
@@ -44,7 +46,9 @@ def row_findings(call: Call, losses: Explained, training: bool) -> list[Finding]
             is_whole = not call.batches[1:] and len(rows.frames) >= len(call.batches[0].utterances)
             trains_on = training and is_whole and (is_free or _has_other_terms(call))
             for finding in _findings_of(call, loss, rows, same):
-                finding = replace(finding, spends_budget=False) if is_free else finding
+                # Whoever passes zero_infinity=True expects some such rows, but not whole batches.
+                is_expected = finding.handled and len(same) < len(rows.frames)
+                finding = replace(finding, spends_budget=not (is_free or is_expected))
                 if trains_on:
                     wording = {
                         **finding.wording,
@@ -82,7 +86,9 @@ def _has_other_terms(call: Call) -> bool:
         masked.append(loss.result)
     ends = {each.grad_fn for each in masked} - {None}
     beside = _reached(call.losses, ends) - ends
-    return any(node in beside and not hasattr(node, "variable") for node in graph_nodes(ends))
+    is_shared = any(node in beside and not hasattr(node, "variable") for node in graph_nodes(ends))
+    # A second pass of the encoder shares only the weights, as a penalty on them does too.
+    return is_shared or any(_SCORES_TOKENS.match(node.name()) for node in beside)
 
 
 def _reached(losses: Sequence[Tensor], ends: set[Any]) -> set[Any]:

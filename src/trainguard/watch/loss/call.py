@@ -100,6 +100,8 @@ class Call:
     random_state: RandomState | None = None
     autocast: Sequence[tuple[str, torch.dtype]] = ()
     grad_enabled = True
+    # Whether each guarded model was in `train()` mode.
+    modes: Sequence[bool] = ()
     statistics: Snapshot = {}  # noqa: RUF012
     # What the function is known to change, and whether all else in its reach was saved too.
     before: Before | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from torch import nn
@@ -23,7 +23,7 @@ from ..loader.replacement import LastGoodArguments
 from .arguments import Arguments, Signature
 from .call import Call, CallPlan
 
-_tensor_of = itemgetter(1)
+_tensor_of, _mode_of = itemgetter(1), attrgetter("training")
 
 
 def as_handed_out(
@@ -77,12 +77,15 @@ class CallInputs:
                 self._tracker.place(batch.info)
             call = Call(plan, arguments, located, (batch,), expected)
             call.dummy, call.writes, call.is_intact = batch.info.dummy, writes, True
+            call.modes = list(map(_mode_of, models))
             return call
         guess = training.of_call(models, (), declared, plan.has_trained_in_eval_mode)
         found = self._find(arguments, located, named, guess.training)
         batches = [each.batch for each in found]
         expected = training.of_call(models, batches, declared, plan.has_trained_in_eval_mode)
-        return self._checked(arguments, located, named, found, expected)
+        call = self._checked(arguments, located, named, found, expected)
+        call.modes = list(map(_mode_of, models))
+        return call
 
     def _find(
         self, arguments: Arguments, located: tree.Located, named: tree.Path | None, trains: bool
