@@ -130,7 +130,7 @@ def reveal(batch):
 
 def is_repaired(loop):
     """Whether the call can be run again without the row that makes it raise or give NaN."""
-    can_repeat = loop.sync and loop.loaders == 1 and loop.effects != "iterator"
+    can_repeat = loop.sync and loop.effects != "iterator"
     # A search for a NaN keeps no activations, and a call of `grad_fn` needs them.
     calls_grad_fn = loop.fault == "nan-loss" and loop.probe == "grad_fn" and loop.reentrant is None
     is_row = loop.fault in ("nan-loss", "exception") and loop.mode == "repair"
@@ -302,8 +302,14 @@ def oracle(loop):
     if fault is None:
         return data, (), 0
     if fault in ("all-nan", "load-error") or (fault in IN_LOADER and loop.mode == "skip"):
-        del data[side][index]
-        return data, (), 1 if fault == "load-error" else size(batch)
+        lost = 1 if fault == "load-error" else size(batch)
+        # The prefetcher reads from the first loader before it starts the second. Until then the
+        # guard keeps no batch that could take the turn of a last one.
+        is_last = index == len(data[side]) - 1
+        if loop.loaders == 1 or (side == 0 and index <= loop.depth + is_last):
+            del data[side][index]
+            return data, (), lost
+        return data, [index], lost + size(data[1 - side][index])
     if fault in IN_LOADER or is_repaired(loop):
         rest = rows_of(batch, [other for other in range(size(batch)) if other != row])
         rest["inputs"] = rest["inputs"][:, : rest["supervisions"]["num_frames"].max()].contiguous()
@@ -390,7 +396,8 @@ def check_names(loop, guard, unreported):
     is_plain = not loop.sorts and loop.loaders == 1 and (loop.sync or naming._CALLS_EXAMINED > 1)
     if (
         fault in IN_LOADER
-        or is_repaired(loop)
+        # Copies of two batches in an unknown layout cannot be told apart.
+        or (is_repaired(loop) and not (loop.hidden and loop.moves and loop.loaders > 1))
         or (is_plain and fault in ("unalignable", "bad-token"))
     ):
         assert incidents[0].ids

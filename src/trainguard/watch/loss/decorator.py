@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from ... import tree
+from ...compat import compiling
 from ...compat.autograd import in_function_transform
-from ...compat.compiling import eager, is_compiling, is_compiling_one_graph, may_compile
+from ...compat.compiling import eager, is_compiling, may_compile
 from ...compat.devices import autocast_state
 from ...compat.tensors import write_counts
 from ...effects.habits import FIRST_LOOKS, LATER_LOOKS
@@ -63,7 +64,8 @@ def decorate(function: Callable[..., Any], batch: str | None, guard: LossGuard) 
     @functools.wraps(function, updated=("__dict__",) if inspect.isfunction(function) else ())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         is_traced = is_compiling()
-        if is_traced and is_compiling_one_graph():
+        # torch 2.4 stores the answer as a global of that name, so the function must not be one.
+        if is_traced and compiling.is_compiling_one_graph():
             return function(*args, **kwargs)
         compiles = is_traced or may_compile()
         begin, enter, leave, finish = shielded if compiles else plain
