@@ -12,6 +12,7 @@ from ..helpers import (
     compute_loss,
     finite,
     net,
+    on_cpu,
     quarantine,
     same,
     seen,
@@ -68,6 +69,7 @@ def test_a_bad_row_in_either_of_two_batches_costs_that_row(guard, fault, side):
     assert finite(model) and (guard.summary().lost, guard.summary().updates) == (1, 2)
 
 
+@on_cpu
 def test_a_part_of_a_batch_is_not_taken_for_state_and_put_back(guard):
     loss = guard.loss(lambda model, views: F.mse_loss(model(views[0]), model(views[1])))
     model, data = guard.model(torch.nn.Linear(6, 2)), [([b[0], b[0] + 1], 0) for b in batches(3)]

@@ -52,7 +52,7 @@ def test_a_codebook_that_is_a_new_parameter_in_each_pass_keeps_no_nan(guard):
         return loss
 
     model = net()
-    model.codes = nn.Parameter(torch.ones(3))
+    model.codes = nn.Parameter(torch.ones_like(model.embed.bias))
     train(
         [*batches(2), with_fault(batch_of(), "nan-loss"), batch_of()],
         guard,
