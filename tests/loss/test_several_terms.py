@@ -114,6 +114,7 @@ def test_rows_that_zero_infinity_covers_stop_no_run(make_guard):
     assert (guard.summary().steps, guard.summary().lost) == (12, 12)
 
 
+@on_cpu
 def test_a_row_that_a_second_pass_trains_on_is_not_lost(guard):
     def hybrid(model, batch):
         scores = model.embed(batch[0]).mean(1)
