@@ -161,3 +161,11 @@ def test_nemos_text_may_come_in_spans_and_need_not_be_normalised(root):
 def test_a_file_that_cannot_seek_is_sound(root):
     soundfile.write("gsm.wav", *soundfile.read("wavs/clip0.wav"), subtype="GSM610")
     assert findings(write(root / "a.csv", ["path,text", "gsm.wav,x"]), "--read-data") == []
+
+
+@pytest.mark.skipif("MP3" not in soundfile.available_formats(), reason="libsndfile has no MP3")
+def test_an_mp3_is_truncated_only_if_it_states_its_length(root):
+    soundfile.write("a.mp3", np.random.default_rng(0).normal(0, 0.1, 48000), 16000)
+    whole, path = (root / "a.mp3").read_bytes(), write(root / "a.csv", ["path,text", "a.mp3,x"])
+    (root / "a.mp3").write_bytes(whole[: len(whole) * 4 // 5])
+    assert findings(path, "--read-data") == [("load-error", "a.mp3")]

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import urllib.request
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import soundfile
@@ -20,8 +21,6 @@ from .notes import Note
 
 # Kaldi's `file:offset[range]`, and fairseq's `file:offset:length`.
 IN_ARCHIVE = re.compile(r"(.+?):\d+(:\d+|\[.*\])?")
-# A file that gives less than this share of what its header says is truncated.
-_LEAST_OF_HEADER = 0.5
 _NO_SUCH_COMMAND = 127
 _FETCH_SECONDS = 60
 # libsndfile cannot decode these, so lhotse turns to a program.
@@ -66,13 +65,19 @@ def samples_of(recording: Recording, start: float, seconds: float | None) -> Any
     try:
         return recording.load_audio(offset=start, duration=seconds).T
     except Exception:
-        # lhotse insists on the header's count, which for a plain MP3 is only a guess, and on a
-        # file that can seek. The other toolkits read such files with soundfile.
+        # lhotse needs a file that can seek, and the exact length. Other toolkits need neither.
         source, rate, whole = recording.sources[0], recording.sampling_rate, recording.num_samples
         samples = soundfile.read(source.source, whole)[0] if source.type == "file" else ()
-        if len(samples) < _LEAST_OF_HEADER * whole:
+        if not len(samples) or (len(samples) < whole and _states_length(source.source)):
             raise
         return samples[round(start * rate) :][: None if seconds is None else round(seconds * rate)]
+
+
+def _states_length(path: str) -> bool:
+    """The length of an MP3 without a Xing or Info frame is only guessed from its size."""
+    return not path.lower().endswith(".mp3") or bool(
+        re.search(b"Xing|Info", Path(path).read_bytes())
+    )
 
 
 def _find(place: str, roots: Sequence[str]) -> str:
