@@ -123,7 +123,7 @@ CODES: dict[str, Code] = {
     ),
     "non-finite-loss": Code(
         "The loss is NaN or infinite.",
-        "dropped if some rows cause it, and else skipped; logged in evaluation or for an empty mean",
+        "dropped if rows cause it, and else skipped; logged in evaluation or for an empty term",
         "If it recurs, lower the learning rate or compute that part in float32.",
     ),
     "non-finite-grad": Code(
