@@ -63,6 +63,19 @@ def test_a_clean_run_is_bit_identical_and_silent(
     assert "trainguard: 8 steps" in capsys.readouterr().err + caplog.text
 
 
+def test_labels_of_a_head_that_is_wider_than_the_config_says_are_sound(guard, tmp_path, clips):
+    def loss(model, inputs, **_):
+        scores = model(inputs["input_values"]).logits.mean(1)
+        return torch.nn.functional.cross_entropy(scores, inputs["labels"][:, 0])
+
+    trainer = trainer_of("wav2vec2", Clips("wav2vec2", clips, {5: [90, 3]}), tmp_path)
+    trainer.model.lm_head = torch.nn.Linear(trainer.model.lm_head.in_features, 91)
+    trainer.compute_loss = loss
+    guard_trainer(trainer, guard)
+    trainer.train()
+    assert guard.incidents == [] and guard.summary().seen == 8
+
+
 FAULTS = [
     *((kind, fault, "load-error") for kind in KINDS for fault in ("missing", "truncated")),
     *((kind, "label", "bad-token") for kind in KINDS),

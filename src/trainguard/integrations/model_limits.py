@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
+from transformers import PreTrainedModel
+
 from ..compat.modules import unwrap
 from ..explain.batch.rules import Rules
 from ..guard import Internals
@@ -30,7 +33,7 @@ class ModelLimits(Monitor):
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self._model: Callable[[], Any] = lambda: None
-        self._has_decoder = False
+        self._has_decoder, self._widest_head = False, 0
 
     @classmethod
     def of(cls, internals: Internals) -> ModelLimits:
@@ -44,6 +47,7 @@ class ModelLimits(Monitor):
         # An encoder with a head of the user's own keeps the config of the whole model.
         names = (name for name, _ in model.named_modules()) if model is not None else ()
         self._has_decoder = any(name.endswith("decoder") for name in names)
+        self._widest_head = _widest_head(unwrap(model)) if model is not None else 0
 
     def on_batch(self, view: BatchView, info: BatchInfo, peak: float | None) -> list[Finding]:
         config = getattr(self._model(), "config", None)
@@ -63,6 +67,8 @@ class ModelLimits(Monitor):
         # Other heads, such as one that classifies frames, have labels of their own.
         has_text_labels = is_seq2seq or hasattr(self._model(), "lm_head")
         vocabulary = getattr(decoder, "vocab_size", None) if has_text_labels else None
+        # A head that the user has replaced or added is not in the config.
+        vocabulary = vocabulary and max(vocabulary, self._widest_head)
         most = getattr(decoder, "max_target_positions", None) if is_seq2seq else None
         least = _fewest_samples(getattr(config, "encoder", config)) if view.inputs.dim() == 2 else 0
         lengths, transcripts, _, starts, _, _ = view.utterances.columns
@@ -79,6 +85,13 @@ class ModelLimits(Monitor):
             if length < least and rules.span(start, length, view.width) is None:
                 found = f"has {length} samples, and the model's convolutions need {least}"
                 yield Fault("too-short", "dropped", found, row)
+
+
+def _widest_head(model: nn.Module) -> int:
+    _, *inner = model.modules()
+    trunks = [each.base_model for each in inner if isinstance(each, PreTrainedModel)]
+    heads = set(inner).difference(*(each.modules() for each in trunks))
+    return max((each.out_features for each in heads if isinstance(each, nn.Linear)), default=0)
 
 
 def _fewest_samples(config: Any) -> int:
