@@ -23,6 +23,7 @@ from ..helpers import (
     NAN,
     TORCH_2,
     VOCABULARY,
+    Apply,
     Calls,
     accelerated,
     batch_of,
@@ -307,6 +308,25 @@ def test_a_row_that_spoils_the_gradients_twice_is_left_out(guard):
         ("non-finite-grad", action, "b1") for action in ["skipped"] * 2 + ["dropped"] * 2
     ]
     assert guard.summary().skipped_steps == 2 and quarantine(guard) == set()
+
+
+@pytest.mark.parametrize("place", ["model", "loss function"])
+def test_a_silent_row_is_found_behind_a_pooled_standard_deviation(guard, place):
+    def pooled(x):
+        return x + x.var(1, keepdim=True).sqrt()
+
+    def loss(model, batch):
+        outputs = model(batch["inputs"].to(DEVICE))
+        return (pooled(outputs) if place == "loss function" else outputs).square().mean()
+
+    bad, layer = named("b"), nn.Linear(FEATURES, 5, bias=False).to(DEVICE)
+    bad["inputs"][1] = 0
+    if place == "model":
+        layer = nn.Sequential(layer, Apply(pooled))
+    train([named("a"), bad] * 3, guard, layer, loss=loss)
+    assert [each for each in seen(guard) if each[0] == "non-finite-grad"] == [
+        ("non-finite-grad", action, "b1") for action in ("skipped", "skipped", "dropped")
+    ]
 
 
 @pytest.mark.skipif(not TORCH_2, reason="needs torch.compile")

@@ -55,9 +55,9 @@ def diagnose(tracer: Tracer) -> Diagnosis | None:
         found = (
             f"It began in the backward pass of the loss function itself, in {sighting.operation}."
         )
-        return Diagnosis("computation", found)
+        return Diagnosis("computation", found, None, _rows(sighting), moved)
     place = f"{describe_module(visit.name)} ({type(visit.module).__name__})"
-    rows = _rows(sighting, visit)
+    rows = _rows(sighting)
     if sighting.arrived:
         found = f"The cause is bad input: it was already there on entry to {place}."
         return Diagnosis(BAD_INPUT, found, None, rows, moved)
@@ -130,11 +130,13 @@ def _hidden(mask: Tensor) -> Tensor:
     return mask == float("-inf") if mask.is_floating_point() else mask.bool()
 
 
-def _rows(sighting: Sighting, visit: Visit) -> dict[int, tuple[int, ...]]:
+def _rows(sighting: Sighting) -> dict[int, tuple[int, ...]]:
     """The batch axis is the first or the second. If they have one size, they must agree."""
-    values = sighting.values
+    visit = sighting.visit
     # The gradient of a weight has no batch axis, whatever its sizes are.
-    if values.shape not in visit.shapes:
+    has_rows = visit is not None and sighting.values.shape in visit.shapes
+    values = sighting.values if has_rows else sighting.reached
+    if values is None:
         return {}
     found: dict[int, tuple[int, ...]] = {}
     for size, rows in zip(values.shape, values.indexes):

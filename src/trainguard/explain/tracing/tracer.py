@@ -56,6 +56,8 @@ class Sighting:
     arrived: bool = False
     # The autograd node that made them, if that was in the backward pass.
     operation: str | None = None
+    # The first gradient of a module's input or output that they reached, which shows their rows.
+    reached: BadValues | None = None
 
 
 class Tracer:
@@ -69,6 +71,8 @@ class Tracer:
         self._visit: Visit | None = None
         self._backward = backward
         self._nodes: set[Any] = set()
+        # The places in the graph of the modules' inputs and outputs.
+        self._edges: set[tuple[Any, int]] = set()
         self._tainted: dict[Any, Sighting] = {}
         self._handles: list[Any] = []
         self._hooks = Hooks()
@@ -149,6 +153,8 @@ class Tracer:
     def _claim(self, tensors: list[Tensor], visit: Visit | None) -> None:
         """The autograd nodes behind these tensors that nobody owns yet belong to `visit`."""
         todo = [tensor.grad_fn for tensor in tensors if self._backward]
+        if visit is not None and self._backward:
+            self._edges.update((each.grad_fn, each.output_nr) for each in tensors)
         while todo:
             node = todo.pop()
             if node is None or node in self._nodes or hasattr(node, "variable"):
@@ -161,12 +167,14 @@ class Tracer:
         # A bad gradient may be masked further on, so each is followed until it meets a parameter.
         def on_gradient(produced: Any, received: Any) -> None:
             inherited = self._tainted.get(node) if any(map(_is_bad_gradient, received)) else None
-            for gradient, (following, _) in zip(produced, node.next_functions):
+            for gradient, (following, output) in zip(produced, node.next_functions):
                 if following is not None and _is_bad_gradient(gradient):
                     moved = visit.reordering if visit else self._rows.so_far
                     source = inherited or Sighting(
                         visit, BadValues.of(gradient, HUGE), moved, operation=node.name()
                     )
+                    if source.reached is None and (following, output) in self._edges:
+                        source.reached = BadValues.of(gradient, HUGE)
                     self._tainted.setdefault(following, source)
                     if hasattr(following, "variable") and self.in_backward is None:
                         self.in_backward = source
