@@ -265,3 +265,43 @@ def test_ids_that_are_row_numbers_say_of_which_dataset(guard):
     data[5]["audio"][2] = NAN
     list(guard.loader(loader(data), training=False))
     assert quarantine(guard) == {"5 of the evaluation set"}
+
+
+SPREADS = {
+    "normalises": lambda inputs: (inputs - inputs.mean()) / inputs.std(),
+    "mixes": lambda inputs: inputs + 0.2 * inputs.roll(1, 0),
+}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("value", [NAN, float("inf")])
+@pytest.mark.parametrize("kind", SPREADS)
+def test_rows_to_which_the_collate_function_spreads_a_nan_are_not_blamed(
+    guard, kind, value, workers
+):
+    def spreading(batch):
+        inputs, *rest = collate(batch)
+        return SPREADS[kind](inputs), *rest
+
+    data = items(lengths=range(14, 26))
+    data[5]["audio"][2, 1] = value
+    train(loader(data, spreading, num_workers=workers), guard)
+    assert [each.ids for each in guard.incidents] == [("item 5",)]
+    assert quarantine(guard) == {"item 5"}
+    assert guard.summary().lost == (4 if kind == "normalises" else 2)
+
+
+def test_an_item_that_is_a_whole_batch_is_not_quarantined_for_one_row(guard):
+    data = items()
+    data[6]["audio"][2, 1] = NAN
+    buckets = [collate(data[start : start + 4]) for start in (0, 4, 8)]
+    train(DataLoader(buckets, 1, collate_fn=lambda batch: batch[0]), guard)
+    assert seen(guard) == [("non-finite-input", "dropped", "item 1 row 2")]
+    assert quarantine(guard) == set() and guard.summary().lost == 1
+
+
+def test_a_batch_that_is_a_list_of_items_loses_one_of_them(guard):
+    data = items(id="u{}".format)
+    data[5]["audio"][2, 1] = NAN
+    train(loader(data, list), guard, loss=lambda model, batch: compute_loss(model, collate(batch)))
+    assert seen(guard) == [("non-finite-input", "dropped", "u5")] and guard.summary().lost == 1

@@ -65,12 +65,18 @@ def named_rows(
     frames, named = None, []
     for index, (row, own, places) in enumerate(zip(rows, names, candidates)):
         if len(own) == 1 and not doubted.keys() & own:
-            named.append(row.named_as(items[min(places)].name))
+            name = items[min(places)].name
+            # An item may be a whole batch, and quarantining it would cost its good rows too.
+            named.append(row.named_as(_row_of(name, index) if rows[1:] and not items[1:] else name))
             continue
         frames = frames or (frames_of(view) if view.inputs.is_cpu else {})
         among = tuple(items[at] for at in sorted(places if len(own) > 1 else everything))
         named.append(row._replace(among=Unmatched(among, _samples(frames.get(index)))))
     return named
+
+
+def _row_of(item: Utterance, row: int) -> Utterance:
+    return Utterance(f"{item.id} row {row}", positional=True)
 
 
 def without_layout(items: Sequence[Item], by_values: Candidates, are_cuts: bool) -> list[Utterance]:

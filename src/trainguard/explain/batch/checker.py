@@ -52,7 +52,7 @@ class Checker:
             if view is None:
                 checked, findings = self._without_nan(given, info, plan, options)
             elif found := self._find(given.batch, view, extremes, info, plan) + advice:
-                decided = self._decide(found, info, options)
+                decided = self._decide([_traced(each, options) for each in found], info, options)
                 checked, findings = self._apply(given, view, decided, plan, options)
         if checked.gaps:
             self._reporter.tracker.note_remade(info)
@@ -153,6 +153,28 @@ class Checker:
         if not options.can_skip:
             return given, as_logged(findings)
         return Checked(NOTHING), [_also(f, options.replacement) for f in as_skipped(findings)]
+
+
+def _traced(finding: Finding, options: Options) -> Finding:
+    """A collate function that mixes rows, or normalises the batch, spreads one item's NaN."""
+    if finding.code != "non-finite-input" or len(finding.culprits) < 2:
+        return finding
+    sound = options.sound_alone()
+
+    def is_sound(row: Utterance) -> bool:
+        names = [item.name for item in row.among.items] if row.among else [row]
+        return all(each.id in sound for each in names)
+
+    blamed = tuple(each for each in finding.culprits if not is_sound(each))
+    others = len(finding.culprits) - len(blamed)
+    if not (blamed and others):
+        return finding
+    found = (
+        f"{some(each.id for each in blamed)} holds NaN, inf or a huge value. So do other rows of "
+        f"its batch ({others}) that are sound when loaded alone, as if the collate function "
+        "had spread it."
+    )
+    return replace(finding, found=found, named=blamed, culprits=blamed)
 
 
 def _also(finding: Finding, sentence: str) -> Finding:

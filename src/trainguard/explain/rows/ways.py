@@ -93,7 +93,7 @@ def _collated_again(loaded: Checked, held: Sequence[Utterance], like: Any) -> Ch
     """The loop may have moved or cast its batch, and the new one goes the same way."""
     batch, old = loaded.batch, dict(tree.find_tensors(like))
     new = dict(tree.find_tensors(batch))
-    if type(batch) is not type(like) or not old.keys() <= {*new, *_lists(old, new)}:
+    if type(batch) is not type(like) or not {*map(_field_of, old)} <= {*map(_field_of, new)}:
         raise LookupError("the loop has changed this batch")
     for path, tensor in new.items():
         moved: Tensor = tensor.to(old[path].device, old[path].dtype) if path in old else tensor
@@ -103,7 +103,6 @@ def _collated_again(loaded: Checked, held: Sequence[Utterance], like: Any) -> Ch
     return Checked(batch, Utterances.of(rows))
 
 
-def _lists(old: dict[tree.Path, Any], new: dict[tree.Path, Any]) -> list[tree.Path]:
-    """A list with a tensor for each row has fewer of them now."""
-    holders = {path[:-1] for path in new if path and isinstance(path[-1], int)}
-    return [path for path in old if path[:-1] in holders]
+def _field_of(path: tree.Path) -> tree.Path:
+    """A list with an entry for each row has fewer of them now, so places in it do not count."""
+    return tuple(key for key in path if not isinstance(key, int))

@@ -32,7 +32,7 @@ from .plan import BatchPlan
 from .reloading import reloading
 from .replacement import LastGoodBatch
 from .rewiring import Rewiring
-from .screen import has_nan
+from .screen import extremes_of, has_nan
 
 
 class LoaderParts(NamedTuple):
@@ -144,6 +144,17 @@ class Feed:
     def items_with_nan(self, items: Sequence[Item]) -> list[Utterance]:
         pairs = zip(items, self._each_alone(items))
         return [item.name for item, batch in pairs if has_nan(tree.tensors(batch))]
+
+    def items_in_range(self, notes: Notes | Sealed) -> set[str]:
+        """Each goes by its item's name and by the id in its batch."""
+        items = (notes.open() if isinstance(notes, Sealed) else notes).items
+        policy, sound = self.parts.reporter.policy, set()
+        for item, batch in zip(items, self._each_alone(items) if items[1:] else ()):
+            view = None if batch is None else read_view(batch, policy.settings.layout)
+            extremes = view and extremes_of(view.inputs)
+            if view and extremes and all(abs(each) <= policy.limits.max_abs for each in extremes):
+                sound |= {item.name.id, *(each.id for each in view.utterances)}
+        return sound
 
     def items_of(self, notes: Notes | Sealed) -> Callable[[], Items | None]:
         """What loads some of a batch's items again. It keeps neither the loader nor the batch."""
