@@ -13,6 +13,7 @@ from ...watch.loss.running import BackwardInRerun
 
 _MOVES_ALONG_AN_AXIS = {"flip", "flipud", "roll", "sort", "gather", "take_along_dim", "scatter"}
 _INDEXES_AN_AXIS = {"index_select", "index_copy", "index_copy_", "index_add", "index_add_"}
+_SPLITS = {"split", "chunk", "tensor_split", "narrow", "__getitem__"}
 _JOINS = {"stack", "cat", "concat", "concatenate", "vstack", "pad_sequence"}
 
 
@@ -40,7 +41,8 @@ class RowWatch(TorchFunctionMode):
         if name in _JOINS and args and _holds_features(result):
             self.so_far = Reordering(permuted, joined | _joined_sizes(args[0], result))
         elif args and _holds_features(args[0]):
-            self.so_far = Reordering(permuted | _permuted_sizes(name, args, kwargs), joined)
+            moved = _permuted_sizes(name, args, kwargs) | _split_sizes(name, args[0], result)
+            self.so_far = Reordering(permuted | moved, joined)
         return result
 
 
@@ -52,6 +54,13 @@ def _holds_features(value: Any) -> bool:
 def _joined_sizes(pieces: Sequence[Tensor], result: Tensor) -> set[int]:
     first = pieces[0].shape if pieces[0].dim() == result.dim() else (None, None)
     return {size for size, before in zip(result.shape[:2], first) if size != before}
+
+
+def _split_sizes(name: str, whole: Tensor, result: Any) -> set[int]:
+    """A part of a batch has as many rows as the whole again once each is cut into windows."""
+    parts = (result if isinstance(result, tuple) else (result,)) if name in _SPLITS else ()
+    is_split = any(part.dim() == whole.dim() and len(part) < len(whole) for part in parts)
+    return {len(whole)} if is_split else set()
 
 
 def _permuted_sizes(name: str, args: Any, kwargs: Any) -> set[int]:
