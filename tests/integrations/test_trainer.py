@@ -76,6 +76,26 @@ def test_labels_of_a_head_that_is_wider_than_the_config_says_are_sound(guard, tm
     assert guard.incidents == [] and guard.summary().seen == 8
 
 
+@pytest.mark.parametrize("change", ["forward", "positions"])
+def test_labels_that_a_changed_whisper_takes_are_sound(guard, tmp_path, clips, change):
+    trainer = trainer_of("whisper", Clips("whisper", clips, break_clip(clips, "long")), tmp_path)
+    model = trainer.model
+
+    class Cropping(type(model)):
+        def forward(self, input_features, labels=None):
+            return super().forward(input_features, labels=labels[:, :4].contiguous())
+
+    if change == "forward":
+        model.__class__, trainer.model_accepts_loss_kwargs = Cropping, False
+    else:
+        table = model.model.decoder.embed_positions
+        model.model.decoder.embed_positions = type(table)(512, table.embedding_dim)
+        model.max_target_positions = 512
+    guard_trainer(trainer, guard)
+    trainer.train()
+    assert guard.incidents == [] and guard.summary().seen == 8
+
+
 FAULTS = [
     *((kind, fault, "load-error") for kind in KINDS for fault in ("missing", "truncated")),
     *((kind, "label", "bad-token") for kind in KINDS),

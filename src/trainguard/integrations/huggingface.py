@@ -67,6 +67,13 @@ def _computes_its_own_loss(step: Any) -> bool:
     return code is not None and {"compute_loss", "training_step"}.isdisjoint(names_in(code))
 
 
+def _has_stock_loss(trainer: Trainer) -> bool:
+    """Whether the labels go to the model as they are."""
+    is_stock = getattr(trainer.compute_loss, "__func__", None) is Trainer.compute_loss
+    has_own = getattr(trainer, "compute_loss_func", None) is not None
+    return is_stock and not (has_own or _computes_its_own_loss(trainer.training_step))
+
+
 def launch(run: Run, method: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
     # `push_to_hub` uploads the output folder but for such names, and dumps hold audio and text.
     guard = run.begin_trainer(type(trainer).__name__, trainer.args.output_dir, UNSHARED_NAME)
@@ -95,6 +102,7 @@ class _Hooks(TrainerCallback):
         self._internals = Internals(guard)
         self._mean_loss = MeanLoss()
         self._step_before_pass = 0
+        self._has_stock_loss = _has_stock_loss(trainer)
         self.evaluation = Evaluation(trainer, self._internals.losses)
 
     def get_train_dataloader(self, plain: Callable[[], Any]) -> Any:
@@ -163,7 +171,7 @@ class _Hooks(TrainerCallback):
     def _guarded(
         self, loader: Any, dataset: Any, training: bool, before: Callable[[int], None]
     ) -> Any:
-        ModelLimits.of(self._internals).follow(self._trainer.model)
+        ModelLimits.of(self._internals).follow(self._trainer.model, self._has_stock_loss)
         if is_guarded(loader) and not training:
             # With persistent workers the trainer keeps its loaders.
             return loader

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
 from transformers import PreTrainedModel
 
 from ..compat.modules import unwrap
@@ -33,7 +32,7 @@ class ModelLimits(Monitor):
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self._model: Callable[[], Any] = lambda: None
-        self._has_decoder, self._widest_head = False, 0
+        self._has_decoder = self._knows_labels = False
 
     @classmethod
     def of(cls, internals: Internals) -> ModelLimits:
@@ -42,12 +41,13 @@ class ModelLimits(Monitor):
             monitors.add(cls(internals.reporter))
         return next(each for each in monitors.all if isinstance(each, cls))
 
-    def follow(self, model: Any) -> None:
+    def follow(self, model: Any, has_stock_loss: bool) -> None:
         self._model = weakref.ref(unwrap(model))
         # An encoder with a head of the user's own keeps the config of the whole model.
-        names = (name for name, _ in model.named_modules()) if model is not None else ()
+        names = [name for name, _ in model.named_modules()] if model is not None else []
         self._has_decoder = any(name.endswith("decoder") for name in names)
-        self._widest_head = _widest_head(unwrap(model)) if model is not None else 0
+        # The config says nothing about labels that the user's own code takes.
+        self._knows_labels = has_stock_loss and bool(names) and _has_stock_forward(unwrap(model))
 
     def on_batch(self, view: BatchView, info: BatchInfo, peak: float | None) -> list[Finding]:
         config = getattr(self._model(), "config", None)
@@ -67,13 +67,14 @@ class ModelLimits(Monitor):
         # Other heads, such as one that classifies frames, have labels of their own.
         has_text_labels = is_seq2seq or hasattr(self._model(), "lm_head")
         vocabulary = getattr(decoder, "vocab_size", None) if has_text_labels else None
-        # A head that the user has replaced or added is not in the config.
-        vocabulary = vocabulary and max(vocabulary, self._widest_head)
         most = getattr(decoder, "max_target_positions", None) if is_seq2seq else None
+        # Whisper goes by a copy of this limit, which users raise with its table of positions.
+        most = most and getattr(self._model(), "max_target_positions", most)
         least = _fewest_samples(getattr(config, "encoder", config)) if view.inputs.dim() == 2 else 0
         lengths, transcripts, _, starts, _, _ = view.utterances.columns
         for row, length in enumerate(lengths):
-            tokens, start = transcripts[row] if transcripts else (), starts[row] if starts else 0
+            tokens = transcripts[row] if transcripts and self._knows_labels else ()
+            start = starts[row] if starts else 0
             if tokens and vocabulary and max(tokens) >= vocabulary:
                 yield bad_token(row, max(tokens), vocabulary)
             # A CTC model takes any negative label for padding.
@@ -87,11 +88,11 @@ class ModelLimits(Monitor):
                 yield Fault("too-short", "dropped", found, row)
 
 
-def _widest_head(model: nn.Module) -> int:
-    _, *inner = model.modules()
-    trunks = [each.base_model for each in inner if isinstance(each, PreTrainedModel)]
-    heads = set(inner).difference(*(each.modules() for each in trunks))
-    return max((each.out_features for each in heads if isinstance(each, nn.Linear)), default=0)
+def _has_stock_forward(model: Any) -> bool:
+    """PEFT's wrappers pass the labels on to the first model inside them."""
+    inner = next((each for each in model.modules() if isinstance(each, PreTrainedModel)), model)
+    packages = {type(each).forward.__module__.partition(".")[0] for each in (model, inner)}
+    return packages <= {"transformers", "peft"}
 
 
 def _fewest_samples(config: Any) -> int:
