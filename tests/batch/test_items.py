@@ -277,7 +277,7 @@ SPREADS = {
 @pytest.mark.parametrize("value", [NAN, float("inf")])
 @pytest.mark.parametrize("kind", SPREADS)
 def test_rows_to_which_the_collate_function_spreads_a_nan_are_not_blamed(
-    guard, kind, value, workers
+    guard, make_guard, tmp_path, kind, value, workers
 ):
     def spreading(batch):
         inputs, *rest = collate(batch)
@@ -285,10 +285,37 @@ def test_rows_to_which_the_collate_function_spreads_a_nan_are_not_blamed(
 
     data = items(lengths=range(14, 26))
     data[5]["audio"][2, 1] = value
+    guard.configure(run_dir=tmp_path)
     train(loader(data, spreading, num_workers=workers), guard)
     assert [each.ids for each in guard.incidents] == [("item 5",)]
     assert quarantine(guard) == {"item 5"}
     assert guard.summary().lost == (4 if kind == "normalises" else 2)
+    guard.close()
+    second = make_guard()
+    train(second.loader(loader(data, spreading), exclude=quarantined(tmp_path)), second)
+    assert second.incidents == [] and second.summary().excluded == 1
+
+
+def test_a_silent_item_that_is_mixed_into_another_row_is_blamed_for_it(guard):
+    def at_equal_power(batch):
+        inputs, *rest = collate(batch)
+        scaled = inputs / inputs.std((1, 2), keepdim=True)
+        return inputs + scaled.roll(1, 0), *rest
+
+    data = items(lengths=range(14, 26))
+    data[5]["audio"].zero_()
+    train(loader(data, at_equal_power), guard)
+    assert seen(guard) == [("non-finite-input", "dropped", "item 5")]
+    assert quarantine(guard) == {"item 5"}
+
+
+def test_a_length_that_is_only_rounded_up_is_not_quarantined(guard):
+    def rounded_up(batch):
+        inputs, *rest = collate(batch)
+        return inputs[:, :-1], *rest
+
+    train(loader(items(4, lengths=(24, 20, 18, 16)), rounded_up), guard)
+    assert seen(guard) == [("bad-length", "repaired", "item 0")] and quarantine(guard) == set()
 
 
 def test_an_item_that_is_a_whole_batch_is_not_quarantined_for_one_row(guard):

@@ -157,22 +157,14 @@ class Checker:
 
 def _traced(finding: Finding, options: Options) -> Finding:
     """A collate function that mixes rows, or normalises the batch, spreads one item's NaN."""
-    if finding.code != "non-finite-input" or len(finding.culprits) < 2:
+    if finding.code != "non-finite-input" or not (finding.culprits and options.sources_of_nan):
         return finding
-    sound = options.sound_alone()
-
-    def is_sound(row: Utterance) -> bool:
-        names = [item.name for item in row.among.items] if row.among else [row]
-        return all(each.id in sound for each in names)
-
-    blamed = tuple(each for each in finding.culprits if not is_sound(each))
-    others = len(finding.culprits) - len(blamed)
-    if not (blamed and others):
+    blamed = tuple(options.sources_of_nan(finding.culprits))
+    if not blamed:
         return finding
     found = (
-        f"{some(each.id for each in blamed)} holds NaN, inf or a huge value. So do other rows of "
-        f"its batch ({others}) that are sound when loaded alone, as if the collate function "
-        "had spread it."
+        f"{some(ids_of(blamed))} gives NaN, inf or a huge value when loaded alone, and the "
+        f"collate function has spread that to {len(finding.culprits)} of its batch's rows."
     )
     return replace(finding, found=found, named=blamed, culprits=blamed)
 

@@ -33,7 +33,9 @@ class Rules:
         if most is not None and kept > most:
             return Fault("too-long", "dropped", f"has {kept} {unit}, over {most}")
         if past > 0:
-            return Fault("bad-length", "repaired", _overshoot(start + length, width, unit))
+            # Rounding gives such a length to sound cuts too, as when lhotse concatenates them.
+            found = _overshoot(start + length, width, unit)
+            return Fault("bad-length", "repaired", found, own=False)
         return None
 
     def tokens(self, count: int, width: int | None = None, unit: str = "tokens") -> Fault | None:

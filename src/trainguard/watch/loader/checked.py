@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ...batch.utterances import NO_UTTERANCES, Utterances
@@ -36,8 +36,8 @@ class Options(NamedTuple):
     replacement: str = ""
     # For a batch in an unknown layout: finds the utterances that hold NaN when loaded alone.
     with_nan: Callable[[], Sequence[Utterance]] = tuple
-    # For a known layout: finds the ids of the items that are in range when loaded alone.
-    sound_alone: Callable[[], Collection[str]] = tuple
+    # For a known layout: finds the items whose NaN the collate function has spread to these rows.
+    sources_of_nan: Callable[[Sequence[Utterance]], Sequence[Utterance]] | None = None
 
 
 class Loaded(NamedTuple):

@@ -141,7 +141,7 @@ class Epoch(Iterator[Any]):
         held = self._tracker.identify(info, sealed.utterances)
         if view is not None:
             view.utterances = held
-            options = options._replace(sound_alone=partial(self._feed.items_in_range, sealed))
+            options = options._replace(sources_of_nan=partial(self._feed.sources_of_nan, sealed))
         else:
             self._tracker.note_items(info, self._feed.items_of(sealed))
         checked = self._parts.batches.check(
@@ -188,7 +188,7 @@ class Epoch(Iterator[Any]):
             checked, batch = Checked(NOTHING), NOTHING
         elif view is not None:
             view.utterances = held
-            options = options._replace(sound_alone=partial(feed.items_in_range, notes))
+            options = options._replace(sources_of_nan=partial(feed.sources_of_nan, notes))
             checked = batches.check(batch, view, info, feed.plan, options)
         elif readable:
             options = options._replace(with_nan=partial(feed.items_with_nan, notes.items))

@@ -32,7 +32,7 @@ from .plan import BatchPlan
 from .reloading import reloading
 from .replacement import LastGoodBatch
 from .rewiring import Rewiring
-from .screen import extremes_of, has_nan
+from .screen import has_nan, in_range
 
 
 class LoaderParts(NamedTuple):
@@ -145,16 +145,26 @@ class Feed:
         pairs = zip(items, self._each_alone(items))
         return [item.name for item, batch in pairs if has_nan(tree.tensors(batch))]
 
-    def items_in_range(self, notes: Notes | Sealed) -> set[str]:
-        """Each goes by its item's name and by the id in its batch."""
-        items = (notes.open() if isinstance(notes, Sealed) else notes).items
-        policy, sound = self.parts.reporter.policy, set()
-        for item, batch in zip(items, self._each_alone(items) if items[1:] else ()):
+    def sources_of_nan(self, notes: Notes | Sealed, rows: Sequence[Utterance]) -> list[Utterance]:
+        """The items that are out of range when loaded alone, if some of these rows are not."""
+        notes = notes.open() if isinstance(notes, Sealed) else notes
+        # Rows that show their items' own values were not mixed.
+        if not notes.items[1:] or (notes.by_values and not rows[1:]):
+            return []
+        policy, sources, sound = self.parts.reporter.policy, [], set()
+        for item, batch in zip(notes.items, self._each_alone(notes.items)):
             view = None if batch is None else read_view(batch, policy.settings.layout)
-            extremes = view and extremes_of(view.inputs)
-            if view and extremes and all(abs(each) <= policy.limits.max_abs for each in extremes):
-                sound |= {item.name.id, *(each.id for each in view.utterances)}
-        return sound
+            if view is None or view.malformed or len(view.utterances) != 1:
+                return []
+            # A batch's own ids come before the names of its items.
+            own = view.utterances[0]
+            name = own if own.id and not own.is_index else item.name
+            if in_range(view.inputs, policy.limits.max_abs):
+                sound.add(name.id)
+            else:
+                sources.append(name)
+        is_spread = len(rows) > len(sources) or any(each.id in sound for each in rows)
+        return sources if is_spread else []
 
     def items_of(self, notes: Notes | Sealed) -> Callable[[], Items | None]:
         """What loads some of a batch's items again. It keeps neither the loader nor the batch."""

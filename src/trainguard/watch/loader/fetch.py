@@ -38,7 +38,7 @@ from .cuts import CutLoader
 from .exclusion import Doubts, Request, held_by
 from .notes import NO_NOTES, Fetched, Held, Loading, Notes, Sealed
 from .options import FetchOptions
-from .screen import screen
+from .screen import in_range, screen
 
 
 class Fetcher(Dataset[Fetched]):
@@ -219,7 +219,8 @@ class Fetcher(Dataset[Fetched]):
             described = [contents.of_item(*each) for each in named]
             out = {}
             for place, (item, array) in enumerate(described if exclude.ids else ()):
-                held = self._held(exclude.doubts([item.name.id]), item, partial(_has_nan, array))
+                is_bad = partial(_is_out_of_range, array, self._options.max_abs)
+                held = self._held(exclude.doubts([item.name.id]), item, is_bad)
                 if held or item.name.id in exclude.ordered:
                     out[place] = held
         except Exception as error:
@@ -252,8 +253,8 @@ def _picked(index: Any, items: list[Any], divisible: bool, kept: Sequence[int]) 
     return [items[at] for at in kept] if divisible else index
 
 
-def _has_nan(array: Any) -> bool:
-    return array is not None and bool(torch.as_tensor(array).isnan().any())
+def _is_out_of_range(array: Any, max_abs: float) -> bool:
+    return array is not None and not in_range(torch.as_tensor(array), max_abs)
 
 
 def collate_and_screen(collate: Callable[[Any], Any], options: FetchOptions, made: Any) -> Fetched:

@@ -58,6 +58,10 @@ def extremes_of(inputs: Tensor) -> tuple[float, float] | None:
     return low.item(), high.item()
 
 
+def in_range(values: Tensor, max_abs: float) -> bool:
+    return all(math.isfinite(each) and abs(each) <= max_abs for each in extremes_of(values) or ())
+
+
 def has_nan(tensors: list[Tensor]) -> bool:
     """For an unknown batch, in which inf may be a mask, and NaN in a small field "no label"."""
     floats = [t for t in tensors if t.is_floating_point() and t.numel() and not t.is_sparse]
