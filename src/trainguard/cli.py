@@ -180,12 +180,13 @@ def report(
     as_json: bool,
 ) -> None:
     """Summarise what the guard did in a run, over all ranks. Each node may have a folder."""
+    from .tools.report.printing import print_report
     from .tools.report.report import Report
     from .tools.terminal import say
 
     merged = Report(*run_dirs, cuts=cuts, allow_commands=allow_commands)
     if not as_json:
-        merged.show()
+        print_report(merged)
     if html is not None:
         from .tools.report.page import write_page
 

@@ -91,6 +91,13 @@ def test_the_wrong_ones_are_found_and_training_is_unchanged(
     assert f"trainguard report {tmp_path} --cuts" in incident.message
 
 
+def test_the_advised_command_quotes_the_run_folder(make_guard, tmp_path):
+    guard = make_guard(run_dir=tmp_path / "my run; 2", layout=LAYOUT)
+    train(guard, corpus(), 7)
+    (incident,) = guard.incidents
+    assert f"trainguard report '{tmp_path}/my run; 2' --cuts" in incident.message
+
+
 def test_a_clean_corpus_gets_no_advice(scoring, tmp_path):
     guard = scoring()
     train(guard, corpus(wrong=()), 15)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from .files import written_atomically
 from .findings import Finding
-from .journal import require_version
+from .journal import read_entries
 from .text import some
 
 VERSION = 1
@@ -24,20 +25,12 @@ def write(run_dir: Path, rank: int, ranks: int, digest: str, ids: Sequence[str])
 def shared_by_ranks(run_dirs: Sequence[Path], since: float = 0.0) -> Finding | None:
     """Files from before `since`, or from a job of another size than the latest, are stale."""
     entries = []
-    for path in (path for each in run_dirs for path in sorted(each.glob("batches-rank*.json"))):
-        try:
-            entry = json.loads(path.read_bytes())
-            version, when = entry["version"], float(entry["time"])
-            fields = (
-                int(entry["ranks"]),
-                int(entry["rank"]),
-                str(entry["digest"]),
-                list(entry["ids"]),
-            )
-        except (OSError, ValueError, KeyError, TypeError):
-            continue
-        require_version(version, VERSION, path)
-        entries += [(when, *fields)] if when >= since else []
+    paths = (path for each in run_dirs for path in sorted(each.glob("batches-rank*.json")))
+    for entry in read_entries(paths, VERSION):
+        with suppress(ValueError, KeyError, TypeError):
+            numbers = float(entry["time"]), int(entry["ranks"]), int(entry["rank"])
+            if numbers[0] >= since:
+                entries.append((*numbers, str(entry["digest"]), list(entry["ids"])))
     size = max(entries)[1] if entries else 0
     for _, _, _, digest, ids in entries:
         ranks = sorted({rank for _, of, rank, same, _ in entries if (of, same) == (size, digest)})

@@ -6,6 +6,7 @@ import json
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -81,13 +82,7 @@ def require_version(version: object, newest: int, what: object) -> None:
 
 
 def _parse(line: str | bytes, path: Path) -> tuple[float, Incident] | None:
-    try:
-        entry: Any = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    if not isinstance(entry, dict) or "version" not in entry:
-        return None
-    require_version(entry["version"], VERSION, path)
+    entry = next(entries_in([line], VERSION, path), {})
     if not all(isinstance(entry.get(k), kind) for k, kind in {**_FIELDS, "ids": list}.items()):
         return None
     written, ids = entry.get("time"), tuple(map(str, entry["ids"]))
@@ -104,12 +99,19 @@ def _parse(line: str | bytes, path: Path) -> tuple[float, Incident] | None:
 
 
 def read_entries(paths: Iterable[Path], known: int) -> Iterator[dict[str, Any]]:
-    """For files of one JSON object. A machine that went down may have left one empty."""
+    """For files of one JSON object, which their writers may remove at any time."""
     for path in paths:
+        with suppress(OSError):
+            yield from entries_in([path.read_bytes()], known, path)
+
+
+def entries_in(texts: Iterable[str | bytes], known: int, path: Path) -> Iterator[dict[str, Any]]:
+    """Each JSON object without its version. One that a kill has cut off is left out."""
+    for text in texts:
         try:
-            entry = json.loads(path.read_bytes())
+            entry = json.loads(text)
             version = entry.pop("version")
-        except (OSError, ValueError, KeyError, AttributeError, TypeError):
+        except (ValueError, RecursionError, KeyError, AttributeError, TypeError):
             continue
         require_version(version, known, path)
         yield entry

@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from .files import append_line
-from .journal import require_version
+from .journal import entries_in
 
 VERSION = 1
 Event = Literal["excluded", "released"]
@@ -36,12 +37,7 @@ def read(run_dir: Path) -> Iterator[Entry]:
     """A line that a kill has cut off is left out. Its id is then only checked once more."""
     for path in sorted(run_dir.glob("quarantine*.jsonl")):
         with open(path, encoding="utf-8-sig", errors="replace") as file:
-            for line in file:
-                try:
-                    own = json.loads(line)
-                    version, ids = own["version"], list(map(str, own["ids"]))
-                    entry = Entry(float(own["time"]), own["event"], ids, own["code"])
-                except (ValueError, KeyError, TypeError):
-                    continue
-                require_version(version, VERSION, path)
-                yield entry
+            for own in entries_in(file, VERSION, path):
+                with suppress(ValueError, KeyError, TypeError):
+                    ids = list(map(str, own["ids"]))
+                    yield Entry(float(own["time"]), own["event"], ids, own["code"])

@@ -66,7 +66,7 @@ def quarantined(run_dir: str | os.PathLike[str], *, missing_ok: bool = False) ->
     return Quarantine.of(folder, partial(logger.warning, "%s")).ids()
 
 
-class Fault(NamedTuple):
+class Sighting(NamedTuple):
     """The latest incident of one code that has blamed an utterance."""
 
     time: float
@@ -79,7 +79,7 @@ class Quarantine:
     """The latest word on an id and a code stands, in whatever order the files are read."""
 
     def __init__(self) -> None:
-        self._faults: dict[str, dict[str, Fault]] = {}
+        self._faults: dict[str, dict[str, Sighting]] = {}
         # By id and code, when it was last excluded and last released. `None` is every code.
         self._excluded: dict[tuple[str, str | None], float] = {}
         self._released: dict[tuple[str, str | None], float] = {}
@@ -99,7 +99,7 @@ class Quarantine:
     def add(self, time: float, incident: Incident) -> None:
         code, details = incident.code, incident.details
         for ids, evidence in _culprits(code, details):
-            fault = Fault(time, ids, evidence)
+            fault = Sighting(time, ids, evidence)
             self._aliases.setdefault(ids[0], set()).update(ids)
             for name in ids:
                 own = self._faults.setdefault(name, {})
@@ -114,7 +114,7 @@ class Quarantine:
                 times[name, code] = max(time, times.get((name, code), time))
                 self._follow(name)
 
-    def faults(self, name: str) -> list[Fault]:
+    def faults(self, name: str) -> list[Sighting]:
         """Those of this id that have not been released."""
         return [
             fault
@@ -123,7 +123,7 @@ class Quarantine:
             > max(self._released.get((name, each), -math.inf) for each in (code, None))
         ]
 
-    def last_seen(self, name: str, fault: Fault) -> float:
+    def last_seen(self, name: str, fault: Sighting) -> float:
         return max(fault.time, self._excluded.get((name, fault.evidence.code), fault.time))
 
     def ids(self) -> QuarantinedIds:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from .files import append_line
-from .journal import require_version
+from .journal import entries_in
 
 VERSION = 1
 FILES = "learning-rank*.jsonl"
@@ -42,18 +42,8 @@ def append(path: Path, reading: Reading) -> None:
 def read(path: Path, only_the_end: bool = False) -> Iterator[Reading]:
     with suppress(FileNotFoundError), open(path, "rb") as file:
         file.seek(max(os.fstat(file.fileno()).st_size - _END, 0) if only_the_end else 0)
-        yield from _parsed(file, path)
-
-
-def _parsed(lines: Iterable[bytes], path: Path) -> Iterator[Reading]:
-    for line in lines:
-        try:
-            entry = json.loads(line)
-            version, share = entry["version"], entry.get("blank_share")
-        except (ValueError, KeyError, TypeError):
-            # A kill may have cut the line off.
-            continue
-        require_version(version, VERSION, path)
-        with suppress(ValueError, KeyError, TypeError):
-            numbers = float(entry["loss"]), float(entry["audio_gain"]), share and float(share)
-            yield Reading(int(entry["step"]), str(entry["function"]), *numbers)
+        for entry in entries_in(file, VERSION, path):
+            with suppress(ValueError, KeyError, TypeError):
+                share = entry.get("blank_share")
+                numbers = float(entry["loss"]), float(entry["audio_gain"]), share and float(share)
+                yield Reading(int(entry["step"]), str(entry["function"]), *numbers)

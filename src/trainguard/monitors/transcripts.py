@@ -7,6 +7,7 @@ above that of other utterances of its length.
 from __future__ import annotations
 
 import math
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress, repeat
@@ -191,7 +192,7 @@ class TranscriptMonitor(Monitor):
         if not number:
             return []
         found = f"the loss of {count(number, 'utterance')} so far stays far above that of others."
-        run_dir = self._policy.settings.run_dir
+        run_dir = shlex.quote(str(self._policy.settings.run_dir))
         fix = "Their transcripts may be wrong. To listen: "
         fix += f"trainguard report {run_dir} --cuts MANIFEST --html FILE"
         finding = Finding(CODE, found, "logged", fix=fix, details={"suspects": number})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shlex
 import tempfile
 from contextlib import ExitStack
 from functools import partial
@@ -62,7 +63,8 @@ def run_demo(digits: Path | None, out: Path | None, epochs: int) -> None:
     say(str(guard.summary()).splitlines()[-1])
     if out is not None:
         manifest = out / "cuts.jsonl.gz"
-        say(f"Next: trainguard report {out / 'run'} --cuts {manifest} --html report.html")
+        paths = shlex.join([str(out / "run"), "--cuts", str(manifest)])
+        say(f"Next: trainguard report {paths} --html report.html")
 
 
 def _tell(name: str, outcome: Outcome) -> None:

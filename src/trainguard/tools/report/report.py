@@ -19,15 +19,14 @@ from ...incidents.position import describe
 from ...incidents.quarantine import Quarantine
 from ...incidents.record import Incident
 from ...incidents.suspects import judge, score_files
-from ...incidents.text import count, some
-from ..terminal import say, show_table
+from ...incidents.text import count
 from .listening import MOST_SHOWN, REFUSED, Listening
 from .losses import gain_curve, loss_curve
 from .restarts import Restarts
 from .stops import Stops
 
 JSON_VERSION = 1
-_WORST, _WORST_SCORERS = 15, 10
+MOST_LISTED, _WORST_SCORERS = 15, 10
 
 
 @dataclass
@@ -162,7 +161,7 @@ class Report:
 
     @property
     def worst(self) -> list[Recording]:
-        return self._at_fault()[:_WORST]
+        return self._at_fault()[:MOST_LISTED]
 
     @property
     def files(self) -> list[tuple[str, str, list[str]]]:
@@ -199,27 +198,6 @@ class Report:
             f"{count(self.lost, 'utterance')} lost, counting each epoch. "
             f"{count(len(self.quarantined), 'cut')} at fault."
         )
-
-    def show(self) -> None:
-        say(f"{some(self.run_dirs)}: {self.headline}", "bold")
-        if self.about_latest:
-            say(self.about_latest)
-        for warning in self.warnings[:5]:
-            say(warning, "yellow")
-        if self.stops.are_telling:
-            say("")
-            show_table("Where each rank stopped", ("rank", "state", "last seen"), self.stops.rows)
-            say(self.stops.verdict)
-        if self.incidents:
-            self._show_incidents()
-        if self.learning:
-            say("")
-            say(self.about_learning)
-        if self.has_scores:
-            say("")
-            say(self.about_suspects, "bold")
-        if self.shown_suspects:
-            self._show_suspects()
 
     @property
     def about_suspects(self) -> str:
@@ -274,29 +252,3 @@ class Report:
             "ranks": list(map(vars, self.stops.beats)),
             "warnings": self.warnings,
         }
-
-    def _show_suspects(self) -> None:
-        rows = [(each.id, f"{each.score:.2f}", each.visits) for each in self.shown_suspects]
-        title = "The worst suspects" if self.suspects else "The highest scores"
-        if self.listening is None:
-            show_table(title, ("id", "score", "visits"), rows)
-            every = " --json lists them all." if self.suspects else ""
-            say(f"To listen to them, add --cuts MANIFEST --html FILE.{every}")
-        else:
-            with_texts = [(*row, self.listening.text_of(row[0]) or "") for row in rows]
-            show_table(title, ("id", "score", "visits", "transcript"), with_texts)
-        for line in self.about_gatherings:
-            say(line)
-
-    def _show_incidents(self) -> None:
-        say("")
-        causes = [(c.code, c.lost, c.done, c.first[1], c.last[1], c.fix) for c in self.causes]
-        show_table(
-            "What was lost, and why", ("code", "lost", "incidents", "first", "last", "fix"), causes
-        )
-        files = [(file, now, len(ids), some(ids, 3)) for file, now, ids in self.files[:_WORST]]
-        if files:
-            show_table("Files that failed to load", ("file", "now", "utterances", "ids"), files)
-        worst = [(r.name, r.incidents, ", ".join(r.codes), some(r.cuts, 3)) for r in self.worst]
-        if worst:
-            show_table("The worst recordings", ("recording", "incidents", "codes", "cuts"), worst)
