@@ -311,11 +311,65 @@ def test_a_silent_item_that_is_mixed_into_another_row_is_blamed_for_it(guard):
 
 def test_a_length_that_is_only_rounded_up_is_not_quarantined(guard):
     def rounded_up(batch):
-        inputs, *rest = collate(batch)
-        return inputs[:, :-1], *rest
+        inputs, lengths, *rest = collate(batch)
+        return inputs, lengths + 1, *rest
 
     train(loader(items(4, lengths=(24, 20, 18, 16)), rounded_up), guard)
     assert seen(guard) == [("bad-length", "repaired", "item 0")] and quarantine(guard) == set()
+
+
+def cut_short(batch):
+    inputs, *rest = collate(batch)
+    return inputs[:, :24], *rest
+
+
+def clamping(model, batch):
+    inputs, lengths, *rest = batch
+    return compute_loss(model, (inputs, lengths.clamp(max=inputs.shape[1]), *rest))
+
+
+LONG = (24, 20, 40, 18, 24, 19, 21, 33)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("moved", [False, True])
+def test_rows_that_the_collate_function_cuts_short_train_as_they_do_unguarded(
+    guard, workers, moved
+):
+    def run(guard):
+        data = loader(items(16, LONG), cut_short, num_workers=workers, shuffle=False)
+        data, loss = (guard.loader(data), guard.loss(clamping)) if guard else (data, clamping)
+        given = ([each.clone() for each in batch] for batch in data) if moved else data
+        return state(train(given, loss=loss)[0])
+
+    assert same(run(guard), run(None))
+    assert seen(guard) == [("bad-length", "logged", "item 2")] and guard.summary().lost == 0
+
+
+def test_a_row_that_is_cut_short_is_dropped_if_the_loss_rejects_it(guard):
+    train(loader(items(4, LONG), cut_short), guard)
+    assert [each[1:] for each in seen(guard)] == [("logged", "item 2"), ("dropped", "item 2")]
+
+
+def test_a_row_that_is_cut_short_is_dropped_on_request_and_only_then(make_guard, tmp_path):
+    data = items(8, LONG, id=lambda n: f"utt-{n}")
+    first = make_guard(run_dir=tmp_path, overrides={"bad-length": "repair"})
+    train(loader(data, cut_short, shuffle=False), first, loss=clamping)
+    assert quarantined(tmp_path) == {"utt-2", "utt-7"}
+    first.close()
+    second = make_guard()
+    excluding = second.loader(loader(data, cut_short, shuffle=False), exclude=quarantined(tmp_path))
+    train(excluding, second, loss=clamping)
+    assert (second.summary().seen, second.summary().lost) == (8, 0)
+
+
+def test_a_length_that_no_item_has_is_still_dropped(guard):
+    def wrong(batch):
+        inputs, lengths, *rest = collate(batch)
+        return inputs, lengths.masked_fill(lengths == 18, 29), *rest
+
+    train(loader(items(4, (24, 20, 18, 16)), wrong), guard, loss=clamping)
+    assert seen(guard) == [("bad-length", "dropped", "item 2")]
 
 
 def test_an_item_that_is_a_whole_batch_is_not_quarantined_for_one_row(guard):

@@ -26,6 +26,7 @@ from .checks import check
 from .repair import Repair, plan_repair, rebuild
 from .rules import Rules
 from .shape import check_shape
+from .truncation import advice_on, is_cut_short
 
 FILLED = "A copy of a good row holds the place of each, and a guarded loss leaves that out."
 
@@ -51,7 +52,7 @@ class Checker:
         with self._reporter.log.survives("check a batch"):
             if view is None:
                 checked, findings = self._without_nan(given, info, plan, options)
-            elif found := self._find(given.batch, view, extremes, info, plan) + advice:
+            elif found := self._find(given.batch, view, extremes, info, plan, options) + advice:
                 decided = self._decide([_traced(each, options) for each in found], info, options)
                 checked, findings = self._apply(given, view, decided, plan, options)
         if checked.gaps:
@@ -105,16 +106,26 @@ class Checker:
         extremes: tuple[float, float] | None,
         info: BatchInfo,
         plan: BatchPlan,
+        options: Options,
     ) -> list[Finding]:
         bad_shape = check_shape(view, plan)
         if bad_shape is not None:
             return [bad_shape]
-        rules = Rules(self._policy.limits, view.kind)
+        # A loss function checks a moved batch again, and must take it as its loader did.
+        of_loader = info.source.plan if info.source else plan
+        advice = self._note_cutting(view, of_loader, options)
+        rules = Rules(self._policy.limits, view.kind, of_loader.cuts_short)
         findings = check(batch, view, rules, info.name, self.loss_needs_tokens, extremes)
         # Lengths that do not fit may mean that this batch's axes are the wrong way round.
         if sum(len(f.rows) for f in findings if f.code == "bad-length") * 2 <= len(view.utterances):
             plan.learn(batch, view)
-        return findings
+        return findings + advice
+
+    def _note_cutting(self, view: BatchView, plan: BatchPlan, options: Options) -> list[Finding]:
+        if plan.cuts_short:
+            return []
+        plan.cuts_short = is_cut_short(view, options.items, self._policy)
+        return self._reporter.news([advice_on(view)]) if plan.cuts_short else []
 
     def _decide(self, findings: list[Finding], info: BatchInfo, options: Options) -> list[Finding]:
         if options.gathers and not options.strips:

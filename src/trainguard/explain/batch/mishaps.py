@@ -48,7 +48,7 @@ class Mishaps:
         rows = [row for row, each in enumerate(view.utterances) if excluded.may_name(each)]
         if not rows:
             return batch, view, notes
-        recheck = Recheck(batch, view, self._policy, self._reporter.setup.digests())
+        recheck = Recheck(batch, view, self._policy, self._reporter.setup.digests(), notes.items)
         out: dict[int, Held] = {}
         for row, found in zip(rows, feed.source.look_up([view.utterances[row] for row in rows])):
             names = (view.utterances[row].id, found.id, *found.aliases)

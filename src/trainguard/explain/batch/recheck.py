@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...batch.items.contents import Item
 from ...device import as_array
 from ...incidents.evidence import Evidence, digest_of
 from ...layouts.view import BatchView, span_of
@@ -12,14 +13,21 @@ from ...policy import Policy
 from ...watch.loader.screen import extremes_of
 from .checks import check
 from .rules import Rules
+from .truncation import is_cut_short
 
 
 class Recheck:
     def __init__(
-        self, batch: Any, view: BatchView, policy: Policy, setup: Mapping[str, str]
+        self,
+        batch: Any,
+        view: BatchView,
+        policy: Policy,
+        setup: Mapping[str, str],
+        items: Sequence[Item],
     ) -> None:
         self._view, self._setup = view, setup
-        rules, extremes = Rules(policy.limits, view.kind), extremes_of(view.inputs)
+        rules = Rules(policy.limits, view.kind, is_cut_short(view, lambda: items, policy))
+        extremes = extremes_of(view.inputs)
         self._faults = {
             (finding.code, id(culprit))
             for finding in check(batch, view, rules, "", False, extremes)

@@ -12,8 +12,9 @@ from ...settings import Limits
 
 
 class Rules:
-    def __init__(self, limits: Limits, kind: Kind) -> None:
-        self.limits = limits
+    def __init__(self, limits: Limits, kind: Kind, cuts_short: bool = False) -> None:
+        """`cuts_short` says that the collate function keeps the whole length of a row it cuts."""
+        self.limits, self._cuts_short = limits, cuts_short
         self.min_frames = kind.fewest_frames(limits)
         self.overshoot = limits.max_overshoot * kind.frame_size
         self.unit = kind.unit
@@ -25,14 +26,14 @@ class Rules:
             return Fault("bad-length", "dropped", f"has a length of {length}")
         if not 0 <= start < width:
             return Fault("bad-length", "dropped", f"starts at {start}, outside its {width} {unit}")
-        if past > self.overshoot:
+        if past > self.overshoot and not self._cuts_short:
             return Fault("bad-length", "dropped", _overshoot(start + length, width, unit))
         kept = length - max(past, 0)
         if kept < self.min_frames:
             return Fault("too-short", "dropped", f"has {kept} {unit}, under {self.min_frames}")
         if most is not None and kept > most:
             return Fault("too-long", "dropped", f"has {kept} {unit}, over {most}")
-        if past > 0:
+        if past > 0 and not self._cuts_short:
             # Rounding gives such a length to sound cuts too, as when lhotse concatenates them.
             found = _overshoot(start + length, width, unit)
             return Fault("bad-length", "repaired", found, own=False)

@@ -50,7 +50,7 @@ def where_raised(error: Exception, models: Iterable[nn.Module], otherwise: str) 
     return Where(phrase, place.name, [list(shape) for shape in place.shapes])
 
 
-def known_cause(error: Exception, held: Sequence[Utterance]) -> Cause | None:
+def known_cause(error: Exception, held: Sequence[Utterance], cuts_short: bool) -> Cause | None:
     if ddp.is_own_error(error):
         names = ddp.without_gradient(error)
         if not names:
@@ -61,7 +61,8 @@ def known_cause(error: Exception, held: Sequence[Utterance]) -> Cause | None:
     if is_lost_process(error) and not is_out_of_memory(error):
         return Cause("", "Another process has failed or fallen behind. Look at its log.")
     match = _CTC_LENGTHS.search(str(error)) if isinstance(error, RuntimeError) else None
-    if match is None:
+    # A collate function that cuts rows short gives only those too long a length.
+    if match is None or cuts_short:
         return None
     frames, given = map(int, match.groups())
     if given > 1.25 * frames and (not held or given in (each.length for each in held)):

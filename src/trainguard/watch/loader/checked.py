@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ...batch.items.contents import Item
 from ...batch.utterances import NO_UTTERANCES, Utterances
 from ...incidents.findings import Utterance
 from ..batch_info import BatchInfo
@@ -38,6 +39,8 @@ class Options(NamedTuple):
     with_nan: Callable[[], Sequence[Utterance]] = tuple
     # For a known layout: finds the items whose NaN the collate function has spread to these rows.
     sources_of_nan: Callable[[Sequence[Utterance]], Sequence[Utterance]] | None = None
+    # For a known layout: what the batch was collated from.
+    items: Callable[[], Sequence[Item]] = tuple
 
 
 class Loaded(NamedTuple):

@@ -141,7 +141,10 @@ class Epoch(Iterator[Any]):
         held = self._tracker.identify(info, sealed.utterances)
         if view is not None:
             view.utterances = held
-            options = options._replace(sources_of_nan=partial(self._feed.sources_of_nan, sealed))
+            options = options._replace(
+                sources_of_nan=partial(self._feed.sources_of_nan, sealed),
+                items=lambda: sealed.open().items,
+            )
         else:
             self._tracker.note_items(info, self._feed.items_of(sealed))
         checked = self._parts.batches.check(
@@ -188,7 +191,9 @@ class Epoch(Iterator[Any]):
             checked, batch = Checked(NOTHING), NOTHING
         elif view is not None:
             view.utterances = held
-            options = options._replace(sources_of_nan=partial(feed.sources_of_nan, notes))
+            options = options._replace(
+                sources_of_nan=partial(feed.sources_of_nan, notes), items=lambda: notes.items
+            )
             checked = batches.check(batch, view, info, feed.plan, options)
         elif readable:
             options = options._replace(with_nan=partial(feed.items_with_nan, notes.items))

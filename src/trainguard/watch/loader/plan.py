@@ -37,6 +37,8 @@ class BatchPlan:
         self._unconfirmed: dict[Kind, object] = {}
         # The last batch with sound lengths was exactly as wide as its longest utterance.
         self.padded_to_longest = False
+        # Its collate function has been seen to cut a row short, and to keep the whole length.
+        self.cuts_short = False
         self.fields = RowFields()
         self.lengths = LengthVotes()
 
