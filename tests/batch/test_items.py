@@ -346,9 +346,12 @@ def test_rows_that_the_collate_function_cuts_short_train_as_they_do_unguarded(
     assert seen(guard) == [("bad-length", "logged", "item 2")] and guard.summary().lost == 0
 
 
-def test_a_row_that_is_cut_short_is_dropped_if_the_loss_rejects_it(guard):
-    train(loader(items(4, LONG), cut_short), guard)
-    assert [each[1:] for each in seen(guard)] == [("logged", "item 2"), ("dropped", "item 2")]
+def test_rows_that_are_cut_short_end_no_run_if_the_loss_rejects_them(guard):
+    lengths = (24, 20, 40, 18), (24, 30, 29, 28), (27, 28, 29, 30), (24, 20, 18, 16)
+    train(loader(items(16, sum(lengths, ())), cut_short, shuffle=False), guard)
+    assert [each.action for each in guard.incidents] == ["logged", "dropped", "dropped", "skipped"]
+    assert quarantine(guard) == {f"item {n}" for n in (2, 5, 6, 7)}
+    assert (guard.summary().steps, guard.summary().lost) == (4, 8)
 
 
 def test_a_row_that_is_cut_short_is_dropped_on_request_and_only_then(make_guard, tmp_path):

@@ -81,6 +81,8 @@ class BatchInfo:
     items: Callable[[], Any] | None = None
     # The guard has taken rows out of it, and the model may not take what is left.
     is_remade = False
+    # The guard has let a length past the width through, and the loss may not take that.
+    is_cut_short = False
     # It is run as training is, and counts as no step.
     is_probe = False
     position: Position | None = None

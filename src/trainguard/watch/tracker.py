@@ -142,6 +142,9 @@ class BatchTracker:
     def note_items(self, info: BatchInfo, items: Callable[[], Any]) -> None:
         info.items = items
 
+    def note_cut_short(self, info: BatchInfo) -> None:
+        info.is_cut_short = True
+
     def note_remade(self, info: BatchInfo) -> None:
         info.is_remade = True
 

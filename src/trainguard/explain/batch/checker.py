@@ -26,7 +26,7 @@ from .checks import check
 from .repair import Repair, plan_repair, rebuild
 from .rules import Rules
 from .shape import check_shape
-from .truncation import advice_on, is_cut_short
+from .truncation import advice_on, is_cut_short, lengths_past_width
 
 FILLED = "A copy of a good row holds the place of each, and a guarded loss leaves that out."
 
@@ -115,6 +115,8 @@ class Checker:
         of_loader = info.source.plan if info.source else plan
         advice = self._note_cutting(view, of_loader, options)
         rules = Rules(self._policy.limits, view.kind, of_loader.cuts_short)
+        if of_loader.cuts_short and lengths_past_width(view):
+            self._reporter.tracker.note_cut_short(info)
         findings = check(batch, view, rules, info.name, self.loss_needs_tokens, extremes)
         # Lengths that do not fit may mean that this batch's axes are the wrong way round.
         if sum(len(f.rows) for f in findings if f.code == "bad-length") * 2 <= len(view.utterances):

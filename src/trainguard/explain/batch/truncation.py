@@ -12,9 +12,13 @@ from ...layouts.view import BatchView
 from ...policy import Policy
 
 
+def lengths_past_width(view: BatchView) -> set[int]:
+    return {length for length in view.utterances.columns.lengths if length > view.width}
+
+
 def is_cut_short(view: BatchView, items: Callable[[], Sequence[Item]], policy: Policy) -> bool:
     """Whether each length past the width is that of an item's own array of such frames."""
-    past = {length for length in view.utterances.columns.lengths if length > view.width}
+    past = lengths_past_width(view)
     if not past or policy.is_requested("bad-length"):
         return False
     frame = view.inputs.numel() // max(view.row_count * view.width, 1)

@@ -50,7 +50,7 @@ def where_raised(error: Exception, models: Iterable[nn.Module], otherwise: str) 
     return Where(phrase, place.name, [list(shape) for shape in place.shapes])
 
 
-def known_cause(error: Exception, held: Sequence[Utterance], cuts_short: bool) -> Cause | None:
+def known_cause(error: Exception, held: Sequence[Utterance], is_cut_short: bool) -> Cause | None:
     if ddp.is_own_error(error):
         names = ddp.without_gradient(error)
         if not names:
@@ -62,7 +62,7 @@ def known_cause(error: Exception, held: Sequence[Utterance], cuts_short: bool) -
         return Cause("", "Another process has failed or fallen behind. Look at its log.")
     match = _CTC_LENGTHS.search(str(error)) if isinstance(error, RuntimeError) else None
     # A collate function that cuts rows short gives only those too long a length.
-    if match is None or cuts_short:
+    if match is None or is_cut_short:
         return None
     frames, given = map(int, match.groups())
     if given > 1.25 * frames and (not held or given in (each.length for each in held)):

@@ -48,8 +48,7 @@ class Errors:
         """`otherwise` says where it was raised if no module was running."""
         held, out_of_memory = tuple(certain_utterances(batches)), is_out_of_memory(error)
         where = exceptions.where_raised(error, self._models, otherwise)
-        cuts_short = any(b.info.source and b.info.source.plan.cuts_short for b in batches)
-        cause = exceptions.known_cause(error, held, cuts_short)
+        cause = exceptions.known_cause(error, held, any(b.info.is_cut_short for b in batches))
         held = () if cause and cause.any_batch else held
         details: dict[str, Any] = {
             "error": type(error).__name__,

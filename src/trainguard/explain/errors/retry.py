@@ -56,10 +56,11 @@ class Retry:
 
     def without_culprits(self, explained: Explained, last_good: LastGoodBatch) -> tuple[Any, ...]:
         call, training, policy = self._call, self._call.expected.training, self._reporter.policy
-        # The guard's own repair of a batch must not end a run. One good batch can stand in for one.
-        insists = (
-            policy.retries_exceptions or call.batches[0].info.is_remade
-        ) and not call.batches[1:]
+        # What the guard has repaired or let through must not end a run.
+        info = call.batches[0].info
+        blames_data = policy.retries_exceptions or info.is_cut_short
+        # One good batch can stand in for only one.
+        insists = (blames_data or info.is_remade) and not call.batches[1:]
         if not (insists or has_rows(call)):
             raise CannotRetry("the rows of this batch are not known")
         trials = Trials(call, numbers=False)
@@ -77,7 +78,7 @@ class Retry:
                 )
                 return done
         is_wanted = recurs and finding.action == "dropped"
-        culprits = trials.culprits(may_be_most=policy.retries_exceptions) if is_wanted else None
+        culprits = trials.culprits(may_be_most=blames_data) if is_wanted else None
         if culprits is not None:
             done = self._attempt(culprits.smaller, _is_not_fatal)
             culprits.effects.keep_last_run()
@@ -88,8 +89,7 @@ class Retry:
         if insists and training and last_good:
             done = self._attempt(with_batch(call, last_good.take()), _is_not_fatal, dummy=True)
             if done:
-                is_ours = not policy.retries_exceptions
-                self._report(as_skipped([_of_remade_batch(finding) if is_ours else finding]))
+                self._report(as_skipped([finding if blames_data else _of_remade_batch(finding)]))
                 return done
         raise CannotRetry("no part of the batch runs, and no good batch can take its place")
 
