@@ -76,7 +76,7 @@ def test_labels_of_a_head_that_is_wider_than_the_config_says_are_sound(guard, tm
     assert guard.incidents == [] and guard.summary().seen == 8
 
 
-@pytest.mark.parametrize("change", ["forward", "positions"])
+@pytest.mark.parametrize("change", ["forward", "positions", "hook", "inputs"])
 def test_labels_that_a_changed_whisper_takes_are_sound(guard, tmp_path, clips, change):
     trainer = trainer_of("whisper", Clips("whisper", clips, break_clip(clips, "long")), tmp_path)
     model = trainer.model
@@ -85,7 +85,14 @@ def test_labels_that_a_changed_whisper_takes_are_sound(guard, tmp_path, clips, c
         def forward(self, input_features, labels=None):
             return super().forward(input_features, labels=labels[:, :4].contiguous())
 
-    if change == "forward":
+    def cropped(inputs):
+        return {**inputs, "labels": inputs["labels"][:, :4].contiguous()}
+
+    if change == "hook":
+        model.register_forward_pre_hook(lambda _, a, k: (a, cropped(k)), with_kwargs=True)
+    elif change == "inputs":
+        trainer._prepare_inputs = cropped
+    elif change == "forward":
         model.__class__, trainer.model_accepts_loss_kwargs = Cropping, False
     else:
         table = model.model.decoder.embed_positions
@@ -94,6 +101,23 @@ def test_labels_that_a_changed_whisper_takes_are_sound(guard, tmp_path, clips, c
     guard_trainer(trainer, guard)
     trainer.train()
     assert guard.incidents == [] and guard.summary().seen == 8
+
+
+def test_smoothed_labels_of_a_wider_head_are_sound(guard, tmp_path, clips):
+    data = Clips("whisper", clips, {5: [90, 3]})
+    trainer = trainer_of("whisper", data, tmp_path, label_smoothing_factor=0.1)
+    model, collate = trainer.model, trainer.data_collator
+    model.model.decoder.embed_tokens = torch.nn.Embedding(91, model.config.d_model)
+    model.proj_out = torch.nn.Linear(model.config.d_model, 91)
+
+    def with_decoder_inputs(items):
+        batch = collate(items)
+        return {**batch, "decoder_input_ids": batch["labels"].roll(1, 1).clamp(min=0)}
+
+    trainer.data_collator = with_decoder_inputs
+    guard_trainer(trainer, guard)
+    trainer.train()
+    assert (guard.summary().seen, guard.summary().lost) == (8, 0)
 
 
 FAULTS = [

@@ -22,7 +22,7 @@ from ..watch.loader.feed import LoaderOptions
 from .common import MeanLoss, guard_from, is_wrapped, wrap_methods
 from .huggingface_evaluation import Evaluation
 from .launcher.run import Run
-from .model_limits import ModelLimits
+from .model_limits import ModelLimits, is_of_library
 
 # If so many items in a row fail to load, the storage is down, and the error is raised.
 _MOST_GAPS = 100
@@ -69,9 +69,10 @@ def _computes_its_own_loss(step: Any) -> bool:
 
 def _has_stock_loss(trainer: Trainer) -> bool:
     """Whether the labels go to the model as they are."""
-    is_stock = getattr(trainer.compute_loss, "__func__", None) is Trainer.compute_loss
-    has_own = getattr(trainer, "compute_loss_func", None) is not None
-    return is_stock and not (has_own or _computes_its_own_loss(trainer.training_step))
+    steps = ("compute_loss", "training_step", "prediction_step", "_prepare_inputs")
+    losses = getattr(trainer, "compute_loss_func", None), trainer.label_smoother
+    is_stock = all(is_of_library(getattr(trainer, name)) for name in steps)
+    return is_stock and all(each is None for each in losses)
 
 
 def launch(run: Run, method: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:

@@ -91,8 +91,13 @@ class ModelLimits(Monitor):
 def _has_stock_forward(model: Any) -> bool:
     """PEFT's wrappers pass the labels on to the first model inside them."""
     inner = next((each for each in model.modules() if isinstance(each, PreTrainedModel)), model)
-    packages = {type(each).forward.__module__.partition(".")[0] for each in (model, inner)}
-    return packages <= {"transformers", "peft"}
+    hooks = (hook for each in (model, inner) for hook in each._forward_pre_hooks.values())
+    return all(map(is_of_library, (type(model).forward, type(inner).forward, *hooks)))
+
+
+def is_of_library(function: Any) -> bool:
+    package = str(getattr(function, "__module__", None)).partition(".")[0]
+    return package in ("transformers", "peft", "trainguard")
 
 
 def _fewest_samples(config: Any) -> int:
