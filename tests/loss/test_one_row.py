@@ -329,14 +329,17 @@ def test_a_silent_row_is_found_behind_a_pooled_standard_deviation(guard, place):
     ]
 
 
-@pytest.mark.parametrize("halves", [lambda x: x.split(2), lambda x: (x[:2], x[2:])])
-def test_the_windows_of_half_a_batch_are_not_taken_for_its_rows(guard, halves):
+@pytest.mark.parametrize(
+    "halves",
+    [lambda x: x.split(2), lambda x: (x[:2], x[2:]), list, lambda x: [x[n] for n in range(4)]],
+)
+def test_the_windows_of_part_of_a_batch_are_not_taken_for_its_rows(guard, halves):
     def loss(model, batch):
         parts = halves(batch["inputs"].to(DEVICE))
-        return sum(model(part.reshape(4, 12, FEATURES)).sum() for part in parts)
+        return sum(model(part.reshape(4, -1, FEATURES)).sum() for part in parts)
 
     bad = named("b", frames=(24,) * 4)
-    bad["inputs"][1] = 0
+    bad["inputs"][1, 12:] = 0
     model = nn.Sequential(nn.Linear(FEATURES, 5, bias=False), Apply(lambda x: x.var(1).sqrt()))
     train([bad], guard, model.to(DEVICE), loss=loss)
     assert ("non-finite-grad", "skipped") in seen(guard)

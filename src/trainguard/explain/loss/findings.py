@@ -217,7 +217,9 @@ def lost_with(skipped: BatchInfo, how: str, fix: str = "") -> list[Finding]:
 
 def affected(call: Call, diagnosis: Diagnosis, losses: Sequence[LossRows]) -> list[Utterance]:
     """The utterances in whose rows a rerun saw the first bad values, where that is certain."""
-    batches, (permuted, joined) = call.batches, diagnosis.reordering
+    batches, (permuted, joined, apart) = call.batches, diagnosis.reordering
+    # One row may be cut into as many windows as the batch has rows.
+    permuted |= apart
     utterances = certain_utterances(batches)
     size = len(utterances)
     in_order = len(batches) == 1 and batches[0].in_order and size not in permuted | joined

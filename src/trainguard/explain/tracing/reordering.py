@@ -18,11 +18,13 @@ _JOINS = {"stack", "cat", "concat", "concatenate", "vstack", "pad_sequence"}
 
 
 class Reordering(NamedTuple):
-    """Both hold the sizes of the axes concerned, since which axis has the rows is not known."""
+    """All hold the sizes of the axes concerned, since which axis has the rows is not known."""
 
     permuted: frozenset[int] = frozenset()
     # These were put together from pieces, in an order that cannot be seen.
     joined: frozenset[int] = frozenset()
+    # These were taken apart row by row, and have not been joined again.
+    apart: frozenset[int] = frozenset()
 
 
 class RowWatch(TorchFunctionMode):
@@ -37,12 +39,14 @@ class RowWatch(TorchFunctionMode):
         if name == "backward":
             raise BackwardInRerun
         result = function(*args, **kwargs)
-        permuted, joined = self.so_far
+        permuted, joined, apart = self.so_far
         if name in _JOINS and args and _holds_features(result):
-            self.so_far = Reordering(permuted, joined | _joined_sizes(args[0], result))
+            sizes = _joined_sizes(args[0], result)
+            self.so_far = Reordering(permuted, joined | sizes, apart - sizes)
         elif args and _holds_features(args[0]):
             moved = _permuted_sizes(name, args, kwargs) | _split_sizes(name, args[0], result)
-            self.so_far = Reordering(permuted | moved, joined)
+            apart |= {len(args[0])} if _takes_a_row(name, args, kwargs) else set()
+            self.so_far = Reordering(permuted | moved, joined, apart)
         return result
 
 
@@ -61,6 +65,14 @@ def _split_sizes(name: str, whole: Tensor, result: Any) -> set[int]:
     parts = (result if isinstance(result, tuple) else (result,)) if name in _SPLITS else ()
     is_split = any(part.dim() == whole.dim() and len(part) < len(whole) for part in parts)
     return {len(whole)} if is_split else set()
+
+
+def _takes_a_row(name: str, args: Any, kwargs: Any) -> bool:
+    """As a loop over the rows does."""
+    first = args[1] if args[1:] else kwargs.get("dim", 0)
+    if name == "__getitem__":
+        return type(first[0] if isinstance(first, tuple) and first else first) is int
+    return name in ("unbind", "select") and first == 0
 
 
 def _permuted_sizes(name: str, args: Any, kwargs: Any) -> set[int]:
