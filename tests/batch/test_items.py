@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import random
 
 import pytest
@@ -307,6 +308,52 @@ def test_a_silent_item_that_is_mixed_into_another_row_is_blamed_for_it(guard):
     train(loader(data, at_equal_power), guard)
     assert seen(guard) == [("non-finite-input", "dropped", "item 5")]
     assert quarantine(guard) == {"item 5"}
+
+
+def normalised(inputs, *rest):
+    return (inputs - inputs.mean()) / inputs.std(), *rest
+
+
+@pytest.mark.parametrize("crops_in", ["collate", "dataset"])
+def test_no_good_row_is_blamed_when_another_crop_misses_the_nan(guard, crops_in):
+    data = items(4, lengths=(40,))
+    data[1]["audio"][2, 1] = NAN
+
+    def cropping(batch):
+        start = 0 if batch[1:] else 10
+        return normalised(*collate(batch, change=lambda audio: audio[start : start + 24]))
+
+    class Drawing(list):
+        asked = itertools.count()
+
+        def __getitem__(self, index):
+            item, start = super().__getitem__(index), 0 if next(self.asked) < 4 else 10
+            return {**item, "audio": item["audio"][start:]}
+
+    train(loader(data if crops_in == "collate" else Drawing(data), cropping), guard)
+    blamed = {"item 1"} if crops_in == "collate" else set()
+    assert [set(each.ids) for each in guard.incidents] == [blamed] and quarantine(guard) == blamed
+
+
+def test_rows_that_an_infinite_peak_has_zeroed_neither_train_nor_are_blamed(guard):
+    def by_peak(batch):
+        inputs, *rest = collate(batch)
+        return inputs / inputs.abs().max(), *rest
+
+    data = items(lengths=range(14, 26))
+    data[5]["audio"][2, 1] = float("inf")
+    train(loader(data, by_peak), guard)
+    assert seen(guard) == [("non-finite-input", "skipped", "item 5")]
+    assert guard.summary().lost == 4 and quarantine(guard) == {"item 5"}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_nan_is_named_in_a_tuple_whose_lengths_are_not_believed(guard, workers):
+    data = items(16, lengths=(20, 40, 18, 50))
+    data[13]["audio"][2, 1] = NAN
+    batches = loader(data, lambda b: normalised(*cut_short(b)), num_workers=workers, shuffle=False)
+    train(batches, guard, loss=clamping)
+    assert quarantine(guard) == {"item 13"}
 
 
 def test_a_length_that_is_only_rounded_up_is_not_quarantined(guard):

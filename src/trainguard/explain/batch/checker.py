@@ -26,6 +26,7 @@ from .checks import check
 from .repair import Repair, plan_repair, rebuild
 from .rules import Rules
 from .shape import check_shape
+from .spread import traced
 from .truncation import advice_on, is_cut_short, lengths_past_width
 
 FILLED = "A copy of a good row holds the place of each, and a guarded loss leaves that out."
@@ -53,7 +54,7 @@ class Checker:
             if view is None:
                 checked, findings = self._without_nan(given, info, plan, options)
             elif found := self._find(given.batch, view, extremes, info, plan, options) + advice:
-                decided = self._decide([_traced(each, options) for each in found], info, options)
+                decided = self._decide(traced(found, view, options), info, options)
                 checked, findings = self._apply(given, view, decided, plan, options)
         if checked.gaps:
             self._reporter.tracker.note_remade(info)
@@ -73,6 +74,9 @@ class Checker:
         self, given: Checked, info: BatchInfo, plan: BatchPlan, options: Options
     ) -> tuple[Checked, list[Finding]]:
         """For an unknown layout. Rows that hold NaN alone are dropped, if the rest holds none."""
+        if options.origin and info.items is None:
+            # Its layout had seemed to be known.
+            self._reporter.tracker.note_items(info, options.origin().to_collate_again())
         ways = (
             ways_for(given.batch, info, given.utterances, plan.fields) if options.can_drop else ()
         )
@@ -124,9 +128,9 @@ class Checker:
         return findings + advice
 
     def _note_cutting(self, view: BatchView, plan: BatchPlan, options: Options) -> list[Finding]:
-        if plan.cuts_short:
+        if plan.cuts_short or not (options.origin and lengths_past_width(view)):
             return []
-        plan.cuts_short = is_cut_short(view, options.items, self._policy)
+        plan.cuts_short = is_cut_short(view, options.origin().items, self._policy)
         return self._reporter.news([advice_on(view)]) if plan.cuts_short else []
 
     def _decide(self, findings: list[Finding], info: BatchInfo, options: Options) -> list[Finding]:
@@ -168,20 +172,6 @@ class Checker:
         return Checked(NOTHING), [_also(f, options.replacement) for f in as_skipped(findings)]
 
 
-def _traced(finding: Finding, options: Options) -> Finding:
-    """A collate function that mixes rows, or normalises the batch, spreads one item's NaN."""
-    if finding.code != "non-finite-input" or not (finding.culprits and options.sources_of_nan):
-        return finding
-    blamed = tuple(options.sources_of_nan(finding.culprits))
-    if not blamed:
-        return finding
-    found = (
-        f"{some(ids_of(blamed))} gives NaN, inf or a huge value when loaded alone, and the "
-        f"collate function has spread that to {len(finding.culprits)} of its batch's rows."
-    )
-    return replace(finding, found=found, named=blamed, culprits=blamed)
-
-
 def _also(finding: Finding, sentence: str) -> Finding:
     if not sentence or finding.action not in ("dropped", "skipped"):
         return finding
@@ -198,7 +188,7 @@ def _split_by_nan(way: Way) -> tuple[list[int], Checked] | None:
 
 
 def _holds_nan(info: BatchInfo, options: Options) -> Finding:
-    named = tuple(options.with_nan())
+    named = tuple(options.origin().with_nan() if options.origin else ())
     found = f"{info.name} holds NaN{f', from {some(ids_of(named))}' if named else ''}."
     return Finding("non-finite-input", found, "skipped", named=named, culprits=named)
 

@@ -26,7 +26,7 @@ class Recheck:
         items: Sequence[Item],
     ) -> None:
         self._view, self._setup = view, setup
-        rules = Rules(policy.limits, view.kind, is_cut_short(view, lambda: items, policy))
+        rules = Rules(policy.limits, view.kind, is_cut_short(view, items, policy))
         extremes = extremes_of(view.inputs)
         self._faults = {
             (finding.code, id(culprit))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
 
 from ... import tree
@@ -16,14 +16,14 @@ def lengths_past_width(view: BatchView) -> set[int]:
     return {length for length in view.utterances.columns.lengths if length > view.width}
 
 
-def is_cut_short(view: BatchView, items: Callable[[], Sequence[Item]], policy: Policy) -> bool:
+def is_cut_short(view: BatchView, items: Sequence[Item], policy: Policy) -> bool:
     """Whether each length past the width is that of an item's own array of such frames."""
     past = lengths_past_width(view)
     if not past or policy.is_requested("bad-length"):
         return False
     frame = view.inputs.numel() // max(view.row_count * view.width, 1)
     # A cut's shape is only what its manifest says.
-    shapes = [item.shape for item in items() if not tree.is_cut(item.index)]
+    shapes = [item.shape for item in items if not tree.is_cut(item.index)]
     return past <= {size for shape in shapes for size in shape if size * frame == prod(shape)}
 
 

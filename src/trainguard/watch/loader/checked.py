@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ...batch.items.contents import Item
 from ...batch.utterances import NO_UTTERANCES, Utterances
@@ -22,6 +22,21 @@ class Checked(NamedTuple):
     gaps: tuple[int, ...] = ()
 
 
+class Origin(Protocol):
+    """What a batch was collated from. Its methods load the items again."""
+
+    items: tuple[Item, ...]
+
+    def to_collate_again(self) -> Callable[[], Any]:
+        """As `BatchInfo.items`."""
+
+    def with_nan(self) -> list[Utterance]:
+        """For a batch in an unknown layout: the items that hold NaN when loaded alone."""
+
+    def sources_of_nan(self, rows: Sequence[Utterance]) -> list[Utterance] | None:
+        """The items whose NaN the collate function has spread to these rows, or else `None`."""
+
+
 class Options(NamedTuple):
     """What the caller can do with a faulty batch."""
 
@@ -35,12 +50,8 @@ class Options(NamedTuple):
     strips: bool = False
     # A sentence on what runs in place of a skipped batch.
     replacement: str = ""
-    # For a batch in an unknown layout: finds the utterances that hold NaN when loaded alone.
-    with_nan: Callable[[], Sequence[Utterance]] = tuple
-    # For a known layout: finds the items whose NaN the collate function has spread to these rows.
-    sources_of_nan: Callable[[Sequence[Utterance]], Sequence[Utterance]] | None = None
-    # For a known layout: what the batch was collated from.
-    items: Callable[[], Sequence[Item]] = tuple
+    # Only a batch of a guarded loader has one.
+    origin: Callable[[], Origin] | None = None
 
 
 class Loaded(NamedTuple):

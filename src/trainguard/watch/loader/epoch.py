@@ -9,6 +9,7 @@ from typing import Any
 from ... import tree
 from ...compat.loaders import reraise
 from ...explain.batch.mishaps import Mishaps
+from ...explain.batch.origin import LoadedItems
 from ...explain.batch.passes import sum_up_pass
 from ...failures import is_device_error
 from ...incidents.device_errors import note_device_error
@@ -141,10 +142,7 @@ class Epoch(Iterator[Any]):
         held = self._tracker.identify(info, sealed.utterances)
         if view is not None:
             view.utterances = held
-            options = options._replace(
-                sources_of_nan=partial(self._feed.sources_of_nan, sealed),
-                items=lambda: sealed.open().items,
-            )
+            options = options._replace(origin=partial(LoadedItems, self._feed, sealed))
         else:
             self._tracker.note_items(info, self._feed.items_of(sealed))
         checked = self._parts.batches.check(
@@ -179,7 +177,9 @@ class Epoch(Iterator[Any]):
         size = view.size() if view else 0 if notes.nothing_left else notes.size(failed)
         size = size if view or failed else feed.plan.fields.size(batch, size)
         info = self._tracker.open(failed + size, *training.of_fetch(self._source, self._models()))
-        options = self._queue.options(info.training)
+        options = self._queue.options(info.training)._replace(
+            origin=partial(LoadedItems, feed, notes)
+        )
         held = self._tracker.identify(info, view.utterances if view else notes.without_layout())
         rows = _rows(view) if view else notes.count and notes.count - failed
 
@@ -191,12 +191,8 @@ class Epoch(Iterator[Any]):
             checked, batch = Checked(NOTHING), NOTHING
         elif view is not None:
             view.utterances = held
-            options = options._replace(
-                sources_of_nan=partial(feed.sources_of_nan, notes), items=lambda: notes.items
-            )
             checked = batches.check(batch, view, info, feed.plan, options)
         elif readable:
-            options = options._replace(with_nan=partial(feed.items_with_nan, notes.items))
             self._tracker.note_items(info, feed.items_of(notes))
             checked = batches.check(batch, None, info, feed.plan, options, held=held)
         return self._queue.loaded(info, checked, batch, options, rows, notes)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader
 
-from ... import tree
 from ...batch.cuts.manifests import Manifests
 from ...batch.items.contents import Item
 from ...batch.items.matching import RowOrder, by_loading_alone
@@ -26,13 +25,13 @@ from ..batch_info import Source
 from .batches import BatchGuard
 from .checked import Checked
 from .exclusion import Excluded, Exclusion
+from .fetch import Fetcher
 from .notes import Notes, Sealed
 from .options import FetchOptions
 from .plan import BatchPlan
 from .reloading import reloading
 from .replacement import LastGoodBatch
 from .rewiring import Rewiring
-from .screen import has_nan, in_range
 
 
 class LoaderParts(NamedTuple):
@@ -141,31 +140,6 @@ class Feed:
             return ItemNames(dataset, suffix)
         return ItemNames(None, suffix)
 
-    def items_with_nan(self, items: Sequence[Item]) -> list[Utterance]:
-        pairs = zip(items, self._each_alone(items))
-        return [item.name for item, batch in pairs if has_nan(tree.tensors(batch))]
-
-    def sources_of_nan(self, notes: Notes | Sealed, rows: Sequence[Utterance]) -> list[Utterance]:
-        """The items that are out of range when loaded alone, if some of these rows are not."""
-        notes = notes.open() if isinstance(notes, Sealed) else notes
-        # Rows that show their items' own values were not mixed.
-        if not notes.items[1:] or (notes.by_values and not rows[1:]):
-            return []
-        policy, sources, sound = self.parts.reporter.policy, [], set()
-        for item, batch in zip(notes.items, self._each_alone(notes.items)):
-            view = None if batch is None else read_view(batch, policy.settings.layout)
-            if view is None or view.malformed or len(view.utterances) != 1:
-                return []
-            # A batch's own ids come before the names of its items.
-            own = view.utterances[0]
-            name = own if own.id and not own.is_index else item.name
-            if in_range(view.inputs, policy.limits.max_abs):
-                sound.add(name.id)
-            else:
-                sources.append(name)
-        is_spread = len(rows) > len(sources) or any(each.id in sound for each in rows)
-        return sources if is_spread else []
-
     def items_of(self, notes: Notes | Sealed) -> Callable[[], Items | None]:
         """What loads some of a batch's items again. It keeps neither the loader nor the batch."""
         return partial(_items_of, weakref.ref(self), notes)
@@ -183,15 +157,17 @@ class Feed:
             return utterances
         layout = self.parts.reporter.policy.settings.layout
         items = {item.name.id: item for u in utterances if u.among for item in u.among.items}
-        batches = zip(items, self._each_alone(list(items.values())))
+        batches = zip(items, self.each_alone(list(items.values())))
         views = {name: read_view(each, layout) for name, each in batches if each is not None}
         return [
             by_loading_alone(each, lambda item: views.get(item.name.id)) if each.among else each
             for each in utterances
         ]
 
-    def _each_alone(self, items: Sequence[Item]) -> list[Any]:
-        """The batch of each item alone, or `None` where that cannot be had."""
+    def each_alone(
+        self, items: Sequence[Item], load: Callable[[Fetcher, Any], Any] = Fetcher.load_alone
+    ) -> list[Any]:
+        """What `load` gives for each item, or `None` where that cannot be had."""
         fetcher = self.rewiring.fetcher(self.fetch_options())
         if fetcher is None:
             return [None] * len(items)
@@ -199,13 +175,13 @@ class Feed:
         every = unless_fatal(
             reloading,
             self.loader,
-            lambda: [unless_fatal(fetcher.load_alone, i.index) for i in items],
+            lambda: [unless_fatal(load, fetcher, i.index) for i in items],
         )
         return every or [None] * len(items)
 
 
 def _items_of(reference: weakref.ref[Feed], notes: Notes | Sealed) -> Items | None:
-    feed, items = reference(), (notes.open() if isinstance(notes, Sealed) else notes).items
+    feed, items = reference(), notes.open().items
     if feed is None or not items or any(item.index is None for item in items):
         return None
     names = [item.as_utterance(at) for at, item in enumerate(items)]

@@ -87,6 +87,11 @@ class Fetcher(Dataset[Fetched]):
         """The batch of one item or cut. It raises whatever the dataset raises."""
         return self._load_some(True, [index]).batch
 
+    def is_out_of_range(self, index: Any) -> bool:
+        """Of an item's own array, before any collate function."""
+        name, (item,) = self._options.names.by_index(index), self._items_at([index])
+        return _is_out_of_range(contents.of_item(index, name, item)[1], self._options.max_abs)
+
     def load_together(self, indexes: list[Any]) -> Loading:
         if is_cut(indexes[0]):
             return self._cuts.load(sys.modules["lhotse"].CutSet.from_cuts(indexes))

@@ -53,6 +53,10 @@ class Notes:
         happened = self.failures, self.still_failing, self.nothing_left, self.trouble, self.gaps
         return not (any(happened) or self.excluded)
 
+    def open(self) -> Notes:
+        """As `Sealed.open`."""
+        return self
+
     def without(self, places: Mapping[int, Held]) -> Notes:
         """These are excluded too. Their places count only what was left before."""
         held = tuple(pair for pairs in places.values() for pair in pairs)

@@ -1,0 +1,51 @@
+"""Asks the items of a faulty batch which of them is the cause, by loading each again alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ... import tree
+from ...incidents.findings import Utterance
+from ...layouts import read_view
+from ...watch.loader.checked import Origin
+from ...watch.loader.feed import Feed
+from ...watch.loader.fetch import Fetcher
+from ...watch.loader.notes import Notes, Sealed
+from ...watch.loader.screen import has_nan, in_range
+
+
+class LoadedItems(Origin):
+    def __init__(self, feed: Feed, notes: Notes | Sealed) -> None:
+        self._feed, self._notes = feed, notes.open()
+        self.items = self._notes.items
+
+    def to_collate_again(self) -> Callable[[], Any]:
+        return self._feed.items_of(self._notes)
+
+    def with_nan(self) -> list[Utterance]:
+        pairs = zip(self.items, self._feed.each_alone(self.items))
+        return [item.name for item, batch in pairs if has_nan(tree.tensors(batch))]
+
+    def sources_of_nan(self, rows: Sequence[Utterance]) -> list[Utterance] | None:
+        # Rows that show their items' own values were not mixed.
+        if not self.items[1:] or (self._notes.by_values and not rows[1:]):
+            return None
+        policy, names, sources = self._feed.parts.reporter.policy, [], []
+        for item, batch in zip(self.items, self._feed.each_alone(self.items)):
+            view = None if batch is None else read_view(batch, policy.settings.layout)
+            if view is None or view.malformed or len(view.utterances) != 1:
+                return None
+            # A batch's own ids come before the names of its items.
+            own = view.utterances[0]
+            names.append(own if own.id and not own.is_index else item.name)
+            sources += [] if in_range(view.inputs, policy.limits.max_abs) else names[-1:]
+        if not sources and not rows[1:]:
+            return None
+        if not sources:
+            # The collate function may have drawn another crop, which misses the bad frames.
+            are_bad = self._feed.each_alone(self.items, Fetcher.is_out_of_range)
+            sources = [name for name, is_bad in zip(names, are_bad) if is_bad]
+        sound = {each.id for each in names} - {each.id for each in sources}
+        is_spread = len(rows) > len(sources) or any(each.id in sound for each in rows)
+        return sources if is_spread else None
