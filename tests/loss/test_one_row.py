@@ -29,6 +29,7 @@ from ..helpers import (
     batch_of,
     batches,
     compute_loss,
+    needs_torch_2,
     net,
     on_cpu,
     quarantine,
@@ -331,7 +332,12 @@ def test_a_silent_row_is_found_behind_a_pooled_standard_deviation(guard, place):
 
 @pytest.mark.parametrize(
     "halves",
-    [lambda x: x.split(2), lambda x: (x[:2], x[2:]), list, lambda x: [x[n] for n in range(4)]],
+    [
+        lambda x: x.split(2),
+        list,
+        pytest.param(lambda x: (x[:2], x[2:]), marks=needs_torch_2),
+        pytest.param(lambda x: [x[n] for n in range(4)], marks=needs_torch_2),
+    ],
 )
 def test_the_windows_of_part_of_a_batch_are_not_taken_for_its_rows(guard, halves):
     def loss(model, batch):
@@ -340,6 +346,17 @@ def test_the_windows_of_part_of_a_batch_are_not_taken_for_its_rows(guard, halves
 
     bad = named("b", frames=(24,) * 4)
     bad["inputs"][1, 12:] = 0
+    model = nn.Sequential(nn.Linear(FEATURES, 5, bias=False), Apply(lambda x: x.var(1).sqrt()))
+    train([bad], guard, model.to(DEVICE), loss=loss)
+    assert ("non-finite-grad", "skipped") in seen(guard)
+
+
+def test_a_row_of_a_shuffled_batch_is_not_named_by_its_place(guard):
+    def loss(model, batch):
+        return model(batch["inputs"].to(DEVICE)[torch.tensor([2, 3, 0, 1])]).sum()
+
+    bad = named("b", frames=(24,) * 4)
+    bad["inputs"][1] = 0
     model = nn.Sequential(nn.Linear(FEATURES, 5, bias=False), Apply(lambda x: x.var(1).sqrt()))
     train([bad], guard, model.to(DEVICE), loss=loss)
     assert ("non-finite-grad", "skipped") in seen(guard)

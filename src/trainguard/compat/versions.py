@@ -9,6 +9,8 @@ import torch
 VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 TORCH_2 = VERSION >= (2, 0)
 ONNX_USES_DYNAMO = VERSION >= (2, 9)
+# Before, a `TorchFunctionMode` is shown only the indexes that are lists or tuples.
+MODES_SEE_ALL_INDEXES = VERSION >= (2, 0)
 # torch's stubs leave out much of what is private.
 private_torch: Any = torch
 

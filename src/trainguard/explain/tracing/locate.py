@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ... import tree
 from ...compat.autograd import gradient_hooks_set_aside, in_backward
 from ...compat.compiling import compilation_paused, uncompiled
 from ...compat.devices import in_process_group
@@ -90,8 +91,9 @@ def _attempt(call: Call, seed: float | None, traced: bool) -> _Seen | None:
 
 
 def _run(call: Call, seed: float | None, traced: bool) -> _Seen:
-    call, watch = call.again(), RowWatch()
+    call = call.again()
     call.kept = call.kept.map(uncompiled)
+    watch = RowWatch(t for value in call.kept.values() for _, t in tree.find_tensors(value))
     rows: list[LossRows] = []
     refusals: list[object] = []
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ... import tree
+from ...compat.versions import MODES_SEE_ALL_INDEXES
 from ...watch.loss.running import BackwardInRerun
 
 _MOVES_ALONG_AN_AXIS = {"flip", "flipud", "roll", "sort", "gather", "take_along_dim", "scatter"}
@@ -28,9 +31,11 @@ class Reordering(NamedTuple):
 
 
 class RowWatch(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, given: Iterable[Tensor]) -> None:
+        """`given` are the tensors among the arguments of the call."""
         super().__init__()
         self.so_far = Reordering()
+        self._known = WeakValueDictionary({id(each): each for each in given})
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -40,6 +45,9 @@ class RowWatch(TorchFunctionMode):
             raise BackwardInRerun
         result = function(*args, **kwargs)
         permuted, joined, apart = self.so_far
+        if not MODES_SEE_ALL_INDEXES:
+            permuted |= self._unseen_sizes((args, kwargs), result)
+            self.so_far = Reordering(permuted, joined, apart)
         if name in _JOINS and args and _holds_features(result):
             sizes = _joined_sizes(args[0], result)
             self.so_far = Reordering(permuted, joined | sizes, apart - sizes)
@@ -48,6 +56,13 @@ class RowWatch(TorchFunctionMode):
             apart |= {len(args[0])} if _takes_a_row(name, args, kwargs) else set()
             self.so_far = Reordering(permuted | moved, joined, apart)
         return result
+
+    def _unseen_sizes(self, arguments: Any, result: Any) -> set[int]:
+        """A tensor that no watched operation has made may come from `x[order]`."""
+        new = [each for each in tree.tensors(arguments) if id(each) not in self._known]
+        self._known.update({id(each): each for each in (*new, *tree.tensors(result))})
+        own = (each for each in new if each._base is None and not isinstance(each, nn.Parameter))
+        return {len(each) for each in own if _holds_features(each)}
 
 
 def _holds_features(value: Any) -> bool:
