@@ -19,6 +19,7 @@ from .helpers import (
     compute_loss,
     finite,
     needs_torch_2,
+    on_cpu,
     with_fault,
 )
 from .loops import Marked, collector_off, guarded, steady_net, step
@@ -141,6 +142,7 @@ def test_an_older_guard_may_be_collected_while_torch_runs_its_step_hooks():
     assert not torch.equal(model.embed.weight, steady_net().embed.weight)
 
 
+@on_cpu
 def test_a_stateful_loader_that_is_left_in_mid_epoch_is_freed(guard):
     stateful = pytest.importorskip("torchdata.stateful_dataloader")
     loader = stateful.StatefulDataLoader(batches(), batch_size=None)
