@@ -88,6 +88,12 @@ def peak_bytes(variant, device):
     return torch.cuda.max_memory_allocated()
 
 
+def ops_and_peak(variant, device):
+    with OpCounter() as counter:
+        peak = peak_bytes(variant, device)
+    return counter.total, peak
+
+
 def measure(workload, seconds, fewest_rounds, names):
     device = workload.device
     variants = [Variant(name, workload) for name in names]
@@ -108,14 +114,14 @@ def measure(workload, seconds, fewest_rounds, names):
         low, *_, high = statistics.quantiles(medians, n=40)
         # A guard does more work after another variant has run its model, so it gets a step first.
         counted(variant, contextlib.nullcontext())
-        with OpCounter() as counter:
-            peak = peak_bytes(variant, device)
+        # One step in 19 also measures the audio gain, so the plainer of two steps is counted.
+        ops, peak = min(ops_and_peak(variant, device) for _ in range(2))
         rows[variant.name] = {
             "ms": 1000 * statistics.median(times[variant.name]),
             "rounds": len(ratios),
             "ratio": statistics.median(ratios),
             "interval": [low, high],
-            "ops": counter.total,
+            "ops": ops,
             "peak": peak,
         }
         if variant.guard is not None and variant.guard.incidents:
