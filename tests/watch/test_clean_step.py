@@ -80,6 +80,26 @@ def test_a_clean_step_is_short_and_explains_nothing(tmp_path):
         assert VERSION < (2, 6) or 50 < sum(counts.values()) <= (200 if folder else 150)
 
 
+def test_the_guard_does_not_take_its_own_state_for_that_of_the_loss_function():
+    class Recipe:
+        def compute_loss(self, model, batch):
+            return compute_loss(model, batch)
+
+    files, recipe = set(), Recipe()
+    with trainguard.Guard() as guard:
+        model, recipe.compute_loss = guard.model(net()), guard.loss(recipe.compute_loss)
+        try:
+            for step in range(10):
+                # The guard looks for state in some calls, but not in the tenth.
+                if step == 9:
+                    sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+                recipe.compute_loss(model, batch_of(step)).backward()
+        finally:
+            sys.setprofile(None)
+    folders = {each.parent for each in files}
+    assert PACKAGE / "watch" / "loss" in folders and PACKAGE / "effects" not in folders
+
+
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.data, lambda x: x.numpy()])
 def test_the_batch_to_repeat_is_as_the_loader_gave_it_however_the_loop_changes_it(view):
     last_good = LastGoodBatch(Log())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import sysconfig
 from collections import deque
@@ -50,7 +51,11 @@ _OF_A_TRAINER = (
 _OPEN = Tensor, Generator, nn.Module, Optimizer, LRScheduler
 _NO_STATE = int, float, str, bytes, bool, type(None)
 _by_class: Callable[[Callable[[type], Any]], Callable[[type], Any]] = lru_cache(maxsize=1024)
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_INSTALLED = (
+    *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
+    # The guard's own code is no user's either, even if it runs from a checkout.
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+)
 
 
 def walk(roots: Mapping[Any, Any]) -> Iterator[tuple[Path, Any]]:
