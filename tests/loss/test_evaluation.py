@@ -78,6 +78,7 @@ def test_a_bad_token_in_an_rnnt_score_is_no_zero(guard, reduction, infinite):
     )
     with torch.no_grad():
         assert score().isinf().tolist() == infinite
+    assert guard.incidents[0].code == "bad-token"
 
 
 def best_of_two(model, batch, detach=False, reduction="none"):

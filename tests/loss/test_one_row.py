@@ -483,6 +483,7 @@ def test_a_scheduler_and_an_average_that_the_function_steps_move_once(guard, fau
         return schedule.last_epoch, optimizer.param_groups[0]["lr"], int(average.n_averaged)
 
     assert run([batch_of(), with_fault(batch_of(), fault)], guard) == run(batches(2), None)
+    assert len(guard.incidents) == 1
 
 
 @on_cpu

@@ -33,6 +33,10 @@ def fit(guard, items, steps, rate=lambda step: 0.03, model=None, loss=ctc, every
     return model
 
 
+def deaf(model, batch):
+    return ctc(model, {**batch, "x": batch["x"] * 0})
+
+
 @pytest.fixture
 def strict(make_guard):
     return make_guard("strict", layout=LAYOUT)
@@ -52,8 +56,22 @@ def test_transcripts_of_other_audio(strict):
 
 @on_cpu
 def test_an_output_that_ignores_the_input(strict):
-    fit(strict, corpus((), 500), 1000, loss=lambda m, b: ctc(m, {**b, "x": b["x"] * 0}))
+    fit(strict, corpus((), 500), 1000, loss=deaf)
     assert told(strict).details["cause"] == "output" and "than 0.03" in told(strict).message
+
+
+@on_cpu
+def test_lengths_that_do_not_vary_point_at_no_cause(strict):
+    fit(strict, [item for item in corpus((), 2000) if len(item[2]) == 4], 1000, loss=deaf)
+    assert told(strict).details["cause"] == "unknown"
+
+
+@on_cpu
+def test_a_blank_id_that_is_a_real_token(make_guard):
+    guard, items = make_guard("log", layout=LAYOUT), corpus((), 500)
+    fit(guard, [(name, inputs, text % 7) for name, inputs, text in items], 1000, loss=deaf)
+    (advice,) = [each for each in guard.incidents if each.code == "not-learning"]
+    assert advice.details["cause"] == "blank" and "The blank id 0" in advice.message
 
 
 @on_cpu

@@ -137,6 +137,8 @@ def test_a_lost_batch_is_not_in_espnets_mean(guard, tmp_path):
     shapes.write_text("".join(shapes.read_text().splitlines(keepends=True)[4:]))
     ASRTask.main(cmd=command)
     assert lost == pytest.approx(result_of(tmp_path / "b")[1][0])
+    # ESPnet's mean leaves a NaN out by itself, so only the count shows that the guard acted.
+    assert guard.metrics()["trainguard/lost"] == 4
 
 
 @pytest.mark.parametrize("center", [True, False])
