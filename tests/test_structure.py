@@ -9,7 +9,7 @@ from .helpers import ROOT
 SOURCE = ROOT / "src" / "trainguard"
 # A module may import from its own layer and from those above it in this list.
 LAYERS = [
-    "compat callers reach tree failures randomness device incidents.text incidents.codes",
+    "compat callers reach threads tree failures randomness device incidents.text incidents.codes",
     "patching progress",
     "effects",
     "parallel",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 import threading
 import traceback
 from collections.abc import Iterable
@@ -13,6 +12,8 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from torch import nn
+
+from .threads import current_frames
 
 _DEEPEST, _MOST_PARTS = 5, 200
 
@@ -42,7 +43,7 @@ def of_other_threads() -> set[int]:
     found: dict[int, Any] = {}
     level: list[Any] = []
     # A frame that held itself would keep its callers, and their graphs, alive.
-    tops = sys._current_frames()
+    tops = current_frames()
     del tops[threading.get_ident()]
     for top in tops.values():
         for frame, _ in traceback.walk_stack(top):

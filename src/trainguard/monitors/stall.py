@@ -23,6 +23,7 @@ from ..incidents.reporter import Reporter
 from ..incidents.text import some
 from ..parallel import collectives
 from ..progress import OUTSIDE
+from ..threads import current_frames
 from .protocol import Monitor
 
 CODE = "stall"
@@ -198,7 +199,7 @@ def _stack_of(thread: int) -> list[str]:
     try:
         if pauses:
             gc.disable()
-        frame = sys._current_frames().get(thread)
+        frame = current_frames().get(thread)
         frames = traceback.walk_stack(frame) if frame is not None else ()
         return [f"{f.f_code.co_filename}:{line} in {f.f_code.co_name}" for f, line in frames][::-1]
     finally:

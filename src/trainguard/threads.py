@@ -1,0 +1,20 @@
+"""Looks at what each thread is running."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from types import FrameType
+
+
+def current_frames() -> dict[int, FrameType]:
+    """The top frame of each thread, by the thread's id."""
+    # Python 3.11 may collect garbage while this call holds the lock on the list of threads.
+    # Freeing a `threading.local` takes the same lock, and the process would hang for good.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if was_enabled:
+            gc.enable()
