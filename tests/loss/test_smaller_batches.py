@@ -4,7 +4,19 @@ import pytest
 import torch
 from torch import nn
 
-from ..helpers import batch_of, batches, compute_loss, finite, net, seen, train, with_fault
+from ..helpers import (
+    VERSION,
+    batch_of,
+    batches,
+    compute_loss,
+    finite,
+    net,
+    same,
+    seen,
+    state,
+    train,
+    with_fault,
+)
 
 
 def test_a_function_that_needs_pairs_loses_the_batch_and_not_the_run(guard):
@@ -18,6 +30,33 @@ def test_a_function_that_needs_pairs_loses_the_batch_and_not_the_run(guard):
         ("non-finite-input", "dropped", "batch 2 row 1"),
         ("exception", "skipped"),
     ]
+
+
+def reshaping(reshape):
+    """A model whose activations of (rows, 12, 8) are reshaped and put back."""
+    model = net(middle=lambda x: reshape(x).cumsum(-1).reshape(x.shape))
+    model.dropout.p = 0
+    return model
+
+
+@pytest.mark.skipif(VERSION <= (2, 4), reason="the graph does not show the shape after a view")
+@pytest.mark.parametrize("fault", ["nan-input", "nan-loss", "exception"])
+def test_groups_that_a_dropped_row_would_cut_across_do_not_train(guard, fault):
+    def two_speakers(x):
+        return x.view(2, 2, -1)
+
+    data = [batch_of(), with_fault(batch_of(1), fault), batch_of(2)]
+    expected = train(data[::2], model=reshaping(two_speakers))
+    assert same(state(*train(data, guard, reshaping(two_speakers))), state(*expected))
+    assert seen(guard)[0][1:] == ("dropped", "batch 2 row 1")
+    assert seen(guard)[1:] == [("bad-shape", "skipped")] and guard.summary().lost == 4
+    assert "from (3, 12, 8) to (2, 2, 72)" in guard.incidents[1].message
+
+
+@pytest.mark.parametrize("shape", [(-1,), (-1, 8), (-1, 96), (-1, 12, 4), (1, -1, 2, 48)])
+def test_a_reshape_that_keeps_rows_whole_costs_only_the_bad_row(guard, shape):
+    train([with_fault(batch_of(), "nan-input")], guard, reshaping(lambda x: x.view(shape)))
+    assert seen(guard) == [("non-finite-input", "dropped", "batch 1 row 1")]
 
 
 def test_with_no_good_batch_yet_the_error_says_that_rows_were_taken_out(guard):

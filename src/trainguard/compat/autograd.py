@@ -15,6 +15,7 @@ from .versions import TORCH_2, private_torch
 
 # torch's number for `reduction="mean"`.
 _MEAN = 1
+_VIEWS = "ViewBackward", "UnsafeViewBackward", "ReshapeAliasBackward"
 
 
 def is_ddp_sink(node: object) -> bool:
@@ -117,3 +118,10 @@ def is_mean_of_nothing(node: Any) -> bool:
     if kind.startswith("NllLoss"):
         return not node._saved_total_weight
     return hasattr(node, "_saved_self") and not node._saved_self.numel()
+
+
+def shapes_of_view(node: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """Those before and after, if this node of a graph is a reshape. torch 2.4 shows no after."""
+    if not (type(node).__name__.startswith(_VIEWS) and hasattr(node, "_input_metadata")):
+        return None
+    return tuple(node._saved_self_sym_sizes), tuple(node._input_metadata[0].shape)

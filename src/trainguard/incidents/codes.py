@@ -54,7 +54,8 @@ CODES: dict[str, Code] = {
         "Add the transcript, unless you train on silence on purpose.",
     ),
     "bad-shape": Code(
-        "The rank or feature size differs from earlier batches, or fields differ in batch size.",
+        "The rank or feature size differs from earlier batches, fields differ in batch size, or a "
+        "reshape cuts across rows after a drop.",
         "skipped",
         "Use one feature configuration for all data, and check the collate function.",
     ),

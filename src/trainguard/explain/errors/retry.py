@@ -15,10 +15,8 @@ from ...parallel.collectives import CollectiveRefused
 from ...policy import as_skipped, as_unavoidable
 from ...watch.loader.replacement import LastGoodBatch
 from ...watch.loss.call import Call
-from ..loss.kept import (
-    dump_call,
-    with_batch,
-)
+from ..loss.groups import NEEDS_WHOLE_BATCHES
+from ..loss.kept import dump_call, with_batch
 from ..rerun import CannotRetry, require_repeatable, rewind, run_again
 from ..rows.culprits import Culprits, Trials, has_rows
 from ..rows.findings import for_exception
@@ -156,7 +154,7 @@ def _of_remade_batch(finding: Finding) -> Finding:
         finding,
         found=f"{found} The guard had taken rows out of this batch, and a whole one runs.",
         named=(),
-        fix="Your function needs batches of full size, so a bad row costs its batch.",
+        fix=NEEDS_WHOLE_BATCHES,
     )
 
 

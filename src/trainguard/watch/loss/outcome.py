@@ -16,6 +16,7 @@ from ...compat.versions import TORCH_2
 from ...device import Flag, HostQueue, Values, all_of
 from ...explain.errors.notes import Errors
 from ...explain.loss import empty_terms, skipping, stand_ins
+from ...explain.loss.groups import cut_across
 from ...explain.loss.kept import dump_call
 from ...explain.loss.report import explain_call
 from ...explain.loss.samples import take_samples
@@ -87,6 +88,14 @@ class LossGuard:
                     if (culprits := repair_loss(call, found)) is not None:
                         culprits.smaller.shapes = call.shapes or stand_ins.shapes_in(result)
                         return culprits, False
+            is_smaller = call.repairs or call.batches[0].info.is_remade
+            if is_smaller and call.training and not call.ran_backward and decision.skip is not True:
+                with self.reporter.log.survives("look at how a smaller batch is reshaped"):
+                    cuts = self._policy.decide(cut_across(call, losses))
+                    found = [*found, *cuts]
+                    if any(each.action == "skipped" for each in cuts):
+                        decision = SKIP
+                        statistics.restore(call.statistics)
         self._last_decision = decision
         for batch in call.batches:
             self._tracker.computed(batch, call.plan.key, call.training)
