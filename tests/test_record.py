@@ -204,3 +204,14 @@ def test_a_function_that_only_clears_the_gradients_has_run_no_backward(make_guar
     guard, data = make_guard("skip"), [batch_of(), with_fault(batch_of(), "unalignable")]
     assert same(state(*train(data, guard, loss=loss)), state(*train(data[:1], loss=loss)))
     assert seen(guard)[0][:2] == ("unalignable", "skipped")
+
+
+def test_an_update_by_hand_that_took_in_a_nan_is_not_called_skipped(guard):
+    model, loss = guard.model(steady_net()), guard.loss(compute_loss)
+    with pytest.raises(GuardError, match="an update by hand"):
+        for batch in guard.loader([batch_of(), NAN_GRAD, batch_of()]):
+            model.zero_grad()
+            loss(model, batch).backward()
+            for each in model.parameters():
+                each.data -= 0.01 * each.grad
+    assert "skipped-step" not in [each.code for each in guard.incidents]

@@ -3,6 +3,7 @@
 import collections
 import gc
 import io
+import itertools
 import logging
 import random
 import signal
@@ -84,6 +85,49 @@ def test_no_batch_is_taken_from_an_iterator(guard, way):
     model, (loss, arguments) = guard.model(net()), way(data)
     guard.loss(loss)(model, *arguments).backward()
     assert len(list(data)) == 2 and [each[0] for each in seen(guard)] == ["non-finite-loss"]
+
+
+class Noise:
+    def __init__(self, make):
+        self.sources = [make(range(100))]
+
+    def __call__(self):
+        return next(self.sources[0])
+
+
+ITERATORS = {
+    "generator": lambda values: (each for each in values),
+    "cycle": itertools.cycle,
+    "loader": lambda values: iter(torch.utils.data.DataLoader(values, None)),
+}
+
+
+@pytest.mark.parametrize("kind", ITERATORS)
+@pytest.mark.parametrize("fault", ["nan-loss", "nan-grad"])
+def test_nothing_is_taken_from_an_iterator_that_a_helper_holds(guard, kind, fault):
+    noise = Noise(ITERATORS[kind])
+    source = noise.sources[0]
+    data = [batch_of(), with_fault(batch_of(), fault), batch_of()]
+    model, _ = train(data, guard, loss=lambda m, batch: 0 * noise() + compute_loss(m, batch))
+    assert finite(model) and noise.sources[0] is source and noise() == 3
+
+
+def test_an_iterator_that_the_function_does_not_use_costs_no_good_row(guard):
+    noise = Noise(iter)
+    train([BAD_LOSS], guard, loss=lambda m, batch: bool(noise) * compute_loss(m, batch))
+    assert guard.summary().lost == 1 and noise() == 0
+
+
+@pytest.mark.parametrize("values_of", [lambda x: x.data, torch.Tensor.numpy])
+def test_a_batch_that_is_changed_behind_torchs_back_is_changed_once(guard, values_of):
+    def loss(model, batch):
+        values_of(batch[0])[:, 2:] *= 0.5
+        return compute_loss(model, batch)
+
+    without = tuple(part[[0, 2, 3]] for part in batch_of(1))
+    expected = state(*train([batch_of(), without], loss=loss))
+    data = [batch_of(), with_fault(batch_of(1), "nan-loss")]
+    assert same(state(*train(data, guard, loss=loss)), expected)
 
 
 @pytest.mark.parametrize("is_given", [True, False])

@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, Subset
 
-from trainguard import quarantined
+from trainguard import GuardError, quarantined
 from trainguard.incidents import scores
 
 from ..helpers import FEATURES, NAN, Calls, compute_loss, quarantine, same, seed, seen, state, train
@@ -149,10 +149,11 @@ def test_an_item_that_fails_to_load_is_quarantined_until_it_loads(make_guard, tm
     assert quarantined(tmp_path) == set()
 
 
-def test_an_outage_quarantines_no_item(make_guard, tmp_path):
+def test_an_outage_from_the_start_stops_a_short_run_and_quarantines_no_item(make_guard, tmp_path):
     data = Files(items())
     data.missing = set(range(12))
-    assert list(make_guard(run_dir=tmp_path).loader(loader(data))) == []
+    with pytest.raises(GuardError, match="none of the 3 batches"):
+        next(iter(make_guard(run_dir=tmp_path).loader(loader(data))))
     assert quarantined(tmp_path) == set()
 
 
@@ -295,6 +296,33 @@ def test_rows_to_which_the_collate_function_spreads_a_nan_are_not_blamed(
     second = make_guard()
     train(second.loader(loader(data, spreading), exclude=quarantined(tmp_path)), second)
     assert second.incidents == [] and second.summary().excluded == 1
+
+
+def test_an_item_is_excluded_for_a_nan_that_is_not_in_its_largest_array(make_guard, tmp_path):
+    def spreading(batch):
+        inputs, *rest = collate(batch)
+        return SPREADS["normalises"](inputs), *rest
+
+    data = items(lengths=range(14, 26), samples=lambda _: torch.randn(999))
+    for value, lost, excluded in [(NAN, 4, 0), (NAN, 0, 1), (1.0, 0, 0)]:
+        data[5]["audio"][2, 1] = value
+        guard, exclude = make_guard(run_dir=tmp_path), quarantined(tmp_path)
+        train(guard.loader(loader(data, spreading), exclude=exclude), guard)
+        assert (guard.summary().lost, guard.summary().excluded) == (lost, excluded)
+        guard.close()
+
+
+@pytest.mark.parametrize("is_subset", [False, True])
+def test_a_dataset_that_fails_at_some_draws_loses_and_blames_nothing(guard, is_subset):
+    class Noisy(list):
+        def __getitem__(self, index):
+            if random.random() < 0.15:
+                raise FileNotFoundError("noise.wav")
+            return super().__getitem__(index)
+
+    data = Noisy(items(200))
+    train(loader(Subset(data, range(200)) if is_subset else data), guard)
+    assert {each[1:] for each in seen(guard)} == {("repaired",)} and not quarantine(guard)
 
 
 def test_a_silent_item_that_is_mixed_into_another_row_is_blamed_for_it(guard):

@@ -33,6 +33,12 @@ def formants(draw):
     return {"mel": torch.randn(2, 20, 32), "formants": torch.tensor([[[NAN, 1.0] * 4] * 20] * 2)}
 
 
+def mask_that_is_true_for_padding(draw):
+    mask = torch.arange(20) >= torch.tensor([20, draw.randrange(9, 20), 8])[:, None]
+    features = torch.randn(3, 20, 8).masked_fill(mask[..., None], 0)
+    return {"input_features": features, "attention_mask": mask, "labels": torch.ones(3, 2).long()}
+
+
 def speaker_for_lengths(draw):
     inputs, _, targets, counts = batch_of()
     return inputs, torch.tensor([draw.randrange(8) for _ in counts]), targets, counts
@@ -62,6 +68,7 @@ def microphones(draw):
         channels_first,
         unvoiced_pitch,
         formants,
+        mask_that_is_true_for_padding,
         speaker_for_lengths,
         language_for_counts,
         counts_with_an_end_token,

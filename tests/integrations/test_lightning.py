@@ -70,6 +70,39 @@ def test_a_clean_fit_is_bit_identical(tmp_path, options):
     assert callback.guard.incidents == []
 
 
+def test_a_rerun_takes_no_batch_of_a_second_loader(guard):
+    class SemiSupervised(Task):
+        def on_train_epoch_start(self):
+            self.unlabelled = iter(DataLoader(batches(3), batch_size=None))
+
+        def training_step(self, batch, batch_idx):
+            return self.net(next(self.unlabelled)[0]).mean() + compute_loss(self.net, batch)
+
+    data = [batch_of(), with_fault(batch_of(), "nan-loss"), batch_of()]
+    task, trainer = fit(data, GuardCallback(guard), kind=SemiSupervised)
+    assert (trainer.global_step, task.validated) == (3, 2) and finite(task)
+
+
+def test_a_rerun_moves_no_learning_rate(guard):
+    class Manual(Task):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization, self.rates = False, []
+
+        def on_train_batch_end(self, *_):
+            self.rates.append(self.trainer.optimizers[0].param_groups[0]["lr"])
+
+        def training_step(self, batch, batch_idx):
+            self.lr_schedulers().step()
+            self.manual_backward(compute_loss(self.net, batch))
+            self.optimizers().step()
+
+    data = [*batches(2), with_fault(batch_of(), "exception"), *batches(2)]
+    runs = fit(data, GuardCallback(guard), kind=Manual), fit(batches(5), kind=Manual)
+    rates = [task.rates for task, _ in runs]
+    assert rates[0] == rates[1] and guard.summary().lost == 1
+
+
 def test_faults_are_named_and_validation_still_runs(guard):
     faults = ["all-nan", "nan-input", "unalignable", "nan-loss", "nan-grad", "all-nan"]
     data = [with_fault(batch_of(), fault) for fault in faults]

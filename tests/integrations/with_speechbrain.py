@@ -211,3 +211,24 @@ def test_nan_features_are_named_in_their_own_row(guard, tmp_path):
     guard_brain(brain, guard)
     fit(brain, dataset(u5="features"), size=4, epochs=1)
     assert seen(guard) == [("non-finite-loss", "skipped", "u5")]
+
+
+def test_a_metric_of_the_brain_counts_no_row_twice(guard, tmp_path):
+    class Scoring(Asr):
+        def on_stage_start(self, stage, epoch=None):
+            self.errors = sb.utils.metric_stats.ErrorRateStats()
+
+        def compute_objectives(self, predictions, batch, stage):
+            self.errors.append(batch.id, [["a"]] * len(batch), [["b"]] * len(batch))
+            return super().compute_objectives(predictions, batch, stage)
+
+        def on_stage_end(self, stage, stage_loss, epoch=None):
+            self.means.append(list(self.errors.ids))
+
+    brain = brain_of(tmp_path, Scoring)
+    # The statistics of a batch would spread the NaN to all its rows.
+    brain.modules.normalize = InputNormalization(norm_type="sentence")
+    guard_brain(brain, guard)
+    fit(brain, dataset(u3="features"), dataset(u4="features"), size=4, epochs=1)
+    every = [f"u{number}" for number in range(8)]
+    assert brain.means == [[each for each in every if each != "u3"], every]

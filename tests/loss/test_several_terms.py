@@ -39,6 +39,15 @@ def test_a_term_that_is_a_mean_over_nothing_leaves_the_others_to_train(make_guar
     assert seen(guard) == [("non-finite-loss", "logged")] and guard.summary().lost == 0
 
 
+def test_a_row_that_is_pooled_over_no_frames_is_no_empty_term(guard):
+    def loss(model, batch):
+        rows = zip(model(batch[0]), batch[1].tolist())
+        return torch.stack([row[: length // 8].mean(0) for row, length in rows]).exp().mean()
+
+    train([batch_of(), batch_of(lengths=(24, 4, 16, 12))], guard, loss=loss)
+    assert seen(guard) == [("non-finite-loss", "dropped", "batch 2 row 1")]
+
+
 def test_bad_gradients_beside_an_empty_term_do_not_reach_the_weights(guard):
     def loss(model, batch):
         return compute_loss(model, batch) + EMPTY["mean"](model.embed.weight)

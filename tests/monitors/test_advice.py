@@ -159,6 +159,12 @@ def test_each_worker_runs_the_whole_dataset(strict, make):
 
 
 @on_cpu
+def test_a_sampler_with_replacement_gives_no_duplicates(strict):
+    draws = torch.randint(100, (200,), generator=torch.Generator().manual_seed(0))
+    list(strict.loader(list(map(batch_of, draws.tolist()))))
+    assert strict.incidents == []
+
+
 def test_the_next_epoch_and_one_batch_for_ever_are_no_duplicates(strict):
     loader = strict.loader(batches(5))
     list(loader), list(loader), list(strict.loader([batch_of()] * 20))

@@ -15,6 +15,12 @@ from .versions import TORCH_2, private_torch
 
 # torch's number for `reduction="mean"`.
 _MEAN = 1
+_LINEAR = frozenset(
+    [
+        *("Add", "Sub", "Rsub", "Neg", "Sum", "Mean", "Stack", "Cat", "Select", "Slice"),
+        *("View", "Squeeze", "Unsqueeze", "Expand", "Clone", "ToCopy", "Alias", "CopySlices"),
+    ]
+)
 _VIEWS = "ViewBackward", "UnsafeViewBackward", "ReshapeAliasBackward"
 
 
@@ -106,6 +112,15 @@ def end_checkpoints(error: BaseException) -> None:
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
             frame.clear()
+
+
+def is_linear(node: Any) -> bool:
+    """Whether this node of a graph passes a gradient on without a look at what it was given."""
+    kind = type(node).__name__.partition("Backward")[0]
+    if kind in ("Mul", "Div"):
+        with_gradient = [each is not None for each, _ in node.next_functions]
+        return sum(with_gradient) == 1 and (kind == "Mul" or with_gradient[0])
+    return kind in _LINEAR or is_ddp_sink(node)
 
 
 def is_mean_of_nothing(node: Any) -> bool:

@@ -51,15 +51,13 @@ _OF_A_TRAINER = (
 _OPEN = Tensor, Generator, nn.Module, Optimizer, LRScheduler
 _NO_STATE = int, float, str, bytes, bool, type(None)
 _by_class: Callable[[Callable[[type], Any]], Callable[[type], Any]] = lru_cache(maxsize=1024)
-_INSTALLED = (
-    *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
-    # The guard's own code is no user's either, even if it runs from a checkout.
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-)
+# The guard's own code is no user's either, even if it runs from a checkout.
+_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_INSTALLED = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, _OWN)
 
 
 def walk(roots: Mapping[Any, Any]) -> Iterator[tuple[Path, Any]]:
-    """Each object comes once, by its shortest path. Submodules do not count toward the depth."""
+    """Each object comes once, by its shortest path. The depth begins anew at torch's objects."""
     seen: dict[int, Any] = {}
     waiting: deque[tuple[Path, Any, int]] = deque(
         ((key,), value, 0) for key, value in roots.items()
@@ -70,7 +68,7 @@ def walk(roots: Mapping[Any, Any]) -> Iterator[tuple[Path, Any]]:
             continue
         seen[id(value)] = value
         yield path, value
-        if issubclass(type(value), nn.Module):
+        if issubclass(type(value), _OPEN):
             depth = 0
         if depth < _DEEPEST and not issubclass(type(value), Tensor):
             waiting += (
@@ -123,7 +121,7 @@ def _parts(value: Any) -> dict[Any, Any]:
     if issubclass(kind, nn.Module):
         return _parts_of_module(value, table or {})
     if kind in (list, tuple):
-        return dict(enumerate(value[:_WIDEST]))
+        return first_entries(value)
     if kind is MethodType:
         return {"__self__": value.__self__, "__func__": value.__func__}
     if issubclass(kind, partial):
@@ -131,8 +129,11 @@ def _parts(value: Any) -> dict[Any, Any]:
     if issubclass(kind, Optimizer):
         # A scheduler that the function steps writes the learning rates.
         return {"param_groups": value.param_groups}
-    parts = dict(islice(entries_of(table).items(), _WIDEST)) if table is not None else {}
+    parts = first_entries(table) if table is not None else {}
     if kind is FunctionType:
+        if value.__code__.co_filename.startswith(_OWN):
+            # An integration's wrapper leads to the user's own methods.
+            parts = entries_of(_Variables(value, with_globals=False))
         parts["__wrapped__"] = vars(value).get("__wrapped__")
         parts["__dict__"] = vars(value) if table is not None else None
     elif _library_of(kind) in _ON_THE_WAY:
@@ -162,6 +163,12 @@ def _parts_of_module(module: nn.Module, table: Mapping[str, Any]) -> dict[Any, A
     if own_parameters(module) and not in_process_group():
         parts["_parameters"] = own_parameters(module)
     return {**parts, "__class__": type(module)} if _is_users_class(type(module)) else parts
+
+
+def first_entries(table: Any) -> dict[Any, Any]:
+    """Those of a list, a tuple or a table that are looked at."""
+    pairs = enumerate(table) if type(table) in (list, tuple) else entries_of(table).items()
+    return dict(islice(pairs, _WIDEST))
 
 
 def entries_of(table: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -228,9 +235,10 @@ class _Attributes(MutableMapping[str, Any]):
 class _Variables(MutableMapping[str, Any]):
     """A function's `nonlocal` variables, and the globals that it names."""
 
-    def __init__(self, function: FunctionType) -> None:
+    def __init__(self, function: FunctionType, with_globals: bool = True) -> None:
         self._cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-        self._globals, self._names = function.__globals__, names_in(function.__code__)
+        self._globals = function.__globals__
+        self._names = names_in(function.__code__) if with_globals else []
 
     def __getitem__(self, name: str) -> Any:
         return self._cells[name].cell_contents if name in self._cells else self._globals[name]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -20,6 +19,7 @@ from ..watch.loss.arguments import with_batches_copied
 from ..watch.loss.call import Call
 from ..watch.loss.results import find_losses
 from ..watch.loss.running import standing_in
+from .iterators import is_iterator, iterators_barred
 from .model_state import ModelState
 from .side_effects import SideEffects
 
@@ -40,7 +40,7 @@ def why_not_again(call: Call) -> str | None:
         return "the function was given the model's outputs"
     if call.random_state is None:
         return "its random state was not kept"
-    if _may_advance_iterator(call):
+    if any(map(is_iterator, within_reach(call.function, call.kept.values()))):
         return "the function may take something from an iterator"
     if call.has_lost_its_batch:
         return "the function has changed its batch in place, and no copy was kept"
@@ -50,12 +50,6 @@ def why_not_again(call: Call) -> str | None:
     if in_process_group() and fsdp.is_sharded([*call.models(), *call.modules()]):
         return "FSDP and ZeRO 3 cannot repeat a pass on one rank"
     return None
-
-
-def _may_advance_iterator(call: Call) -> bool:
-    values = within_reach(call.function, call.kept.values())
-    # An open file is an iterator too, and is there to be written to.
-    return any(isinstance(each, Iterator) and not isinstance(each, io.IOBase) for each in values)
 
 
 def rewind(call: Call) -> None:
@@ -121,6 +115,7 @@ def trial(
             gradients_set_aside(parameters),
             ddp.bypassed(),
             muted(),
+            iterators_barred(call.roots(call.function, call.kept)),
             around_forward or nullcontext(),
         ):
             result = run_again(again)

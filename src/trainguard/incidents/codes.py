@@ -66,7 +66,7 @@ CODES: dict[str, Code] = {
     ),
     "empty-loader": Code(
         "A loader gave no batch, or none after its first epoch, or evaluation lost every row.",
-        "logged once; raised if evaluation lost every row",
+        "logged once; raised if evaluation lost every row, or nothing has ever loaded",
         "Check the filters and the paths, and that drop_last leaves a batch.",
     ),
     "shape-mismatch": Code(

@@ -67,9 +67,8 @@ class ModelLimits(Monitor):
         # Other heads, such as one that classifies frames, have labels of their own.
         has_text_labels = is_seq2seq or hasattr(self._model(), "lm_head")
         vocabulary = getattr(decoder, "vocab_size", None) if has_text_labels else None
-        most = getattr(decoder, "max_target_positions", None) if is_seq2seq else None
-        # Whisper goes by a copy of this limit, which users raise with its table of positions.
-        most = most and getattr(self._model(), "max_target_positions", most)
+        # Whisper keeps a copy of this limit and goes by that. Other decoders make more positions.
+        most = getattr(self._model(), "max_target_positions", None) if is_seq2seq else None
         least = _fewest_samples(getattr(config, "encoder", config)) if view.inputs.dim() == 2 else 0
         lengths, transcripts, _, starts, _, _ = view.utterances.columns
         for row, length in enumerate(lengths):

@@ -51,6 +51,8 @@ def read(batch: Any, provenance: object) -> BatchView | None:
         spans = [heard.sum(1), heard.view(torch.uint8).argmax(1)]
     (labels, *spans), summary = read_fields([labels, *spans], inputs, time_axis=time_axis)
     lengths, starts = [each.tolist() for each in spans] or ([width] * len(inputs), [])
+    if starts and _marks_padding(lengths, starts, width):
+        return None
     tokens = [list(filter(_is_label, row)) for row in labels.tolist()]
     targets = Targets(tokens, list(map(len, tokens))) if has_labels else Targets()
     names = _names(batch)
@@ -70,6 +72,13 @@ def read(batch: Any, provenance: object) -> BatchView | None:
         # Beside `input_ids`, the labels must stay as wide as those.
         after_repair=None if "input_ids" in batch or not has_labels else _with_labels_trimmed,
     )
+
+
+def _marks_padding(lengths: list[int], starts: list[int], width: int) -> bool:
+    """torch's own masks are true for padding: nowhere in the longest row, and at others' ends."""
+    if min(lengths) or max(lengths) == width or not lengths[1:]:
+        return False
+    return all(not length or start + length == width for length, start in zip(lengths, starts))
 
 
 def _names(batch: Mapping[Any, Any]) -> list[str]:

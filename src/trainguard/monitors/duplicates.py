@@ -29,7 +29,7 @@ class DuplicateMonitor(Monitor):
         self._batches = 0
         self._recent: deque[tuple[object, int, str]] = deque(maxlen=_MOST_WORKERS)
         self._repeated: set[str] = set()
-        self._last_serial = -1
+        self._repeats, self._last_serial = 0, -1
         self._first: list[tuple[str, tuple[str, ...]]] = []
 
     def on_batch(self, view: BatchView, info: BatchInfo, peak: float | None) -> list[Finding]:
@@ -56,8 +56,10 @@ class DuplicateMonitor(Monitor):
         entry = weakref.ref(info.source), info.source.passes, digest
         if entry in self._recent:
             self._repeated.add(digest)
+            self._repeats += 1
         self._recent.append(entry)
-        if len(self._repeated) < _FEWEST_REPEATED:
+        # A sampler with replacement repeats a few, and copies of a loader repeat half or more.
+        if len(self._repeated) < _FEWEST_REPEATED or 2 * self._repeats < self._batches:
             return None
         return Finding(
             "duplicate-batch", f"batches come more than once in one pass.{holds}", "logged"

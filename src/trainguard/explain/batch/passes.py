@@ -15,8 +15,11 @@ _SPENT = "Pass the DataLoader itself, or make the generator or iterator anew in 
 _NAMED = "The incidents before this one, or trainguard quarantine, give the causes."
 
 
-def sum_up_pass(feed: Feed, loaded: int, handed_out: int) -> None:
-    """`loaded` batches have come from the user's loader, and `handed_out` went to the loop."""
+def sum_up_pass(feed: Feed, loaded: int, handed_out: int, failed: int) -> None:
+    """`loaded` batches have come from the user's loader, and `handed_out` went to the loop.
+
+    The last `failed` of them did not load at all.
+    """
     reporter, source = feed.parts.reporter, feed.source
     training = not source.evaluates if loaded else feed.expects_training()
     # A trainer reads ahead, so its last batch is still to be scored.
@@ -29,6 +32,9 @@ def sum_up_pass(feed: Feed, loaded: int, handed_out: int) -> None:
         every = count(source.seen + source.excluded, "utterance")
         what = f"{source.lost} lost, and {source.excluded} excluded"
         text = f"this evaluation scored none of its {every}: {what}. So it has no score."
+        found = as_unavoidable(Finding(CODE, text, "raised", fix=_NAMED))
+    elif failed == loaded > 1 and not reporter.tracker.has_had_gradients:
+        text = f"none of the {loaded} batches of this loader could be loaded, so nothing trains."
         found = as_unavoidable(Finding(CODE, text, "raised", fix=_NAMED))
     elif not source.seen and source.excluded:
         text = f"all {count(source.excluded, 'utterance')} of this loader are excluded."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,13 +10,15 @@ from typing import Any, NamedTuple
 from ...batch.cuts.names import files_of, name_of, name_of_track
 from ...batch.cuts.noise import noise_behind
 from ...batch.cuts.sampled import cuts_in, with_cuts
-from ...failures import is_fatal
+from ...failures import Result, is_fatal
 from ...incidents.findings import Utterance
 from ...incidents.text import describe_error, some
 from ...tree import is_cut
 from .missing import file_behind
 
 _MOST_UNPROVEN = 256
+# A load that fails slowly is waiting for a network, and gains nothing from more draws.
+_MOST_DRAWS, _MOST_SECONDS = 6, 1.0
 
 
 class Failure(NamedTuple):
@@ -164,6 +167,18 @@ def attempt(load: Callable[[Sequence[Any]], Any], items: Sequence[Any]) -> Any:
         return load(items)
     except Exception as error:
         return load_error(error, items)
+
+
+def redrawing(load: Callable[[Any], Result], index: Any) -> Result:
+    """A dataset may fail only at some of its random draws, as of a noise file that is missing."""
+    end = time.monotonic() + _MOST_SECONDS
+    for _ in range(_MOST_DRAWS - 1):
+        try:
+            return load(index)
+        except Exception as error:
+            if is_fatal(error) or time.monotonic() > end:
+                raise
+    return load(index)
 
 
 def noise_failure(error: LoadError) -> Failure:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ...compat.autograd import is_mean_of_nothing
+from ...compat.autograd import is_linear, is_mean_of_nothing
 from ...incidents.findings import Finding
 from ...watch.step.passes import graph_nodes
 
@@ -25,4 +25,6 @@ ADVICE = Finding(
 
 
 def has_empty_term(losses: Sequence[Tensor]) -> bool:
-    return any(map(is_mean_of_nothing, graph_nodes(loss.grad_fn for loss in losses)))
+    """A mean of nothing that goes on through a layer is no term, and spoils the gradients."""
+    terms = graph_nodes((loss.grad_fn for loss in losses), lambda node: not is_linear(node))
+    return any(map(is_mean_of_nothing, terms))

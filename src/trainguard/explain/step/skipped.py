@@ -16,8 +16,15 @@ from ...policy import Policy
 from ...watch.batch_info import BatchInfo
 from ...watch.step.accumulation import GradientProbes
 from .report import with_candidates
+from .weights import CODE as BAD_STATE
 
 CODE = "skipped-step"
+_BY_HAND = Finding(
+    BAD_STATE,
+    "the gradients were non-finite, and an update by hand has put them into the weights.",
+    "raised",
+    fix="Resume from an earlier checkpoint, and update through a torch.optim.Optimizer.",
+)
 
 
 def skipped_by_trainer(
@@ -29,6 +36,8 @@ def skipped_by_trainer(
     plain = [each for each in probes.marked if type(each) is Tensor and not each.is_sparse]
     sums = read_lists([each.sum() for each in plain if policy.sync or each.is_cpu])
     if not all(map(math.isfinite, map(abs, sums))):
+        if not all(map(math.isfinite, map(abs, read_lists(probes.sums_of_weights())))):
+            return [_BY_HAND]
         return [_finding("the gradients were non-finite, and were cleared without a step.")]
     # A trial before training is no skipped step, nor is what accumulation leaves over.
     if usual is None or len(batches) < usual or batches[-1].source is None:
@@ -52,11 +61,14 @@ def report_skipped(
 ) -> list[Incident]:
     if not found or reporter.policy.ignores(CODE):
         return []
-    reporter.tracker.note_skipped_step(batches, was_due=False)
+    if found[0] is not _BY_HAND:
+        reporter.tracker.note_skipped_step(batches, was_due=False)
     # The loop may pass over a batch that the guard has skipped, and that is on record already.
     if all(info.skipped_for or info.dummy for info in batches):
         return []
     found = reporter.policy.decide([with_candidates(each, batches, certain=True) for each in found])
+    if not found:
+        return []
     return reporter.record(batches, reporter.news(found) if found[0].action == "logged" else found)
 
 

@@ -58,7 +58,7 @@ class Epoch(Iterator[Any]):
                 self._tracker.end_pass(self._source, position if before_loading else None)
                 if not self.has_ended:
                     self.has_ended = True
-                    sum_up_pass(self._feed, self._loaded, self._handed_out)
+                    sum_up_pass(self._feed, self._loaded, self._handed_out, self._mishaps.failed)
                 raise StopIteration
         if before_loading is not None:
             before_loading(self._handed_out)

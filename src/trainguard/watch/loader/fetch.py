@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -26,8 +27,10 @@ from ...explain.batch.salvage import (
     Salvager,
     attempt,
     load_error,
+    redrawing,
     salvage_zipped,
 )
+from ...failures import unless_fatal
 from ...incidents.evidence import Evidence
 from ...incidents.findings import Utterance
 from ...incidents.text import describe_error
@@ -38,7 +41,7 @@ from .cuts import CutLoader
 from .exclusion import Doubts, Request, held_by
 from .notes import NO_NOTES, Fetched, Held, Loading, Notes, Sealed
 from .options import FetchOptions
-from .screen import in_range, screen
+from .screen import has_nan, in_range, screen
 
 
 class Fetcher(Dataset[Fetched]):
@@ -98,7 +101,7 @@ class Fetcher(Dataset[Fetched]):
         return self._load(indexes)
 
     def _fetch(self, index: Any, items: list[Any], divisible: bool) -> Loading:
-        load = partial(self._load_some, divisible)
+        load = partial(self._load_redrawing, divisible)
         try:
             batch, notes = self._load(index)
         except Exception as error:
@@ -133,9 +136,9 @@ class Fetcher(Dataset[Fetched]):
     def _cuts_at_fault(self, cuts: list[Any], doubts: Mapping[str, Doubts]) -> dict[int, Held]:
         out = {}
         for place, cut in enumerate(cuts):
-            has_nan = partial(is_out_of_range, speech_tracks(cut)[0], self._options.max_abs)
+            is_bad = partial(is_out_of_range, speech_tracks(cut)[0], self._options.max_abs)
             if own := doubts.get(name_of(cut).id):
-                out[place] = self._held(own, contents.of_cut(cut), has_nan)
+                out[place] = self._held(own, contents.of_cut(cut), is_bad)
         return {place: held for place, held in out.items() if held}
 
     def _items_at_fault(self, indexes: list[Any]) -> dict[int, Held]:
@@ -155,16 +158,27 @@ class Fetcher(Dataset[Fetched]):
         with RandomState.capture(()).borrowed():
             return isinstance(attempt(self._items_at, [index]), LoadError)
 
-    def _held(self, doubts: Doubts, item: Item, has_nan: Callable[[], bool]) -> Held:
+    def _held(self, doubts: Doubts, item: Item, is_bad: Callable[[], bool]) -> Held:
         """These two kinds of evidence need no layout. The others are checked in the batch."""
 
         def holds(evidence: Evidence) -> bool:
             if evidence.code == "non-finite-input":
-                return has_nan()
+                return is_bad()
             is_judged = evidence.values is None
             return is_judged and evidence.fits(item.as_utterance(), self._options.setup)
 
         return held_by(doubts, holds)
+
+    def _spoils_inputs(self, item: Any, array: Any) -> bool:
+        """The inputs may be made from another of the item's arrays than its largest."""
+        if _is_out_of_range(array, self._options.max_abs):
+            return True
+        with RandomState.capture(()).borrowed():
+            batch = unless_fatal(lambda: self._collate([copy.deepcopy(item)]))
+        view = None if batch is None else read_view(batch, self._options.layout)
+        if view is None or view.malformed:
+            return has_nan(tree.tensors(batch))
+        return not in_range(view.inputs, self._options.max_abs)
 
     def _without_known_failures(self, notes: Notes, doubts: Mapping[str, Doubts]) -> Notes:
         """What is quarantined for failing, and has failed again, is excluded and not lost."""
@@ -196,6 +210,18 @@ class Fetcher(Dataset[Fetched]):
             return self._cuts.load_without_noise(sys.modules["lhotse"].CutSet.from_cuts(items))
         return self._load(list(items) if divisible else items[0])
 
+    def _load_redrawing(self, divisible: bool, items: Sequence[Any]) -> Loading:
+        """Each item draws again by itself, since a whole batch may rarely draw well at once."""
+        if self.dataset is None or not self._batched:
+            return redrawing(partial(self._load_some, divisible), items)
+        # `__getitems__` may pad its items together, and so is asked for all of them first.
+        loaded = unless_fatal(self._items_at, list(items)) if items[1:] else None
+        if loaded is None:
+            parts = [redrawing(self._items_at, [each]) for each in items]
+            are_items = all(isinstance(part, list) and len(part) == 1 for part in parts)
+            loaded = [part[0] for part in parts] if are_items else self._items_at(list(items))
+        return self._collate_items(list(items), loaded)
+
     def _load(self, index: Any) -> Loading:
         if self.dataset is None:
             return self._collate_items([object() for _ in index], index)
@@ -224,7 +250,7 @@ class Fetcher(Dataset[Fetched]):
             described = [contents.of_item(*each) for each in named]
             out = {}
             for place, (item, array) in enumerate(described if exclude.ids else ()):
-                is_bad = partial(_is_out_of_range, array, self._options.max_abs)
+                is_bad = partial(self._spoils_inputs, loaded[place], array)
                 held = self._held(exclude.doubts([item.name.id]), item, is_bad)
                 if held or item.name.id in exclude.ordered:
                     out[place] = held

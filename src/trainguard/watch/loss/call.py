@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,8 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from ... import tree
+from ...compat.tensors import write_counts
 from ...device import Values
 from ...effects.habits import Before, Habits
+from ...effects.saved import is_dense
 from ...explain.loss.naming import RowNames
 from ...explain.model_state import ModelState
 from ...incidents.findings import Finding, Utterance
@@ -33,6 +36,7 @@ from .arguments import Arguments
 from .decoder import Decoded, DecoderRows
 
 _NO_ARGUMENTS = Arguments((), {})
+_SUMMED = torch.float32, torch.float64, torch.float16, torch.int64, torch.int32, torch.int16
 
 
 class CallPlan:
@@ -110,6 +114,8 @@ class Call:
     order = 0
     # The batches in `kept` are copies, or else the function has written to them.
     is_cloned = has_lost_its_batch = False
+    # The `host_sums` of its tensors before it ran, if it `looks`.
+    sums: bytes | None = None
     # How often it has been run again without some rows.
     repairs = 0
     # These two are kept from the start only if the user has asked for retries.
@@ -168,6 +174,12 @@ class Call:
         # On a device, for each embedding and cross entropy: whether an index was out of range.
         self.bad_indexes: list[Tensor] = []
 
+    def was_written_to(self) -> bool:
+        if not self.tensors:
+            return False
+        is_same = self.sums is None or self.sums == host_sums(self.tensors)
+        return not is_same or write_counts(self.tensors) != self.writes
+
     def release(self) -> None:
         """Let go of all that may hold a graph."""
         self.arguments, self.requested, self.filled = _NO_ARGUMENTS, None, None
@@ -221,3 +233,9 @@ class Call:
 
     def ids(self) -> list[str]:
         return candidate_ids(self.batches)
+
+
+def host_sums(tensors: Sequence[Tensor]) -> bytes:
+    """A write through `.data` or NumPy shows only in the values."""
+    plain = (t for t in tensors if type(t) is Tensor and t.is_cpu and is_dense(t))
+    return array("d", [t.detach().sum().item() for t in plain if t.dtype in _SUMMED]).tobytes()

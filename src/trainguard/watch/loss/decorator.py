@@ -17,7 +17,6 @@ from ...compat import compiling
 from ...compat.autograd import in_function_transform
 from ...compat.compiling import eager, is_compiling, may_compile
 from ...compat.devices import autocast_state
-from ...compat.tensors import write_counts
 from ...effects.habits import FIRST_LOOKS, LATER_LOOKS
 from ...explain.errors.failure import Failures
 from ...explain.errors.retry import Retry
@@ -37,7 +36,7 @@ from ..batch_info import certain_utterances
 from ..step.passes import Attachments, next_order
 from . import running
 from .arguments import Arguments, Signature, with_batches_copied
-from .call import Call, CallPlan
+from .call import Call, CallPlan, host_sums
 from .inputs import CallInputs
 from .outcome import LossGuard
 from .results import find_losses
@@ -197,6 +196,8 @@ class _GuardedLoss:
         plan = self._plan
         number = plan.calls[call.expected.training] = plan.calls[call.expected.training] + 1
         call.looks = policy.sync and (number in FIRST_LOOKS or not number % LATER_LOOKS)
+        if call.looks and not plan.mutates:
+            call.sums = host_sums(call.tensors)
         if call.looks or plan.habits.paths:
             with self._reporter.log.survives("save what a loss function changes"):
                 roots = call.roots(self._function, call.arguments)
@@ -251,7 +252,7 @@ class _GuardedLoss:
             ran_backward = call.ran_backward = call.ran_backward or call.stepped
             call.training = training.of_result(call.expected, call.batches, losses, ran_backward)
             if call.tensors and not plan.mutates:
-                plan.mutates = write_counts(call.tensors) != call.writes
+                plan.mutates = call.was_written_to()
                 call.has_lost_its_batch = plan.mutates and not call.is_cloned
             if call.requested is not None and not call.training and losses:
                 # It looked like training and was not, and evaluation must score its own batch.

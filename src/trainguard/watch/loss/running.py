@@ -23,7 +23,7 @@ from .call import Call
 
 
 class BackwardInRerun(BaseException):
-    """A trial was about to leave a trace: by a backward pass, a step or a loader's next batch."""
+    """A trial was about to leave a trace: by a backward pass, a step or an iterator's next item."""
 
 
 # On the CPU an index out of range raises, and so needs no stand-in.

@@ -7,7 +7,7 @@ from itertools import compress, repeat
 from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...compat.tensors import plain_write_count, write_counts
 from ...device import Flag, any_of
@@ -110,6 +110,10 @@ class GradientProbes:
     def have_moved(self) -> bool:
         """Whether something has changed the weights, such as an update by hand."""
         return list(map(_writes_of, self._probes)) != self._writes[1]
+
+    def sums_of_weights(self) -> list[Tensor]:
+        """An update through `.data` shows in no write count."""
+        return [each.detach().float().sum() for each in self._probes if type(each) is nn.Parameter]
 
     def were_worked_on_and_let_go(self) -> bool:
         """Whether the gradients were written to, as by clipping, and not by `zero_grad`."""
