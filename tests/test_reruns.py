@@ -87,6 +87,14 @@ def test_no_batch_is_taken_from_an_iterator(guard, way):
     assert len(list(data)) == 2 and [each[0] for each in seen(guard)] == ["non-finite-loss"]
 
 
+@pytest.mark.parametrize("fault", ["nan-loss", "exception"])
+def test_an_expanded_buffer_stops_no_repair(guard, fault):
+    model = net()
+    model.register_buffer("window", torch.ones_like(model.embed.bias).expand(3, -1))
+    train([batch_of(), with_fault(batch_of(), fault)], guard, model)
+    assert finite(model) and guard.summary().lost == 1 and model.norm.num_batches_tracked == 2
+
+
 class Noise:
     def __init__(self, make):
         self.sources = [make(range(100))]

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import ctc_loss as imported_early
+from torch import nn
 from torch.utils.data import DataLoader
 
 from trainguard import Guard
@@ -16,6 +17,7 @@ from .helpers import (
     batch_of,
     batches,
     compute_loss,
+    finite,
     needs_torch_2,
     net,
     run_python,
@@ -46,6 +48,37 @@ def test_persistent_workers_serve_every_wrapper_of_their_loader(make_guard, look
         return first + [list(guard.loader(loader)) for _ in range(3)], torch.rand(())
 
     assert same(epochs(make_guard()), epochs(make_guard("off")))
+
+
+def test_a_loader_and_its_wrapper_share_their_persistent_workers(make_guard):
+    def epochs(guard):
+        seed(0)
+        loader = DataLoader(Augmented(), None, True, num_workers=1, persistent_workers=True)
+        passes = [list(each) for _ in range(2) for each in (guard.loader(loader), loader)]
+        guard.close()
+        return passes, list(loader), len(iter(loader)), torch.rand(())
+
+    assert same(epochs(make_guard()), epochs(make_guard("off")))
+
+
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize("kind", ["script", "trace"])
+def test_a_torchscript_model_is_guarded(make_guard, kind):
+    def scripted():
+        seed(0)
+        layers = nn.Linear(6, 8), nn.BatchNorm1d(24), nn.Linear(8, 8), nn.LogSoftmax(-1)
+        model = nn.Sequential(*layers)
+        return (
+            torch.jit.script(model) if kind == "script" else torch.jit.trace(model, batch_of()[0])
+        )
+
+    guard = make_guard("strict")
+    expected = state(*train(batches(110), model=scripted()))
+    assert same(state(*train(batches(110), guard, scripted())), expected) and not guard.incidents
+    guard, faults = make_guard(), ("nan-loss", "nan-grad", "exception")
+    data = [batch_of(), *(with_fault(batch_of(), each) for each in faults)]
+    assert finite(train(data, guard, scripted())[0])
+    assert [each.action for each in guard.incidents] == ["dropped", "skipped", "dropped"]
 
 
 def test_persistent_workers_end_with_their_loader(guard):

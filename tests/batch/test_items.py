@@ -464,3 +464,36 @@ def test_a_batch_that_is_a_list_of_items_loses_one_of_them(guard):
     data[5]["audio"][2, 1] = NAN
     train(loader(data, list), guard, loss=lambda model, batch: compute_loss(model, collate(batch)))
     assert seen(guard) == [("non-finite-input", "dropped", "u5")] and guard.summary().lost == 1
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("kind", "lengths"),
+    [
+        ("computes", range(14, 26)),
+        *((k, [4, 5, 5, 14, 20]) for k in ("plain", "sorts", "shuffles")),
+    ],
+)
+def test_an_unalignable_row_of_a_dict_is_its_item(make_guard, tmp_path, kind, lengths, workers):
+    def as_dict(batch):
+        inputs, *rest = COLLATES[kind](batch)
+        return dict(zip(["feats", "frames", "tokens", "counts"], [inputs * 1.1, *rest]))
+
+    def loss(model, batch):
+        return compute_loss(model, tuple(batch.values()))
+
+    data = items(lengths=lengths, tokens=lambda n: [1 + n % 6])
+    data[7]["tokens"] = [1, 2] * 9
+    for expected in [("unalignable", "dropped", "item 7")], []:
+        guard, plain = make_guard(run_dir=tmp_path), loader(data, as_dict, num_workers=workers)
+        train(guard.loader(plain, exclude=quarantined(tmp_path)), guard, loss=loss)
+        assert seen(guard) == expected
+        guard.close()
+
+
+def test_nan_in_audio_past_lengths_that_count_frames_is_no_padding(guard):
+    audio, frames = torch.randn(4, 800), torch.tensor([10, 9, 8, 7])
+    audio[1, 300:] = NAN
+    (batch,) = guard.loader([(audio, frames, torch.ones(4, 2).long(), torch.full((4,), 2))])
+    assert seen(guard) == [("non-finite-input", "dropped", "batch 1 row 1")]
+    assert torch.equal(batch[0], audio[[0, 2, 3]])

@@ -41,8 +41,13 @@ def has_waiting_iterator(loader: object) -> bool:
     return bool(vars(loader).get("_initial_iter_for_state_dict"))
 
 
-def has_workers(loader: object) -> bool:
-    return vars(loader).get("_iterator") is not None
+def iterator_of(loader: object) -> Any:
+    """The one that has its persistent workers, if they have started."""
+    return vars(loader).get("_iterator")
+
+
+def set_iterator(loader: object, iterator: object) -> None:
+    vars(loader)["_iterator"] = iterator
 
 
 def altered_loader(loader: DataLoader[Any], previous: Any, **changes: Any) -> DataLoader[Any]:

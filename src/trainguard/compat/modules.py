@@ -23,8 +23,8 @@ def unwrap(model: nn.Module) -> nn.Module:
     while True:
         if is_wrapper(type(model)):
             model = model._modules["module"]  # type: ignore[assignment]
-        elif isinstance(compiled := model._modules.get("_orig_mod"), nn.Module):
-            model = compiled
+        elif "_orig_mod" in model._modules:
+            model = model._modules["_orig_mod"]  # type: ignore[assignment]
         else:
             return model
 

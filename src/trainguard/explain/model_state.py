@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..compat.modules import buffers_of, unwrap
@@ -51,8 +52,14 @@ class ModelState:
             buffers[name] = None
         for buffers, name, buffer, content in self._buffers.values():
             buffers[name] = buffer
-            if buffer.shape == content.shape:
+            if buffer.shape != content.shape:
+                buffer.data = content.clone()
+            elif not _is_expanded(buffer):
                 # Through `.data`, since a graph that is still to run backward may hold the buffer.
                 buffer.data.copy_(content)
-            else:
-                buffer.data = content.clone()
+
+
+def _is_expanded(buffer: Tensor) -> bool:
+    """Its values share their memory, so torch lets nobody write to it."""
+    steps = buffer.stride() if buffer.layout == torch.strided else ()
+    return any(size > 1 and not step for size, step in zip(buffer.shape, steps))

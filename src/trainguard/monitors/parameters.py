@@ -65,11 +65,12 @@ class ParameterMonitor(Monitor):
             self._writes = {name: write_count(each) for name, each in self._named()}
             # A frozen teacher often keeps requires_grad, and is only run without gradients.
             trained = [m for m in self._models if any(p.grad is not None for p in m.parameters())]
-            named = ((m, name, p) for m in trained for name, p in m.named_parameters())
+            owners = [(m, dict(m.named_modules())) for m in trained]
+            named = ((own, name, p) for m, own in owners for name, p in m.named_parameters())
             # Sound models keep unused vectors for old checkpoints, like Zipformer's bypass_scale.
             self._without_gradient = {
-                name: (weakref.ref(model.get_submodule(owner)), key)
-                for model, name, each in named
+                name: (weakref.ref(modules[owner]), key)
+                for modules, name, each in named
                 if each.dim() > 1
                 for owner, _, key in [name.rpartition(".")]
             }

@@ -34,10 +34,13 @@ class Item(NamedTuple):
     shape: tuple[int, ...] = ()
     # Its strings, and its sequences of whole numbers, by their keys.
     texts: Mapping[Any, Any] = {}
+    # The one axis of `shape` in which the items of its batch differ, if there is one.
+    time_axis: int | None = None
 
     def as_utterance(self, row: int = 0) -> Utterance:
         """For a batch in an unknown layout, which shows no length and no transcript itself."""
-        length, text = max(self.shape, default=0), self.texts.get("text")
+        sizes = self.shape if self.time_axis is None else [self.shape[self.time_axis]]
+        length, text = max(sizes, default=0), self.texts.get("text")
         return self.name._replace(row=row, length=length, transcript=text, texts=self.texts)
 
 
@@ -62,6 +65,15 @@ def of_item(index: Any, name: Utterance, item: Any) -> tuple[Item, Any]:
         elif is_float is False and len(own) == 1 and own[0] <= _MOST_TOKENS:
             texts[key] = tuple(value if isinstance(value, (list, tuple)) else value.tolist())
     return Item(index, name, shape, texts), largest
+
+
+def with_time_axis(items: list[Item]) -> list[Item]:
+    """A short clip has fewer frames than features, so its longest axis is not always time."""
+    shapes = [item.shape for item in items]
+    axes = [axis for axis, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1]
+    if len(axes) != 1 or len(set(map(len, shapes))) > 1 or len(shapes[0]) == 1:
+        return items
+    return [item._replace(time_axis=axes[0]) for item in items]
 
 
 def fields_of(item: Any) -> list[tuple[Any, Any]]:

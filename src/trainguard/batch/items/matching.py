@@ -36,16 +36,18 @@ class RowOrder:
     def __init__(self) -> None:
         self._has_kept = self._has_moved = False
 
-    def settle(self, candidates: Candidates, rows: Sequence[Utterance]) -> Candidates:
-        """Rows that nothing else tells apart are in place if rows that could move never have."""
+    def settle(self, candidates: Candidates, *keys: list[int]) -> Candidates:
+        """Rows that nothing else tells apart are in place if rows that could move never have.
+
+        `keys` are the numbers by which the rows may have been sorted.
+        """
         self._has_moved |= any(row not in each for row, each in enumerate(candidates))
         if not self._has_kept and not self._has_moved:
-            by_chance = prod(len(each) / len(rows) for each in candidates)
-            keys = [each.length for each in rows], [each.token_count or 0 for each in rows]
+            by_chance = prod(len(each) / len(candidates) for each in candidates)
             is_sorted = any(k in (sorted(k), sorted(k)[::-1]) and len(set(k)) > 1 for k in keys)
             self._has_kept = by_chance < _BY_CHANCE and not is_sorted
         keeps = self._has_kept and not self._has_moved
-        return [{row} for row in range(len(rows))] if keeps else candidates
+        return [{row} for row in range(len(candidates))] if keeps else candidates
 
 
 def named_rows(
@@ -54,10 +56,11 @@ def named_rows(
     rows, everything = view.utterances, set(range(len(items)))
     candidates = by_values if len(by_values) == len(rows) else [everything] * len(rows)
     if len(rows) == len(items):
+        lengths = [each.length for each in rows]
         if any(len(each) != 1 for each in candidates):
-            for more in (*_by_transcripts(rows, items), _by_lengths(rows, items)):
+            for more in (*_by_transcripts(rows, items), by_lengths(lengths, items)):
                 candidates = [a & b for a, b in zip(candidates, more)] if more else candidates
-        candidates = order.settle(candidates, rows)
+        candidates = order.settle(candidates, lengths, [each.token_count or 0 for each in rows])
     names = [{items[at].name.id for at in each} for each in candidates]
     # An item that more rows claim than the sampler asked for proves none of them.
     claims = Counter(next(iter(each)) for each in names if len(each) == 1)
@@ -79,18 +82,6 @@ def _row_of(item: Utterance, row: int) -> Utterance:
     return Utterance(f"{item.id} row {row}", positional=True)
 
 
-def without_layout(items: Sequence[Item], by_values: Candidates, are_cuts: bool) -> list[Utterance]:
-    """For a batch in an unknown layout. Row -1 says that the order of the rows is not known."""
-    order = [min(each) for each in by_values if len(each) == 1]
-    is_known = sorted(order) == list(range(len(items)))
-    if not is_known and not are_cuts:
-        return []
-    return [
-        item.as_utterance(row if is_known else -1)
-        for row, item in enumerate([items[at] for at in order] if is_known else items)
-    ]
-
-
 def _by_transcripts(rows: Sequence[Utterance], items: Sequence[Item]) -> Iterator[Candidates]:
     shown: list[Any] = [each.transcript for each in rows]
     shown = [tuple(each) if isinstance(each, list) else each for each in shown]
@@ -99,15 +90,15 @@ def _by_transcripts(rows: Sequence[Utterance], items: Sequence[Item]) -> Iterato
     for key in dict.fromkeys(key for item in items for key in item.texts):
         own = [item.texts.get(key, ()) for item in items]
         # Whisper's collator cuts the first token off.
-        same = _pairs(shown, own) or _pairs(shown, [each[1:] for each in own])
+        same = pairs(shown, own) or pairs(shown, [each[1:] for each in own])
         yield same
         if not same and isinstance(own[0], str) and isinstance(shown[0], tuple):
             added, counts = min(map(len, shown)) - min(map(len, own)), list(map(len, shown))
             if 0 <= added <= _MOST_ADDED:
-                yield _pairs(counts, [len(each) + added for each in own])
+                yield pairs(counts, [len(each) + added for each in own])
 
 
-def _pairs(shown: Sequence[Any], own: Sequence[Any]) -> Candidates:
+def pairs(shown: Sequence[Any], own: Sequence[Any]) -> Candidates:
     """It is empty unless the rows, in some order, show exactly what the items held."""
     if Counter(shown) != Counter(own):
         return []
@@ -117,8 +108,8 @@ def _pairs(shown: Sequence[Any], own: Sequence[Any]) -> Candidates:
     return [places[each] for each in shown]
 
 
-def _by_lengths(rows: Sequence[Utterance], items: Sequence[Item]) -> Candidates:
-    lengths = np.array([each.length for each in rows], float)
+def by_lengths(shown: Sequence[int], items: Sequence[Item]) -> Candidates:
+    lengths = np.array(shown, float)
     sizes = np.array([prod(item.shape) for item in items], float)
     expected = sizes * lengths.max() / max(sizes.max(), 1)
     if np.abs(np.sort(expected) - np.sort(lengths)).max() > _LENGTH_SLACK:

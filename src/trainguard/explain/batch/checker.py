@@ -118,7 +118,8 @@ class Checker:
         # A loss function checks a moved batch again, and must take it as its loader did.
         of_loader = info.source.plan if info.source else plan
         advice = self._note_cutting(view, of_loader, options)
-        rules = Rules(self._policy.limits, view.kind, of_loader.cuts_short)
+        doubts_unit = view.by_position and not of_loader.lengths.are_believed(view)
+        rules = Rules(self._policy.limits, view.kind, of_loader.cuts_short, doubts_unit)
         if of_loader.cuts_short and lengths_past_width(view):
             self._reporter.tracker.note_cut_short(info)
         findings = check(batch, view, rules, info.name, self.loss_needs_tokens, extremes)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -69,7 +70,7 @@ def _value_faults(
     utterances = {index: view.utterances[index] for index in sound}
     by_row, summary = view.by_row_and_time(view.inputs), view.summary
     if not rules.in_range(*extremes):
-        yield from _out_of_range(as_array(by_row), rules, utterances)
+        yield from _out_of_range(as_array(by_row), rules, utterances, view.longest)
         return
     for index, each in utterances.items():
         # Of a batch on a device, only the rows that may be constant are copied.
@@ -93,7 +94,7 @@ def _other_faults(tensor: Tensor, rules: Rules) -> Iterator[Fault]:
 
 
 def _out_of_range(
-    data: NDArray[Any], rules: Rules, utterances: dict[int, Utterance]
+    data: NDArray[Any], rules: Rules, utterances: dict[int, Utterance], longest: int
 ) -> Iterator[Fault]:
     for index, each in utterances.items():
         fault = rules.values(span_of(data, each))
@@ -105,9 +106,19 @@ def _out_of_range(
         own = [index for index, each in utterances.items() if each.row == row]
         inside = (span_of(data, utterances[index]) for index in own)
         if all(rules.in_range(float(part.min()), float(part.max())) for part in inside):
-            found = "has NaN, inf or a huge value in its padding"
             at = own[0] if own else _NO_UTTERANCE
-            yield Fault("non-finite-input", "repaired", found, at, own=False)
+            goes_on = own and rules.doubts_unit and _holds_audio(data[:, longest:], rules)
+            fault = rules.values(frames) if goes_on else None
+            found = "has NaN, inf or a huge value in its padding"
+            padding = Fault("non-finite-input", "repaired", found, own=False)
+            yield (fault or padding)._replace(at=at)
+
+
+def _holds_audio(beyond: NDArray[Any], rules: Rules) -> bool:
+    """Whether what lies past the longest length changes with time in most rows."""
+    sound = np.where(np.abs(beyond) <= rules.limits.max_abs, beyond, np.nan)
+    changes = np.abs(np.diff(sound, axis=1)) > 0
+    return bool(2 * changes.reshape(len(beyond), -1).any(1).sum() > len(beyond))
 
 
 def _findings(

@@ -12,9 +12,14 @@ from ...settings import Limits
 
 
 class Rules:
-    def __init__(self, limits: Limits, kind: Kind, cuts_short: bool = False) -> None:
-        """`cuts_short` says that the collate function keeps the whole length of a row it cuts."""
-        self.limits, self._cuts_short = limits, cuts_short
+    def __init__(
+        self, limits: Limits, kind: Kind, cuts_short: bool = False, doubts_unit: bool = False
+    ) -> None:
+        """`cuts_short` says that the collate function keeps the whole length of a row it cuts.
+
+        With `doubts_unit`, the lengths may count the model's frames, and the audio go on past them.
+        """
+        self.limits, self._cuts_short, self.doubts_unit = limits, cuts_short, doubts_unit
         self.min_frames = kind.fewest_frames(limits)
         self.overshoot = limits.max_overshoot * kind.frame_size
         self.unit = kind.unit

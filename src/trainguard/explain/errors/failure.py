@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...compat.autograd import end_checkpoints
-from ...compat.tensors import write_count
+from ...compat.tensors import write_count, write_counts
 from ...device import negate
 from ...failures import add_note, drop_traceback, is_device_error, is_fatal
 from ...incidents.device_errors import note_device_error
@@ -45,7 +45,7 @@ class Failures(NamedTuple):
         plan, dump = call.plan, partial(dump_call, call)
         reporter, policy = plan.reporter, plan.policy
         is_altered = _altered_beside_batches(call)
-        is_written = call.was_written_to()
+        is_written = bool(call.tensors) and write_counts(call.tensors) != call.writes
         call.has_lost_its_batch = is_written and not (call.is_cloned or is_altered)
         call.release()
         if is_device_error(error):

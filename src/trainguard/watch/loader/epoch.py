@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ... import tree
-from ...compat.loaders import reraise
+from ...batch.utterances import NO_UTTERANCES
 from ...explain.batch.mishaps import Mishaps
 from ...explain.batch.origin import LoadedItems
 from ...explain.batch.passes import sum_up_pass
@@ -22,6 +22,7 @@ from .checked import NOTHING, Checked, Loaded
 from .feed import Feed
 from .notes import NO_NOTES, Fetched, Notes, Sealed
 from .queue import BatchQueue
+from .rewiring import next_unchecked
 
 
 class Epoch(Iterator[Any]):
@@ -43,7 +44,7 @@ class Epoch(Iterator[Any]):
         if running.threads:
             running.stop_if_in_trial()
         if not self._policy.active and not queue.ready:
-            return self._unguarded()
+            return next_unchecked(self.batches, self._feed.rewiring.requests)
         position = self._tracker.position
         while not queue.ready:
             if before_loading is not None:
@@ -118,18 +119,6 @@ class Epoch(Iterator[Any]):
             note_device_error(self._reporter, error, "when the next batch was loaded")
             raise
 
-    def _unguarded(self) -> Any:
-        while True:
-            item = next(self.batches)
-            self._feed.rewiring.requests.note_answer()
-            if not isinstance(item, Fetched):
-                return item
-            batch, notes = item
-            if isinstance(notes, Notes) and notes.failures and notes.error is not None:
-                reraise(notes.error)
-            if isinstance(notes, Sealed) or not notes.nothing_left:
-                return batch
-
     def _admit_sealed(self, batch: Any, sealed: Sealed) -> Loaded:
         view = sealed.screening.view
         if view is not None:
@@ -180,7 +169,11 @@ class Epoch(Iterator[Any]):
         options = self._queue.options(info.training)._replace(
             origin=partial(LoadedItems, feed, notes)
         )
-        held = self._tracker.identify(info, view.utterances if view else notes.without_layout())
+        held = view.utterances if view else NO_UTTERANCES
+        if view is None:
+            with self._reporter.log.survives("name the utterances of a batch"):
+                held = notes.without_layout(batch, feed.row_order)
+        held = self._tracker.identify(info, held)
         rows = _rows(view) if view else notes.count and notes.count - failed
 
         checked = Checked(batch)

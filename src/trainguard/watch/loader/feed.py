@@ -150,7 +150,7 @@ class Feed:
             raise LookupError("an iterable dataset cannot be asked for an item")
         load = partial(fetcher.load_together, [items[at].index for at in keep])
         batch, notes = reloading(self.loader, load)
-        return Checked(batch, notes.without_layout())
+        return Checked(batch, notes.without_layout(batch, self.row_order))
 
     def _look_up(self, utterances: Sequence[Utterance]) -> Sequence[Utterance]:
         if not any(each.among for each in utterances):

@@ -247,7 +247,9 @@ class Fetcher(Dataset[Fetched]):
         try:
             named = zip(indexes, names.after_loading(indexes, loaded), loaded)
             # The collate function may take the items apart, so they are looked at before it.
-            described = [contents.of_item(*each) for each in named]
+            found = [contents.of_item(*each) for each in named]
+            timed = contents.with_time_axis([item for item, _ in found])
+            described = [(item, array) for item, (_, array) in zip(timed, found)]
             out = {}
             for place, (item, array) in enumerate(described if exclude.ids else ()):
                 is_bad = partial(self._spoils_inputs, loaded[place], array)
@@ -303,7 +305,7 @@ def sealed_in_worker(batch: Any, notes: Notes, options: FetchOptions) -> Fetched
             return Fetched(batch, notes)
         view = read_view(batch, options.layout, notes.provenance)
         if view is None:
-            utterances = notes.without_layout()
+            utterances = notes.without_layout(batch, options.row_order)
         elif view.ambiguous or view.malformed:
             return Fetched(batch, notes)
         else:

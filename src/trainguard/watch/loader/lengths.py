@@ -26,13 +26,17 @@ class LengthVotes:
             fits = tokens is None or max(counts) <= tokens or tokens in counts
             self._for_counts += 1 if may_be_counts and fits and max(counts) - 1 != tokens else -1
 
+    def are_believed(self, view: BatchView) -> bool:
+        return self._for_lengths > 0 or (self._for_lengths == 0 and _fit_inputs(view))
+
     def are_doubtful(self, batch: Any, view: BatchView) -> bool:
         """Whether numbers that would be bad lengths are more likely something else."""
         lengths, _, counts, *_ = view.utterances.columns
         if not lengths:
             return False
-        is_believed = self._for_lengths > 0 or (self._for_lengths == 0 and _fit_inputs(view))
-        is_doubtful = not (is_believed or 0 < min(lengths) <= max(lengths) <= view.width)
+        is_doubtful = not (
+            self.are_believed(view) or 0 < min(lengths) <= max(lengths) <= view.width
+        )
         tokens, may_be_counts = view.token_width, True
         if tokens is not None and not 0 < min(counts) <= max(counts) <= tokens:
             may_be_counts = not _contradict_padding(batch[2].tolist(), counts)
@@ -44,7 +48,7 @@ class LengthVotes:
 
 def _fit_inputs(view: BatchView) -> bool:
     lengths, width = view.utterances.columns.lengths, view.width
-    return width in lengths or width / 2 < max(lengths) <= width * 1.25
+    return width in lengths or width / 2 < max(lengths, default=0) <= width * 1.25
 
 
 def _contradict_padding(targets: list[list[int]], counts: Any) -> bool:

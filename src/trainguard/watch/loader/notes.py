@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ... import tree
 from ...batch.cuts.names import Provenance, is_random
 from ...batch.gaps import more_gaps
 from ...batch.items.contents import Item
-from ...batch.items.matching import RowOrder, named_rows, without_layout
+from ...batch.items.matching import RowOrder, named_rows
+from ...batch.items.unknown import without_layout
 from ...batch.layout import Layout
 from ...batch.utterances import NO_UTTERANCES, Utterances
 from ...explain.batch.salvage import Failure
@@ -89,11 +89,10 @@ class Notes:
             return Utterances.of((each._replace(id=each.id + suffix) for each in own), own.columns)
         return own
 
-    def without_layout(self) -> Utterances:
+    def without_layout(self, batch: Any, order: RowOrder) -> Utterances:
         if not self.items or self.nothing_left:
             return NO_UTTERANCES
-        are_cuts = tree.is_cut(self.items[0].index)
-        return Utterances.of(without_layout(self.items, list(self.by_values), are_cuts))
+        return Utterances.of(without_layout(batch, self.items, list(self.by_values), order))
 
 
 NO_NOTES = Notes()

@@ -19,10 +19,12 @@ from ...batch.cuts.names import name_of
 from ...batch.cuts.sampled import cuts_in
 from ...compat.loaders import (
     altered_loader,
-    has_workers,
     is_plain_loader,
     is_resumable_loader,
+    iterator_of,
     parts_of_iterator,
+    reraise,
+    set_iterator,
     unwrap_worker_dataset,
 )
 from ...incidents.findings import item_named
@@ -30,7 +32,7 @@ from ...tree import is_cut
 from .exclusion import Excluded, Exclusion, Request
 from .fetch import Fetcher, collate_and_screen
 from .nemo import NemoCuts
-from .notes import Fetched
+from .notes import Fetched, Notes, Sealed
 from .options import FetchOptions
 from .started import StartedIterator
 
@@ -41,6 +43,43 @@ class _Workers:
     excluded: Excluded
     # The copy of the user's loader that has them.
     loader: Any = None
+
+
+class _Lent(Iterator[Any]):
+    """Serves the user's own loader from the copy's persistent workers, and checks nothing.
+
+    Workers of its own would draw other seeds than the one set has unguarded.
+    """
+
+    def __init__(self, workers: _Workers) -> None:
+        self._workers = workers
+
+    def _reset(self, loader: object) -> None:
+        """torch's loader calls this to begin a pass."""
+        self._batches = iter(self._workers.loader)
+
+    def __next__(self) -> Any:
+        return next_unchecked(self._batches, self._workers.requests)
+
+    def __len__(self) -> int:
+        return len(self._workers.loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(iterator_of(self._workers.loader), name)
+
+
+def next_unchecked(batches: Iterator[Any], requests: _Requests) -> Any:
+    """What the user's loader would have given, or raised."""
+    while True:
+        item = next(batches)
+        requests.note_answer()
+        if not isinstance(item, Fetched):
+            return item
+        batch, notes = item
+        if isinstance(notes, Notes) and notes.failures and notes.error is not None:
+            reraise(notes.error)
+        if isinstance(notes, Sealed) or not notes.nothing_left:
+            return batch
 
 
 # A loop may wrap its loader anew in each epoch, and persistent workers last as long as that does.
@@ -79,7 +118,7 @@ class Rewiring:
     def finds_workers_running(self) -> bool:
         """Whether the user's own loader has persistent workers, which must then serve."""
         has_none_yet = self._keeps_workers and self._workers.loader is None
-        return has_none_yet and has_workers(self._loader)
+        return has_none_yet and type(iterator_of(self._loader)) not in (type(None), _Lent)
 
     def fetcher(self, options: FetchOptions) -> Fetcher | None:
         """It loads in this process. An iterable dataset cannot be asked for an item."""
@@ -107,6 +146,9 @@ class Rewiring:
         if changes and not self.is_in_place:
             workers = self._workers
             workers.loader = altered_loader(self._loader, workers.loader, **changes)
+            if self._keeps_workers:
+                # These workers leave out what is excluded, which the user's own loader must not.
+                set_iterator(self._loader, None if workers.excluded else _Lent(workers))
             yield workers.loader
             return
         attributes = vars(self._loader) if changes else {}

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from ... import tree
-from ...compat.tensors import write_counts
 from ...device import Values
 from ...effects.habits import Before, Habits
 from ...effects.saved import is_dense
@@ -115,7 +114,7 @@ class Call:
     # The batches in `kept` are copies, or else the function has written to them.
     is_cloned = has_lost_its_batch = False
     # The `host_sums` of its tensors before it ran, if it `looks`.
-    sums: bytes | None = None
+    sums = b""
     # How often it has been run again without some rows.
     repairs = 0
     # These two are kept from the start only if the user has asked for retries.
@@ -173,12 +172,6 @@ class Call:
         self.masks: list[Any] = []
         # On a device, for each embedding and cross entropy: whether an index was out of range.
         self.bad_indexes: list[Tensor] = []
-
-    def was_written_to(self) -> bool:
-        if not self.tensors:
-            return False
-        is_same = self.sums is None or self.sums == host_sums(self.tensors)
-        return not is_same or write_counts(self.tensors) != self.writes
 
     def release(self) -> None:
         """Let go of all that may hold a graph."""

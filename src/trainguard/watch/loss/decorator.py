@@ -17,6 +17,7 @@ from ...compat import compiling
 from ...compat.autograd import in_function_transform
 from ...compat.compiling import eager, is_compiling, may_compile
 from ...compat.devices import autocast_state
+from ...compat.tensors import write_counts
 from ...effects.habits import FIRST_LOOKS, LATER_LOOKS
 from ...explain.errors.failure import Failures
 from ...explain.errors.retry import Retry
@@ -233,6 +234,9 @@ class _GuardedLoss:
         if call.ddp_passes is not None:
             call.ddp_passes.end_attempt()
         self._reporter.progress.thread.activity = call.outer_activity
+        if call.sums and call.tensors and call.sums != host_sums(call.tensors):
+            # No write count shows such a change, and so none is left that could match.
+            call.writes = [-1] * len(call.writes)
         if call.looks and call.before is not None:
             # Only the first run of a call shows what it changes, and a rerun copies this record.
             call.looks = False
@@ -252,7 +256,7 @@ class _GuardedLoss:
             ran_backward = call.ran_backward = call.ran_backward or call.stepped
             call.training = training.of_result(call.expected, call.batches, losses, ran_backward)
             if call.tensors and not plan.mutates:
-                plan.mutates = call.was_written_to()
+                plan.mutates = write_counts(call.tensors) != call.writes
                 call.has_lost_its_batch = plan.mutates and not call.is_cloned
             if call.requested is not None and not call.training and losses:
                 # It looked like training and was not, and evaluation must score its own batch.

@@ -1,0 +1,77 @@
+"""Gives the rows of a batch in an unknown layout the names of their items, but only with proof."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ... import tree
+from ...incidents.findings import Utterance
+from .contents import Item, fields_of
+from .matching import Candidates, RowOrder, by_lengths, pairs
+
+
+def without_layout(
+    batch: Any, items: Sequence[Item], by_values: Candidates, order: RowOrder
+) -> list[Utterance]:
+    """Row -1 says that the order of the rows is not known. Only cuts are given without one."""
+    places = _one_each(by_values, items) or _one_each(_by_fields(batch, items, order), items)
+    if places:
+        return [items[at].as_utterance(row) for row, at in enumerate(places)]
+    return [item.as_utterance(-1) for item in items if tree.is_cut(item.index)]
+
+
+def _one_each(candidates: Candidates, items: Sequence[Item]) -> list[int]:
+    places = [min(each) for each in candidates if len(each) == 1]
+    return places if sorted(places) == list(range(len(items))) else []
+
+
+def _by_fields(batch: Any, items: Sequence[Item], order: RowOrder) -> Candidates:
+    """For a collate function that computes or normalises the inputs, so that no value shows."""
+    count = len(items)
+    tensors = [t for _, t in tree.find_tensors(batch) if t.is_cpu and not t.is_nested]
+    inputs = max(filter(Tensor.is_floating_point, tensors), key=Tensor.numel, default=None)
+    if inputs is None or count not in inputs.shape[:2]:
+        return []
+    whole = [t for t in tensors if t.shape[:1] == (count,) and not t.is_floating_point()]
+    # Only a vector that reaches an axis of the inputs is known to hold their lengths.
+    vectors = (each.tolist() for each in whole if each.dim() == 1)
+    lengths = next(
+        (each for each in vectors if max(each) in inputs.shape and max(each) > count), []
+    )
+    tokens = [list(map(tuple, each.tolist())) for each in whole if each.dim() == 2]
+    texts = [value for _, value in fields_of(batch) if _are_texts(value, count)]
+    shown = [by_lengths(lengths, items) if lengths else [], *_by_texts(tokens, texts, items)]
+    shown = list(filter(None, shown))
+    if not shown:
+        return []
+    candidates = [set.intersection(*each) for each in zip(*shown)]
+    return order.settle(candidates, lengths) if all(candidates) else []
+
+
+def _are_texts(value: Any, count: int) -> bool:
+    is_column = isinstance(value, (list, tuple)) and len(value) == count
+    return is_column and all(isinstance(each, str) for each in value)
+
+
+def _by_texts(
+    tokens: list[list[tuple[int, ...]]], texts: list[Sequence[str]], items: Sequence[Item]
+) -> Iterator[Candidates]:
+    for key in dict.fromkeys(key for item in items for key in item.texts):
+        own = [item.texts.get(key, ()) for item in items]
+        if isinstance(own[0], str):
+            yield from (pairs(column, own) for column in texts)
+        else:
+            yield from (_by_beginnings(rows, own) for rows in tokens)
+
+
+def _by_beginnings(rows: list[tuple[int, ...]], own: Sequence[Any]) -> Candidates:
+    """Padded rows show no count, so a row may be any item with whose tokens it begins."""
+    places: dict[Any, set[int]] = {}
+    for at, each in enumerate(own):
+        places.setdefault(each, set()).add(at)
+    counts = set(map(len, own))
+    found = [set[int]().union(*(places.get(row[:n], ()) for n in counts)) for row in rows]
+    return found if all(found) and len(set[int]().union(*found)) == len(own) else []
