@@ -210,7 +210,7 @@ def test_an_update_by_hand_that_took_in_a_nan_is_not_called_skipped(guard):
     model, loss = guard.model(steady_net()), guard.loss(compute_loss)
     with pytest.raises(GuardError, match="an update by hand"):
         for batch in guard.loader([batch_of(), NAN_GRAD, batch_of()]):
-            model.zero_grad()
+            model.zero_grad(set_to_none=True)
             loss(model, batch).backward()
             for each in model.parameters():
                 each.data -= 0.01 * each.grad
