@@ -497,3 +497,67 @@ def test_nan_in_audio_past_lengths_that_count_frames_is_no_padding(guard):
     (batch,) = guard.loader([(audio, frames, torch.ones(4, 2).long(), torch.full((4,), 2))])
     assert seen(guard) == [("non-finite-input", "dropped", "batch 1 row 1")]
     assert torch.equal(batch[0], audio[[0, 2, 3]])
+
+
+def with_babble(batch):
+    others = [random.choice([each for each in batch if each is not own]) for own in batch]
+    mixed = (own["audio"] + other["audio"].mean() for own, other in zip(batch, others))
+    return collate([{**own, "audio": audio} for own, audio in zip(batch, mixed)])
+
+
+def without_short_ones(batch):
+    return collate([each for each in batch if len(each["audio"]) > 20])
+
+
+@pytest.mark.parametrize("function", [with_babble, without_short_ones])
+def test_a_collate_function_that_refuses_one_sound_item_gets_none_blamed(guard, function):
+    data = Files(items())
+    data.missing = {5}
+    train(loader(data, function, shuffle=False), guard)
+    assert seen(guard) == [("load-error", "dropped", "item 5")] and guard.summary().lost == 1
+
+
+def test_a_nan_that_babble_has_spread_gets_only_its_source_quarantined(guard):
+    data = items(lengths=range(14, 26))
+    data[5]["audio"][2, 1] = NAN
+    for _ in range(6):
+        train(loader(data, with_babble), guard)
+    assert guard.summary().lost > 6 and quarantine(guard) == {"item 5"}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_bad_noise_that_the_dataset_draws_gets_no_speech_quarantined(guard, workers):
+    class Noisy(list):
+        def __getitem__(self, index):
+            own = super().__getitem__(index)
+            return {**own, "audio": own["audio"] + (NAN if random.random() < 0.05 else 0.1)}
+
+    train(loader(Noisy(items(120)), num_workers=workers), guard)
+    assert guard.summary().lost > 1 and not quarantine(guard)
+    assert any("random augmentations" in each.message for each in guard.incidents)
+
+
+def test_rows_that_were_cropped_to_the_shortest_are_not_quarantined(guard):
+    def cropping(batch):
+        shortest = min(len(each["audio"]) for each in batch)
+        parts = collate(batch, change=lambda audio: audio[:shortest])
+        return dict(zip(["feats", "frames", "tokens", "counts"], parts))
+
+    data = items(lengths=[20, 22, 2, 24, *range(14, 22)], tokens=lambda n: [1 + n % 6, 7])
+    plain = loader(data, cropping, shuffle=False)
+    train(plain, guard, loss=lambda model, batch: compute_loss(model, tuple(batch.values())))
+    assert guard.summary().lost == 4 and quarantine(guard) == {"item 2"}
+
+
+def test_a_batch_whose_rows_point_at_others_is_collated_again(guard):
+    def with_negatives(batch):
+        rows = range(len(batch))
+        others = [random.choice([each for each in rows if each != row]) for row in rows]
+        return {"feats": collate(batch)[0], "negatives": torch.tensor(others)}
+
+    data = items()
+    data[5]["audio"][2, 1] = NAN
+    smaller = [b for _ in range(8) for b in guard.loader(loader(data, with_negatives))]
+    negatives = [each["negatives"].tolist() for each in smaller if len(each["feats"]) == 3]
+    assert len(negatives) == 8
+    assert all(row != other < 3 for each in negatives for row, other in enumerate(each))

@@ -26,7 +26,7 @@ from .checks import check
 from .repair import Repair, plan_repair, rebuild
 from .rules import Rules
 from .shape import check_shape
-from .spread import traced
+from .spread import confirmed, traced
 from .truncation import advice_on, is_cut_short, lengths_past_width
 
 FILLED = "A copy of a good row holds the place of each, and a guarded loss leaves that out."
@@ -56,6 +56,7 @@ class Checker:
             elif found := self._find(given.batch, view, extremes, info, plan, options) + advice:
                 decided = self._decide(traced(found, view, options), info, options)
                 checked, findings = self._apply(given, view, decided, plan, options)
+            findings = [confirmed(each, options) for each in findings]
         if checked.gaps:
             self._reporter.tracker.note_remade(info)
         self._reporter.report([info], findings, lambda _: dump_of(given.batch, view))
@@ -181,7 +182,9 @@ def _also(finding: Finding, sentence: str) -> Finding:
 
 def _split_by_nan(way: Way) -> tuple[list[int], Checked] | None:
     every = range(len(way.names))
-    bad = [row for row in every if has_nan(tree.tensors(way.pick([row]).batch))]
+    # A collate function that pairs each row with another refuses a single one.
+    alone = (unless_fatal(way.pick, [row]) or way.pick([row, row]) for row in every)
+    bad = [row for row, each in enumerate(alone) if has_nan(tree.tensors(each.batch))]
     if not 0 < len(bad) < len(every):
         return None
     rest = way.pick([row for row in every if row not in bad])

@@ -27,6 +27,14 @@ class LoadedItems(Origin):
         pairs = zip(self.items, self._feed.each_alone(self.items))
         return [item.name for item, batch in pairs if has_nan(tree.tensors(batch))]
 
+    def sound_again(self, named: Sequence[Utterance]) -> set[str]:
+        ids = {each.id for each in named}
+        # lhotse shows what it has mixed into a cut, and that is looked at by itself.
+        items = [i for i in self.items if i.name.id in ids and not tree.is_cut(i.index)]
+        items = [item for item in items if item.index is not None]
+        answers = self._feed.each_alone(items, Fetcher.is_sound_at_some_draw) if items else ()
+        return {item.name.id for item, is_sound in zip(items, answers) if is_sound}
+
     def sources_of_nan(self, rows: Sequence[Utterance]) -> list[Utterance] | None:
         # Rows that show their items' own values were not mixed.
         if not self.items[1:] or (self._notes.by_values and not rows[1:]):

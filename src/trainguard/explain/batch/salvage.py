@@ -16,7 +16,8 @@ from ...incidents.text import describe_error, some
 from ...tree import is_cut
 from .missing import file_behind
 
-_MOST_UNPROVEN = 256
+Load = Callable[[Sequence[Any]], Any]
+_MOST_UNPROVEN, _MOST_GROUPS = 256, 8
 # A load that fails slowly is waiting for a network, and gains nothing from more draws.
 _MOST_DRAWS, _MOST_SECONDS = 6, 1.0
 
@@ -75,10 +76,10 @@ class Salvager:
         # A way to load one cut that has loaded before, to tell a broken file from an outage.
         self._load_known_good: Callable[[], object] | None = None
         # The cuts that failed while nothing else loaded, each with a way to load it.
-        self._unproven: deque[tuple[Any, Callable[[Sequence[Any]], Any]]]
+        self._unproven: deque[tuple[Any, Load]]
         self._unproven = deque(maxlen=_MOST_UNPROVEN)
 
-    def loaded(self, cut: Any, load: Callable[[Sequence[Any]], Any]) -> list[Failure]:
+    def loaded(self, cut: Any, load: Load) -> list[Failure]:
         """Note that `cut` has loaded. Returns the cuts of an earlier outage that still fail."""
         self._load_known_good = lambda: attempt(load, [cut])
         failures = []
@@ -89,19 +90,29 @@ class Salvager:
         return [failure._replace(lost=0) for failure in failures]
 
     def salvage(
-        self, items: list[Any], load: Callable[[Sequence[Any]], Any], first: LoadError
+        self, items: list[Any], load: Load, read: Load, first: LoadError
     ) -> tuple[list[int], Any, list[Failure]]:
-        """The places of the good items, their batch or else a `LoadError`, and what was lost."""
+        """The places of the good items, their batch or else a `LoadError`, and what was lost.
 
-        def error_of(picks: Sequence[int]) -> LoadError | None:
-            result = attempt(load, [items[pick] for pick in picks])
+        `read` loads items without the collate function, which may refuse a single sound one.
+        """
+
+        def error_of(picks: Sequence[int], how: Load = load) -> LoadError | None:
+            result = attempt(how, [items[pick] for pick in picks])
             return result if isinstance(result, LoadError) else None
 
-        suspects = [pick for pick in range(len(items)) if error_of([pick])]
+        alone = read if items[1:] else load
+        suspects = [pick for pick in range(len(items)) if error_of([pick], alone)]
         # Each suspect is tried again after the others, since the fault may lie with the network.
-        errors = {pick: error for pick in suspects if (error := error_of([pick]))}
+        errors = {pick: error for pick in suspects if (error := error_of([pick], alone))}
         good = [pick for pick in range(len(items)) if pick not in errors]
         result = attempt(load, [items[pick] for pick in good]) if good else first
+        if isinstance(result, LoadError) and good and read is not load:
+            refused = {pick: error for pick in good if (error := error_of([pick]))}
+            rest = [pick for pick in good if pick not in refused]
+            errors.update((p, e) for p, e in refused.items() if rest and error_of([*rest, p]))
+            good = [pick for pick in good if pick not in errors]
+            result = attempt(load, [items[pick] for pick in good])
         failures = []
         if isinstance(result, LoadError) and good:
             together = result
@@ -116,11 +127,11 @@ class Salvager:
                 failures += [self._failure(item, LoadError(together.text), how) for item in odd]
                 good = majority
         proven = not isinstance(result, LoadError) or not errors or self._storage_works()
-        alone = [self._failure(items[pick], e, "failed to load") for pick, e in errors.items()]
+        blamed = [self._failure(items[p], errors[p], "failed to load") for p in sorted(errors)]
         if not proven:
-            self._unproven.extend((items[pick], load) for pick in errors if self._name_item)
-            alone = [each._replace(proven=each.code != "load-error") for each in alone]
-        return good, result, alone + failures
+            self._unproven.extend((items[pick], alone) for pick in errors if self._name_item)
+            blamed = [each._replace(proven=each.code != "load-error") for each in blamed]
+        return good, result, blamed + failures
 
     def _storage_works(self) -> bool:
         load = self._load_known_good
@@ -162,7 +173,7 @@ def cut_failure(cut: Any, error: LoadError, how: str) -> Failure:
     )
 
 
-def attempt(load: Callable[[Sequence[Any]], Any], items: Sequence[Any]) -> Any:
+def attempt(load: Load, items: Sequence[Any]) -> Any:
     try:
         return load(items)
     except Exception as error:
@@ -192,6 +203,8 @@ def _majority(picks: list[int], agree: Callable[[list[int]], bool]) -> list[int]
     groups: list[list[int]] = []
     for pick in picks:
         group = next((group for group in groups if agree([group[0], pick])), None)
+        if group is None and len(groups) == _MOST_GROUPS:
+            return []
         if group is None:
             groups.append([pick])
         else:

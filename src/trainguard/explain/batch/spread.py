@@ -1,4 +1,4 @@
-"""A collate function that mixes rows, or normalises the batch, spreads one item's NaN or inf."""
+"""A row's NaN or inf may not be its own: a collate function spreads one, and noise brings one."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from ...incidents.findings import Finding, ids_of
 from ...incidents.text import some
 from ...layouts.view import BatchView
 from ...watch.loader.checked import Options
+
+_AT_RANDOM = "Check the noise and the other random augmentations of the dataset."
 
 
 def traced(findings: list[Finding], view: BatchView, options: Options) -> list[Finding]:
@@ -22,6 +24,20 @@ def traced(findings: list[Finding], view: BatchView, options: Options) -> list[F
         blamed = replace(blamed, found=found, rows=tuple(every), drops=tuple(view.utterances))
         findings = [each for each in findings if each is not flat]
     return [blamed if each is bad else each for each in findings]
+
+
+def confirmed(finding: Finding, options: Options) -> Finding:
+    """Only an item that is bad whenever it is loaded goes into the quarantine."""
+    if finding.code != "non-finite-input" or not finding.culprits or options.origin is None:
+        return finding
+    sound = options.origin().sound_again(finding.culprits)
+    if not sound:
+        return finding
+    guilty = tuple(each for each in finding.culprits if each.id not in sound)
+    cause = "another row, or a random draw" if guilty else "a random draw"
+    found = f"{finding.found} Loaded again, {some(sorted(sound))} is finite, so its NaN came from "
+    fix, named = finding.fix if guilty else _AT_RANDOM, guilty or finding.named
+    return replace(finding, found=f"{found}{cause}.", fix=fix, named=named, culprits=guilty)
 
 
 def _with_sources(finding: Finding, options: Options) -> Finding:

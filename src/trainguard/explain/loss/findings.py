@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,6 +32,7 @@ from ..tracing.causes import BAD_INPUT, BAD_MASK, BAD_WEIGHTS, Diagnosis
 Explained = Sequence[tuple[RowLosses, LossRows]]
 _BLANK_IS_A_TOKEN = "If that id is a real token, pass the blank's own id to the loss, as blank=."
 _SCORES_TOKENS = re.compile("NllLoss|LogSoftmax")
+_MUCH_SHORTER = 0.8
 _TRAINS_ON = "It still trains the other terms of your loss."
 
 
@@ -124,6 +125,9 @@ def _findings_of(call: Call, loss: RowLosses, rows: LossRows, faults: list[Fault
             row for row, u in known.items() if order.could_be_tokens_of(u.transcript, tokens[row])
         }
         faults = [fault._replace(own=fault.own and fault.at in own) for fault in faults]
+    if faults[0].code == "unalignable" and known:
+        every = call.plan.names.utterances(rows, batches, range(count))
+        faults = [f._replace(own=f.own and not _was_cropped(f.at, every, rows)) for f in faults]
     names = {
         fault.at: known.get(fault.at)
         or Utterance(f"row {fault.at} of the loss's {count}", proven=False)
@@ -145,6 +149,15 @@ def _findings_of(call: Call, loss: RowLosses, rows: LossRows, faults: list[Fault
         )
         findings.append(finding if finding.rows else _without_ids(finding, batches, count))
     return findings
+
+
+def _was_cropped(at: int, known: Mapping[int, Utterance], rows: LossRows) -> bool:
+    """In an unknown layout the lengths are the items', which the collate function may have cut."""
+    own = known.get(at)
+    if own is None or own.texts is None:
+        return False
+    alike = (each for row, each in known.items() if rows.frames[row] == rows.frames[at])
+    return any(each.length < _MUCH_SHORTER * own.length for each in alike)
 
 
 def _wording(loss: RowLosses, finding: Finding, handled: bool, all_bad: bool) -> dict[Action, str]:

@@ -33,6 +33,9 @@ class Origin(Protocol):
     def with_nan(self) -> list[Utterance]:
         """For a batch in an unknown layout: the items that hold NaN when loaded alone."""
 
+    def sound_again(self, named: Sequence[Utterance]) -> set[str]:
+        """The ids of those among them that hold no NaN when they are loaded again."""
+
     def sources_of_nan(self, rows: Sequence[Utterance]) -> list[Utterance] | None:
         """The items whose NaN the collate function has spread to these rows, or else `None`."""
 

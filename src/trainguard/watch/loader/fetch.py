@@ -43,6 +43,9 @@ from .notes import NO_NOTES, Fetched, Held, Loading, Notes, Sealed
 from .options import FetchOptions
 from .screen import has_nan, in_range, screen
 
+# A bad draw that is rare enough to train with hardly comes so often in a row.
+_DRAWS = 4
+
 
 class Fetcher(Dataset[Fetched]):
     """Stands in for a dataset and its collate function. An index is a whole batch."""
@@ -95,6 +98,12 @@ class Fetcher(Dataset[Fetched]):
         name, (item,) = self._options.names.by_index(index), self._items_at([index])
         return _is_out_of_range(contents.of_item(index, name, item)[1], self._options.max_abs)
 
+    def is_sound_at_some_draw(self, index: Any) -> bool:
+        """Whether the dataset can give this item with no NaN, and so has drawn that at random."""
+        name = self._options.names.by_index(index)
+        draws = (self._items_at([index])[0] for _ in range(_DRAWS))
+        return not all(self._spoils_inputs(i, contents.of_item(index, name, i)[1]) for i in draws)
+
     def load_together(self, indexes: list[Any]) -> Loading:
         if is_cut(indexes[0]):
             return self._cuts.load(sys.modules["lhotse"].CutSet.from_cuts(indexes))
@@ -102,6 +111,7 @@ class Fetcher(Dataset[Fetched]):
 
     def _fetch(self, index: Any, items: list[Any], divisible: bool) -> Loading:
         load = partial(self._load_redrawing, divisible)
+        read = self._read_redrawing if self._batched and self.dataset is not None else load
         try:
             batch, notes = self._load(index)
         except Exception as error:
@@ -111,14 +121,14 @@ class Fetcher(Dataset[Fetched]):
             has_index = bool(items) and self.dataset is not None and not is_zipped(index)
             # The first of a batch may be one that the dataset has left out.
             good = places_left(notes.gaps, 1)[0]
-            failing = self._salvager.loaded(items[good], load) if has_index and items[good:] else ()
+            failing = self._salvager.loaded(items[good], read) if has_index and items[good:] else ()
             return Loading(
                 batch, replace(notes, still_failing=tuple(failing)) if failing else notes
             )
         if is_zipped(index):
             kept, result, failures = salvage_zipped(index, self._load, first)
         else:
-            kept, result, failures = self._salvager.salvage(items, load, first)
+            kept, result, failures = self._salvager.salvage(items, load, read, first)
         if is_cut_set(index) and not isinstance(result, LoadError):
             # Noise is drawn at random, so it was left out while the speech was being judged.
             again = attempt(lambda _: self._load(_picked(index, items, True, kept)), items)
@@ -177,7 +187,7 @@ class Fetcher(Dataset[Fetched]):
             batch = unless_fatal(lambda: self._collate([copy.deepcopy(item)]))
         view = None if batch is None else read_view(batch, self._options.layout)
         if view is None or view.malformed:
-            return has_nan(tree.tensors(batch))
+            return has_nan(tree.tensors(item if batch is None else batch))
         return not in_range(view.inputs, self._options.max_abs)
 
     def _without_known_failures(self, notes: Notes, doubts: Mapping[str, Doubts]) -> Notes:
@@ -211,16 +221,20 @@ class Fetcher(Dataset[Fetched]):
         return self._load(list(items) if divisible else items[0])
 
     def _load_redrawing(self, divisible: bool, items: Sequence[Any]) -> Loading:
-        """Each item draws again by itself, since a whole batch may rarely draw well at once."""
         if self.dataset is None or not self._batched:
             return redrawing(partial(self._load_some, divisible), items)
+        return self._collate_items(list(items), self._read_redrawing(items))
+
+    def _read_redrawing(self, indexes: Sequence[Any]) -> Any:
+        """Each item draws again by itself, since a whole batch may rarely draw well at once."""
+        if not indexes[1:]:
+            return redrawing(self._items_at, list(indexes))
         # `__getitems__` may pad its items together, and so is asked for all of them first.
-        loaded = unless_fatal(self._items_at, list(items)) if items[1:] else None
-        if loaded is None:
-            parts = [redrawing(self._items_at, [each]) for each in items]
-            are_items = all(isinstance(part, list) and len(part) == 1 for part in parts)
-            loaded = [part[0] for part in parts] if are_items else self._items_at(list(items))
-        return self._collate_items(list(items), loaded)
+        if (loaded := unless_fatal(self._items_at, list(indexes))) is not None:
+            return loaded
+        parts = [redrawing(self._items_at, [each]) for each in indexes]
+        are_items = all(isinstance(part, list) and len(part) == 1 for part in parts)
+        return [part[0] for part in parts] if are_items else self._items_at(list(indexes))
 
     def _load(self, index: Any) -> Loading:
         if self.dataset is None:
