@@ -95,6 +95,22 @@ def test_an_expanded_buffer_stops_no_repair(guard, fault):
     assert finite(model) and guard.summary().lost == 1 and model.norm.num_batches_tracked == 2
 
 
+@pytest.mark.parametrize("bad", [2, 4, 8])
+def test_a_list_for_each_speaker_holds_only_the_run_that_trains(guard, bad):
+    log = collections.defaultdict(list)
+
+    def loss(model, batch):
+        losses = compute_loss(model, batch, reduction="none")
+        log[batch[0][0, 0, 0].item()] += losses.tolist()
+        return losses.mean()
+
+    data = batches(10)
+    data[bad] = with_fault(data[bad], "nan-loss")
+    train(data, guard, loss=loss)
+    assert list(map(len, log.values())) == [3 if at == bad else 4 for at in range(10)]
+    assert all(each == each for own in log.values() for each in own)
+
+
 class Noise:
     def __init__(self, make):
         self.sources = [make(range(100))]

@@ -561,3 +561,17 @@ def test_a_batch_whose_rows_point_at_others_is_collated_again(guard):
     negatives = [each["negatives"].tolist() for each in smaller if len(each["feats"]) == 3]
     assert len(negatives) == 8
     assert all(row != other < 3 for each in negatives for row, other in enumerate(each))
+
+
+def test_an_item_that_gives_a_nan_before_the_model_stays_out_until_mended(make_guard, tmp_path):
+    def loss(model, batch):
+        inputs, *rest = batch
+        return compute_loss(model, (inputs / inputs.abs().amax((1, 2), keepdim=True), *rest))
+
+    data = items(lengths=range(14, 26))
+    for value, lost, excluded in [(0, 1, 0), (0, 0, 1), (1, 0, 0)]:
+        data[5]["audio"] = value * torch.rand(19, FEATURES)
+        guard, exclude = make_guard(run_dir=tmp_path), quarantined(tmp_path)
+        train(guard.loader(loader(data), exclude=exclude), guard, loss=loss)
+        assert (guard.summary().lost, guard.summary().excluded) == (lost, excluded)
+        guard.close()

@@ -6,6 +6,7 @@ import random
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,13 @@ class Saved:
 
     def is_spoilt(self) -> bool:
         """Whether it has taken in a value that is not finite. It may wait for a device."""
+        return False
+
+    def forget_first_run(self) -> bool:
+        """After a second run of a call: from now on it restores the state before the first.
+
+        Returns whether that state can be told from what the second run did.
+        """
         return False
 
 
@@ -159,6 +167,17 @@ class _Entries(Saved):
             holder.clear()
             (holder.update if type(holder) is set else holder.extend)(self._before)
 
+    def forget_first_run(self) -> bool:
+        before, now = self._before, self._now()
+        added = now[len(before) :]
+        has_grown = type(self.holder) is list and added and all(map(is_, before, now))
+        if not has_grown or len(added) > len(before):
+            return False
+        if not all(map(_may_be_repeated, before[-len(added) :], added)):
+            return False
+        del before[-len(added) :]
+        return True
+
     def is_spoilt(self) -> bool:
         """A list of losses is a log, which is to show a NaN. One of features is a memory."""
         known = set(map(id, self._before))
@@ -218,6 +237,14 @@ class _Stream(Saved):
 
     def restore(self) -> None:
         self._put(self._before)
+
+
+def _may_be_repeated(first: Any, second: Any) -> bool:
+    """A second run gives the same entry, or after a NaN in the first another NaN."""
+    if badness([first]) and badness([second]):
+        return True
+    is_plain = type(first) is type(second) and isinstance(first, (int, float, str))
+    return is_plain and first == second
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -58,7 +58,9 @@ class SideEffects:
     def note_first_run(self) -> None:
         """Undoes a trial of the whole call, which has done what the failed first run did."""
         others = (each for each in self._saved if id(each.holder) not in self._rewound)
-        self._done = [each for each in (*others, *self._weights) if each.changes()]
+        changed = [each for each in (*others, *self._weights) if each.changes()]
+        # One of many lists, as for each speaker, may have changed in no call that was looked at.
+        self._done = [each for each in changed if not each.forget_first_run()]
         self.undo()
 
     def keep_last_run(self) -> None:

@@ -72,7 +72,9 @@ def _for_loss(bad: Finding, masks: list[Finding], culprits: Culprits, call: Call
         )
     # The model may do better on these rows tomorrow, so only bad input is quarantined.
     blamed = culprits.named if bad.culprits else ()
-    return [*masks, *as_unavoidable(replace(dropped, culprits=blamed))]
+    values = digests_of_rows(call, culprits.rows) if blamed else {}
+    dropped = replace(dropped, culprits=blamed, needs_model=bool(values), values=values)
+    return [*masks, *as_unavoidable(dropped)]
 
 
 def _dropped(finding: Finding, found: str, culprits: Culprits) -> Finding:
