@@ -165,6 +165,7 @@ def test_a_sampler_with_replacement_gives_no_duplicates(strict):
     assert strict.incidents == []
 
 
+@on_cpu
 def test_the_next_epoch_and_one_batch_for_ever_are_no_duplicates(strict):
     loader = strict.loader(batches(5))
     list(loader), list(loader), list(strict.loader([batch_of()] * 20))
