@@ -113,7 +113,9 @@ def test_the_screen_of_a_batch_misses_nothing(data, limits):
 def test_nor_does_it_miss_any_one_fault_after_a_clean_batch(layout):
     data = [laid_out(layout, torch.float32, 4, 6, spoil, 1) for spoil in SPOILS]
     screened = through_a_loader(data, {})
-    assert same(screened, fully_checked(data, {})) and len(screened[1]) >= 5
+    assert same(screened, fully_checked(data, {}))
+    # An `attention_mask` of zeros alone makes the layout unknown, which is one incident fewer.
+    assert len(screened[1]) > (4 if layout == "huggingface" else 5)
 
 
 @on_cpu

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import re
-import sys
 import threading
 import time
 import traceback
@@ -23,7 +21,7 @@ from ..incidents.reporter import Reporter
 from ..incidents.text import some
 from ..parallel import collectives
 from ..progress import OUTSIDE
-from ..threads import current_frames
+from ..threads import collector_paused, current_frames
 from .protocol import Monitor
 
 CODE = "stall"
@@ -195,13 +193,7 @@ def _finding(ranks: list[Heartbeat], silent: set[int], seconds: float) -> Findin
 def _stack_of(thread: int) -> list[str]:
     # Before Python 3.12, a collection can start while a frame object is being made. If a finalizer
     # then lets the other thread return from that frame, the interpreter reads freed memory.
-    pauses = sys.version_info < (3, 12) and gc.isenabled()
-    try:
-        if pauses:
-            gc.disable()
+    with collector_paused():
         frame = current_frames().get(thread)
         frames = traceback.walk_stack(frame) if frame is not None else ()
         return [f"{f.f_code.co_filename}:{line} in {f.f_code.co_name}" for f, line in frames][::-1]
-    finally:
-        if pauses:
-            gc.enable()

@@ -102,10 +102,15 @@ def pairs(shown: Sequence[Any], own: Sequence[Any]) -> Candidates:
     """It is empty unless the rows, in some order, show exactly what the items held."""
     if Counter(shown) != Counter(own):
         return []
-    places: dict[Any, set[int]] = {}
-    for at, each in enumerate(own):
-        places.setdefault(each, set()).add(at)
+    places = places_by_value(own)
     return [places[each] for each in shown]
+
+
+def places_by_value(values: Sequence[Any]) -> dict[Any, set[int]]:
+    places: dict[Any, set[int]] = {}
+    for at, each in enumerate(values):
+        places.setdefault(each, set()).add(at)
+    return places
 
 
 def by_lengths(shown: Sequence[int], items: Sequence[Item]) -> Candidates:

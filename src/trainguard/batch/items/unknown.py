@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import tree
 from ...incidents.findings import Utterance
 from .contents import Item, fields_of
-from .matching import Candidates, RowOrder, by_lengths, pairs
+from .matching import Candidates, RowOrder, by_lengths, pairs, places_by_value
 
 
 def without_layout(
@@ -69,9 +69,6 @@ def _by_texts(
 
 def _by_beginnings(rows: list[tuple[int, ...]], own: Sequence[Any]) -> Candidates:
     """Padded rows show no count, so a row may be any item with whose tokens it begins."""
-    places: dict[Any, set[int]] = {}
-    for at, each in enumerate(own):
-        places.setdefault(each, set()).add(at)
-    counts = set(map(len, own))
+    places, counts = places_by_value(own), set(map(len, own))
     found = [set[int]().union(*(places.get(row[:n], ()) for n in counts)) for row in rows]
     return found if all(found) and len(set[int]().union(*found)) == len(own) else []

@@ -261,12 +261,11 @@ class Fetcher(Dataset[Fetched]):
         try:
             named = zip(indexes, names.after_loading(indexes, loaded), loaded)
             # The collate function may take the items apart, so they are looked at before it.
-            found = [contents.of_item(*each) for each in named]
-            timed = contents.with_time_axis([item for item, _ in found])
-            described = [(item, array) for item, (_, array) in zip(timed, found)]
-            out = {}
-            for place, (item, array) in enumerate(described if exclude.ids else ()):
-                is_bad = partial(self._spoils_inputs, loaded[place], array)
+            described = [contents.of_item(*each) for each in named]
+            items = contents.with_time_axis([item for item, _ in described])
+            arrays, out = [array for _, array in described], {}
+            for place, item in enumerate(items if exclude.ids else ()):
+                is_bad = partial(self._spoils_inputs, loaded[place], arrays[place])
                 held = self._held(exclude.doubts([item.name.id]), item, is_bad)
                 if held or item.name.id in exclude.ordered:
                     out[place] = held
@@ -277,7 +276,7 @@ class Fetcher(Dataset[Fetched]):
         if out and not kept:
             return Loading(None, replace(notes, nothing_left=True))
         batch = self._collate([loaded[place] for place in kept])
-        items, arrays = [described[at][0] for at in kept], [described[at][1] for at in kept]
+        items, arrays = [items[at] for at in kept], [arrays[at] for at in kept]
         if self.dataset is None:
             if any(item.name.is_index for item in items):
                 return Loading(batch, notes)
