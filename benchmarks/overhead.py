@@ -30,6 +30,11 @@ SIZES |= {f"{name} x10": replace(size, rows=10 * size.rows) for name, size in SI
 SIZES["short"] = Size(width=144, rows=2, frames=32)
 SIZES["tiny, scaled"] = replace(SIZES["tiny"], scaled=True)
 SIZES["tiny, lhotse"] = replace(SIZES["tiny"], rows=64, lhotse=True)
+FOR_A_GPU = {
+    "small": Size(width=256, rows=32, frames=250, mixed=True),
+    "large": Size(width=512, rows=192, frames=400, layers=17, mixed=True),
+    "graphed": Size(width=256, rows=32, frames=250, mixed=True, graphed=True),
+}
 FIRST_STEPS, SHORT_SECONDS = 200, 0.4
 
 
@@ -65,13 +70,14 @@ def counted(variant, meter):
     return meter
 
 
-def blocking_reads(size, device, fused):
+def blocking_reads(size, device, fused, names):
     """Without a GPU they are counted on the simulated device, which needs a process of its own."""
     if device.type != "cuda":
         importlib.import_module("tests.simulated")
-        size, device = replace(size, rows=2, frames=32), "sim"
+        device = "sim"
+    size = replace(size, rows=2, frames=32, graphed=False)
     workload, reads = Workload(size, device, fused, "sum"), {}
-    for variant in (Variant(name, workload) for name in VARIANTS):
+    for variant in (Variant(name, workload) for name in names):
         for _ in range(2):
             reads[variant.name] = counted(variant, ReadCounter(device)).reads
     return reads
@@ -94,7 +100,7 @@ def ops_and_peak(variant, device):
     return counter.total, peak
 
 
-def measure(workload, seconds, fewest_rounds, names):
+def measure(workload, seconds, fewest_rounds, names, first_steps):
     device = workload.device
     variants = [Variant(name, workload) for name in names]
     step_times(variants, device, 0, 1)
@@ -103,7 +109,7 @@ def measure(workload, seconds, fewest_rounds, names):
     is_short = step_times(variants, device, 0, 1)["unguarded"][0] < SHORT_SECONDS
     for variant in (each for each in variants if each.guard is not None and is_short):
         with variant.switched_on():
-            for _ in range(FIRST_STEPS):
+            for _ in range(first_steps):
                 variant.step()
     times = step_times(variants, device, seconds, fewest_rounds, settles=is_short)
     rows = {}
@@ -168,9 +174,10 @@ def processor():
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--sizes", nargs="+", choices=[*SIZES, *FOR_A_GPU], default=list(SIZES))
     parser.add_argument("--seconds", type=float, default=300, help="for each size")
     parser.add_argument("--rounds", type=int, default=4, help="the fewest for each size")
+    parser.add_argument("--first-steps", type=int, default=FIRST_STEPS, help="not timed")
     parser.add_argument("--guards-only", action="store_true", help="more rounds, of fewer checks")
     parser.add_argument("--fused", action="store_true", help="train with Adam(fused=True)")
     parser.add_argument("--threads", type=int, default=1)
@@ -183,12 +190,17 @@ def main():
     batch_check()
     results, names = {}, VARIANTS[: 2 + len(GUARDS)] if options.guards_only else VARIANTS
     for name in options.sizes:
-        setup = SIZES[name], device, options.fused
-        results[name] = measure(Workload(*setup), options.seconds, options.rounds, names)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            for variant, reads in pool.submit(blocking_reads, *setup).result().items():
-                results[name].get(variant, {})["reads"] = reads
-        show(name, SIZES[name], results[name])
+        size = (SIZES | FOR_A_GPU)[name]
+        setup, length = (size, device, options.fused), (options.seconds, options.rounds)
+        results[name] = measure(Workload(*setup), *length, names, options.first_steps)
+        if device.type == "cuda":
+            reads = blocking_reads(*setup, names)
+        else:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                reads = pool.submit(blocking_reads, *setup, names).result()
+        for variant, count in reads.items():
+            results[name][variant]["reads"] = count
+        show(name, size, results[name])
     if options.json:
         options.json.parent.mkdir(parents=True, exist_ok=True)
         options.json.write_text(json.dumps({"hardware": hardware, "sizes": results}))

@@ -27,6 +27,10 @@ class Size:
     scaled: bool = False
     # The batches come from lhotse's dataset and sampler, through a worker.
     lhotse: bool = False
+    # As on a GPU: pinned batches from a worker, bfloat16 autocast, clipping and a fused optimizer.
+    mixed: bool = False
+    # The model's passes are CUDA graphs.
+    graphed: bool = False
 
 
 class Recogniser(nn.Module):
@@ -56,6 +60,19 @@ def make_batch(size):
         torch.randint(1, VOCABULARY, (size.rows, int(tokens[0])), generator=generator),
         tokens,
     )
+
+
+class Varied(torch.utils.data.Dataset):
+    """Each item is a whole batch that differs a little from the last, so a worker keeps up."""
+
+    def __init__(self, batch):
+        self._features, *self._others = batch
+
+    def __len__(self):
+        return 10**6
+
+    def __getitem__(self, index):
+        return self._features + index % 1000 / 1000, *(each.clone() for each in self._others)
 
 
 def stored_cuts(size, folder):
@@ -122,18 +139,30 @@ class Workload:
 
     def __init__(self, size, device, fused=False, reduction="mean"):
         """Count reads with "sum": for a mean, torch has a wait of its own that the guard saves."""
-        self.reduction, self.scaled = reduction, size.scaled
+        self.reduction, self.size = reduction, size
         torch.manual_seed(0)
         self.device = torch.device(device)
         self.model = Recogniser(size).to(device)
-        self.batch = make_batch(size)
-        self._options = {"lr": 1e-5, **({"fused": True} if fused else {})}
+        self.parameters, self.batch = list(self.model.parameters()), make_batch(size)
+        if size.graphed:
+            example = tuple(part.to(device) for part in self.batch[:2])
+            with self.precision():
+                torch.cuda.make_graphed_callables(self.model, example)
+        self._options = {"lr": 1e-5, **({"fused": True} if fused or size.mixed else {})}
         self._state = collections.defaultdict(dict)
         self._folder = tempfile.TemporaryDirectory()
         self._cuts = stored_cuts(size, self._folder.name) if size.lhotse else None
 
+    def precision(self):
+        if not self.size.mixed:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=not self.size.graphed)
+
     def loader(self):
         """It never ends, and all its batches have one shape."""
+        if self.size.mixed:
+            pins = self.device.type == "cuda"
+            return DataLoader(Varied(self.batch), None, num_workers=1, pin_memory=pins)
         if self._cuts is None:
             return itertools.repeat(self.batch)
         from lhotse.dataset import K2SpeechRecognitionDataset, SimpleCutSampler
@@ -155,7 +184,7 @@ class Variant:
         self.name, self.workload = name, workload
         self._optimizer = workload.optimizer()
         self._loss, self.guard = compute_loss, None
-        self._scaler = grad_scaler(workload.device) if workload.scaled else None
+        self._scaler = grad_scaler(workload.device) if workload.size.scaled else None
         batches = workload.loader()
         if name in GUARDS:
             self.guard = guard = trainguard.Guard(**GUARDS[name])
@@ -180,8 +209,9 @@ class Variant:
             yield
 
     def step(self):
-        model = self.workload.model
-        loss = self._loss(model, next(self._batches), self.workload.device, self.workload.reduction)
+        work, model = self.workload, self.workload.model
+        with work.precision():
+            loss = self._loss(model, next(self._batches), work.device, work.reduction)
         if self.name == "isfinite(loss)":
             bool(torch.isfinite(loss))
         scaler = self._scaler
@@ -196,5 +226,7 @@ class Variant:
             scaler.step(self._optimizer)
             scaler.update()
         else:
+            if work.size.mixed:
+                nn.utils.clip_grad_norm_(work.parameters, 5.0)
             self._optimizer.step()
         self._optimizer.zero_grad()

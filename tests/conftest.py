@@ -80,6 +80,7 @@ def pytest_runtest_setup(item):
 def pytest_runtest_call(item):
     if item.config.getoption("--device") != "sim":
         return (yield)
+    torch.ops.sim.set("broken", 0)
     before = torch.ops.sim.get("kernels")
     result = yield
     if torch.ops.sim.get("kernels") == before and not item.get_closest_marker("on"):

@@ -157,9 +157,10 @@ class PendingCopy:
             if not event.query():
                 event.synchronize()
         starts = dict.fromkeys(self._copies, 0)
+        arrays = dict(zip(self._copies, map(Tensor.numpy, self._copies.values())))
         for values, index, device, shape in self.places:
             start, starts[device] = starts[device], starts[device] + shape.numel()
-            array = self._copies[device].numpy()[start : starts[device]].reshape(shape)
+            array = arrays[device][start : starts[device]].reshape(shape)
             values[index] = array if as_arrays else array.tolist()
         return self.groups
 

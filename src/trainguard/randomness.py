@@ -5,13 +5,13 @@ from __future__ import annotations
 import ctypes
 import random
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from .compat.devices import accelerator_in_use
+from .compat.devices import accelerator_in_use, random_state_lent
 from .device import by_portable_name, module_of, portable_name
 
 
@@ -63,21 +63,24 @@ class RandomState(NamedTuple):
         return cls(random.getstate(), _numpy_state(), torch.get_rng_state(), states)
 
     def restore(self) -> None:
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
-        torch.set_rng_state(self.cpu)
+        self._restore_host()
         for device, state in self._present().items():
             module_of(device).set_rng_state(state, device)
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """Run with this state, then put back the one that was there."""
-        present = RandomState.capture(self._present())
-        self.restore()
-        try:
+        with ExitStack() as stack:
+            stack.callback(RandomState.capture(())._restore_host)
+            self._restore_host()
+            for device, state in self._present().items():
+                stack.enter_context(random_state_lent(device, state))
             yield
-        finally:
-            present.restore()
+
+    def _restore_host(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        torch.set_rng_state(self.cpu)
 
     def _present(self) -> dict[torch.device, torch.Tensor]:
         """A dump may come from a machine with other devices."""

@@ -7,7 +7,21 @@ from torch import nn
 from trainguard import replay
 from trainguard.incidents import dumps
 
-from ..helpers import DEVICE, NAN, Calls, accelerated, batches, same, seed, train
+from ..helpers import (
+    DEVICE,
+    NAN,
+    VERSION,
+    Calls,
+    accelerated,
+    batch_of,
+    batches,
+    net,
+    same,
+    seed,
+    state,
+    train,
+    with_fault,
+)
 
 pytestmark = accelerated
 
@@ -48,3 +62,25 @@ def test_a_batch_comes_back_on_its_device(make_guard, tmp_path):
     (path,) = (tmp_path / "dumps").iterdir()
     assert replay(path, lambda batch: batch["x"].device.type) == DEVICE
     assert dumps.load(path).batch["x"].is_cpu
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.GRU(8, 8, 2, batch_first=True, dropout=0.5)
+
+    def forward(self, x):
+        return self.rnn(x)[0]
+
+
+@pytest.mark.on("cuda")
+@pytest.mark.skipif(VERSION < (2, 4), reason="torch cannot swap a generator's state")
+@pytest.mark.skips
+def test_a_rerun_leaves_the_dropout_of_cudnns_rnn_alone(make_guard):
+    def run(**arguments):
+        guard = make_guard(**arguments)
+        data = [batch_of(0), with_fault(batch_of(1), "nan-loss"), batch_of(2)]
+        return state(*train(data, guard, net(middle=Recurrent()))), guard.incidents[0].message
+
+    (traced, message), (plain, shorter) = run(), run(locate=False)
+    assert same(traced, plain) and len(message) > len(shorter) and torch.backends.cudnn.enabled

@@ -5,7 +5,8 @@ Its tensors have real values, from the CPU's kernels. It behaves as CUDA does in
 - An op refuses tensors of different devices, and new memory holds NaN.
 - Backward runs on the device's own thread, and each device index has its own random state.
 - A non-blocking copy to the host lands late, and each wait of the host is counted.
-- An error in a kernel is raised at the next wait, and memory can be limited.
+- An error in a kernel is raised at the next wait. An index or a probability out of range is one.
+- Memory can be limited.
 - CTC takes cuDNN's way under cuDNN's conditions, and autocast lowers linear layers.
 
 It is no GPU: it has no real kernel, no second stream and no collective. It needs a C++ compiler.

@@ -245,7 +245,18 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     ++state.numbers["kernels"];
   }
 
-  op.redispatchBoxed(kCpu, stack);
+  try {
+    op.redispatchBoxed(kCpu, stack);
+  } catch (const c10::Error& error) {
+    // CUDA checks a range only in the kernel, whose assertion leaves the device unusable.
+    std::string text = error.what_without_backtrace();
+    if (text.find("out of ") == text.npos && text.find("between 0 and 1") == text.npos) throw;
+    {
+      LOCKED;
+      state.numbers["broken"] = 1;
+    }
+    wait();
+  }
 
   for (auto& [given, alias] : pairs)
     if (given.sizes() != alias.sizes()) {

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -81,6 +82,25 @@ def compilation_paused() -> contextlib.AbstractContextManager[Any]:
     if _dynamo_is_imported() and hasattr(torch.compiler, "set_stance"):
         return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
     return contextlib.nullcontext()
+
+
+def may_run_compiled() -> bool:
+    """Whether torch.compile has been at work anywhere in this process, and is not paused."""
+    frames = getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0)
+    stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+    return bool(frames) and getattr(stance, "stance", None) != "force_eager"
+
+
+@contextlib.contextmanager
+def graphs_paused(models: Iterable[nn.Module]) -> Iterator[None]:
+    """`make_graphed_callables` replaces a module's `forward`, and keeps the old in a closure."""
+    with contextlib.ExitStack() as stack:
+        for attributes in (vars(module) for model in models for module in model.modules()):
+            graphed = attributes.get("forward")
+            if inspect.isfunction(graphed) and graphed.__module__ == "torch.cuda.graphs":
+                stack.callback(attributes.update, forward=graphed)
+                attributes["forward"] = inspect.getclosurevars(graphed).nonlocals["orig_fwd"]
+        yield
 
 
 def uncompiled(value: Any) -> Any:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from .versions import VERSION, never, private_torch
 
@@ -26,6 +29,41 @@ def accelerator_in_use() -> list[torch.device]:
     kind = _accelerator_type()
     started = getattr(getattr(torch, kind, None), "is_initialized", never)()
     return [torch.device(kind)] if started else []
+
+
+@contextmanager
+def random_state_lent(device: torch.device, state: torch.Tensor) -> Iterator[None]:
+    module = getattr(torch, device.type)
+    get: Callable[[], Any] = functools.partial(module.get_rng_state, device)
+    put: Callable[[Any], object] = functools.partial(module.set_rng_state, device=device)
+    lent: Any = state
+    if device.type == "cuda" and VERSION >= (2, 4):
+        # `set_rng_state` makes cuDNN seed the dropout of its RNNs anew, and this swap does not.
+        torch.cuda.init()
+        index = torch.cuda.current_device() if device.index is None else device.index
+        generator = torch.cuda.default_generators[index]
+        get, put = generator.graphsafe_get_state, generator.graphsafe_set_state
+        lent = torch.Generator(generator.device).set_state(state)
+    own = get()
+    try:
+        put(lent)
+        yield
+    finally:
+        put(own)
+
+
+@contextmanager
+def rnn_dropout_untouched(models: Iterable[nn.Module]) -> Iterator[None]:
+    """cuDNN draws an RNN's dropout from a stream that cannot be saved, so torch's own RNN runs."""
+    rnns = (m for model in models for m in model.modules() if isinstance(m, nn.RNNBase))
+    draws = torch.backends.cudnn.enabled and any(rnn.dropout and rnn.training for rnn in rnns)
+    try:
+        if draws:
+            torch.backends.cudnn.enabled = False
+        yield
+    finally:
+        if draws:
+            torch.backends.cudnn.enabled = True
 
 
 def in_process_group() -> bool:

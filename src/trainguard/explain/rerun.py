@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import tree
 from ..compat.autograd import unseen_by_checkpointing
-from ..compat.devices import in_process_group
+from ..compat.devices import in_process_group, rnn_dropout_untouched
 from ..effects.outlets import muted
 from ..parallel import ddp, fsdp
 from ..reach import within_reach
@@ -21,6 +21,7 @@ from ..watch.loss.results import find_losses
 from ..watch.loss.running import standing_in
 from .iterators import is_iterator, iterators_barred
 from .model_state import ModelState
+from .resized import any_size
 from .side_effects import SideEffects
 
 
@@ -73,6 +74,7 @@ def run_again(call: Call) -> Any:
         raise LookupError("this call was not kept")
     given = with_batches_copied(call.kept, call.batches, tree.clone)
     with ExitStack() as stack:
+        stack.enter_context(any_size(call))
         stack.enter_context(torch.set_grad_enabled(call.grad_enabled))
         for kind, dtype in call.autocast:
             stack.enter_context(torch.autocast(kind, dtype))
@@ -108,6 +110,7 @@ def trial(
         present.lend_copies()
         if call.random_state is not None:
             stack.enter_context(call.random_state.borrowed())
+        stack.enter_context(rnn_dropout_untouched(modules))
         stack.enter_context(standing_in(again))
         stack.enter_context(unseen_by_checkpointing())
         # The function may clear the gradients itself, and then it must find none to clear.

@@ -67,13 +67,15 @@ def _ctc_loss(
     at_least_one = input_lengths if has_frames else _at_least_one(input_lengths)
     # Anomaly mode would raise at a bad row's NaN gradient before that is masked.
     zeroes = torch.is_anomaly_enabled() and (zero_infinity or is_kept_out(call, "unalignable"))
+    # CUDA's kernel waits for the forward pass, so what is done before it costs the GPU no time.
+    lengths = _as_vector(target_lengths, alias)
+    bad_tokens = None if safe is targets else rows_with_bad_tokens(targets, safe, lengths)
     raw = kernel = original(alias, safe, at_least_one, target_lengths, blank, _NONE, zeroes)
     shows_kernel = reduction == _NONE and batched and kernel.requires_grad
     raw = kernel.clone() if shows_kernel else raw
 
     if call.plan.names.calls_examined < normalisation.FIRST_CALLS:
         call.probes.append((normalisation.probe(alias), normalisation.advise))
-    lengths = _as_vector(target_lengths, raw)
     frames = partial(_as_vector, input_lengths, lengths)
 
     def too_short() -> Tensor:
@@ -81,8 +83,9 @@ def _ctc_loss(
 
     if not has_frames:
         raw = raw.masked_fill(frames() <= 0, 0)
-    if zeroes or not has_frames or not raw.is_cpu:
-        # Only the CPU's kernel is known to give every such row inf. cuDNN's may give it zero.
+    may_be_cudnn = not raw.is_cpu and (targets.dim(), targets.dtype) == (1, torch.int32)
+    if zeroes or not has_frames or may_be_cudnn:
+        # torch's own kernels give every such row inf, and cuDNN's may give it zero.
         raw = raw.masked_fill(too_short(), float("inf"))
     infinite = raw.isposinf()
     if call.is_measured and targets.numel():
@@ -102,7 +105,7 @@ def _ctc_loss(
 
     screened = Screened(
         raw,
-        None if safe is targets else rows_with_bad_tokens(targets, safe, lengths),
+        bad_tokens,
         infinite,
         INFINITE_CODES,
         lambda: causes_of(infinite, too_short()),

@@ -91,6 +91,8 @@ class Call:
     shapes: Mapping[tree.Path, torch.Size] = {}
     # Its batch is the loader's own, and nothing has written to it.
     is_intact = False
+    # The guard has taken rows out of one of its batches, or has put copies in their places.
+    is_remade = False
     # Its losses measure their audio gain, and a cross entropy in it is scored for each row.
     is_measured = reads_decoder = False
     # The values in its largest tensor and in one row of that, with which a sound loss may grow.

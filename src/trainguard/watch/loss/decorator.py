@@ -24,6 +24,7 @@ from ...explain.errors.retry import Retry
 from ...explain.loss import stand_ins
 from ...explain.loss.kept import dump_call
 from ...explain.model_state import ModelState
+from ...explain.resized import any_size
 from ...explain.rows.culprits import Culprits
 from ...incidents.device_errors import note_device_error
 from ...incidents.record import UsageError
@@ -43,6 +44,7 @@ from .outcome import LossGuard
 from .results import find_losses
 
 _graph_of, _loss_of = attrgetter("grad_fn"), itemgetter(1)
+_is_remade = attrgetter("info.is_remade")
 _NO_LOSS = (
     "trainguard finds no loss in the {} that the function returns. Return a tensor, a tuple that "
     'holds it, or a mapping with a "loss".'
@@ -59,7 +61,7 @@ def decorate(function: Callable[..., Any], batch: str | None, guard: LossGuard) 
     explain, recover = eager(guarded.explain), eager(guarded.recover)
 
     repeat = eager(guarded.repeat)
-    run_with_gaps = eager(stand_ins.run)
+    run_remade = eager(_run_remade)
 
     @functools.wraps(function, updated=("__dict__",) if inspect.isfunction(function) else ())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -75,8 +77,8 @@ def decorate(function: Callable[..., Any], batch: str | None, guard: LossGuard) 
         try:
             try:
                 enter(call)
-                if call.gaps:
-                    result = run_with_gaps(function, call)
+                if call.is_remade:
+                    result = run_remade(function, call)
                 else:
                     result = function(*call.arguments.args, **call.arguments.kwargs)
             finally:
@@ -139,6 +141,7 @@ class _GuardedLoss:
                     running.note_devices(call.tensors, self._models.accelerators())
                     self._models.note_guests(within_reach(self._function, _beside_batches(call)))
             batches = call.batches
+            call.is_remade = bool(call.gaps) or any(map(_is_remade, batches))
             if self._policy.settings.run_dir is not None:
                 reporter.note_in_flight(batches[-1].info, certain_utterances(batches))
             given = (*args, *kwargs.values(), self._function)
@@ -292,6 +295,13 @@ class _GuardedLoss:
 
     def _failures(self) -> Failures:
         return Failures(self._guard.errors, self._guard.last_good, self.enter, self.leave)
+
+
+def _run_remade(function: Callable[..., Any], call: Call) -> Any:
+    with any_size(call):
+        if call.gaps:
+            return stand_ins.run(function, call)
+        return function(*call.arguments.args, **call.arguments.kwargs)
 
 
 def _beside_batches(call: Call) -> list[Any]:

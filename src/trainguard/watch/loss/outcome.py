@@ -88,7 +88,7 @@ class LossGuard:
                     if (culprits := repair_loss(call, found)) is not None:
                         culprits.smaller.shapes = call.shapes or stand_ins.shapes_in(result)
                         return culprits, False
-            is_smaller = call.repairs or call.batches[0].info.is_remade
+            is_smaller = call.repairs or call.is_remade
             if is_smaller and call.training and not call.ran_backward and decision.skip is not True:
                 with self.reporter.log.survives("look at how a smaller batch is reshaped"):
                     cuts = self._policy.decide(cut_across(call, losses))

@@ -26,7 +26,7 @@ class BackwardInRerun(BaseException):
     """A trial was about to leave a trace: by a backward pass, a step or an iterator's next item."""
 
 
-# On the CPU an index out of range raises, and so needs no stand-in.
+# On the CPU an index or a probability out of range raises, and so needs no stand-in.
 _uses_device = False
 _reads_decoder = attrgetter("reads_decoder")
 
@@ -36,12 +36,17 @@ def note_devices(tensors: Iterable[Tensor], accelerators: Sequence[object] | Non
     _uses_device |= bool(accelerators) or not all(each.is_cpu or each.is_meta for each in tensors)
 
 
+def uses_device() -> bool:
+    return _uses_device
+
+
 def _of_imported_libraries() -> list[Patch]:
     patches = []
     for library, file in losses.LOSSES:
         if library in sys.modules:
             patches += _patches(file)
-    patches += _patches("indexes") if _uses_device else []
+    if _uses_device:
+        patches += _patches("indexes") + _patches("binary_cross_entropy")
     if _uses_device or any(map(_reads_decoder, threads)):
         patches += _patches("cross_entropy")
     return patches
