@@ -575,3 +575,21 @@ def test_an_item_that_gives_a_nan_before_the_model_stays_out_until_mended(make_g
         train(guard.loader(loader(data), exclude=exclude), guard, loss=loss)
         assert (guard.summary().lost, guard.summary().excluded) == (lost, excluded)
         guard.close()
+
+
+def test_a_row_of_two_joined_items_is_blamed_on_neither(guard):
+    def join_next(batch):
+        first, second = batch[:2]
+        both = {
+            "audio": torch.cat([first["audio"], second["audio"]]),
+            "tokens": first["tokens"] + second["tokens"],
+        }
+        return collate([both, *batch[1:]])
+
+    def join_if_several(batch):
+        return join_next(batch) if batch[1:] else collate(batch)
+
+    data = items()
+    data[5]["tokens"] = [1, 99, 3]
+    train(loader(data, join_if_several, shuffle=False), guard)
+    assert quarantine(guard) == {"item 5"} and "item 4" not in guard.incidents[0].ids

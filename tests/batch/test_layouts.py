@@ -39,6 +39,36 @@ def test_flat_targets(guard):
     assert fixed[2].tolist() == [1, 2, 3, 4, 5, 9, 10, 11, 12, 13, 14]
 
 
+def with_places(places, bad=None):
+    lengths = torch.tensor([12, 30, 9, 17, 21])
+    batch = {"x": torch.randn(5, 30, 6), "n": lengths, "places": places(lengths)}
+    if bad is not None:
+        batch["x"][bad, 2] = NAN
+    return batch
+
+
+@pytest.mark.parametrize("bad", range(5))
+@pytest.mark.parametrize(
+    "places",
+    [
+        lambda n: torch.arange(len(n)),
+        lambda n: n.argsort(descending=True),
+        lambda n: n.argsort().argsort(),
+    ],
+)
+def test_a_sort_order_is_that_of_the_rows_that_are_left(make_guard, places, bad):
+    guard = make_guard(layout=Layout(inputs="x", lengths="n"))
+    _, fixed = guard.loader([with_places(places), with_places(places, bad)])
+    assert len(fixed["n"]) == 4 and same(fixed["places"], places(fixed["n"]))
+
+
+def test_places_of_rows_that_nothing_explains_cost_the_batch(make_guard):
+    guard = make_guard(layout=Layout(inputs="x", lengths="n"))
+    data = [with_places(lambda n: torch.arange(5).roll(2), bad) for bad in (None, 1)]
+    assert len(list(guard.loader(data))) == 1
+    assert seen(guard) == [("non-finite-input", "skipped", "batch 2 row 1")]
+
+
 def test_unknown_keys_are_kept_and_filtered(guard):
     batch = lhotse_batch([20, 6, 15])
     batch["supervisions"]["word"] = [["a"], ["b"], ["c", "d"]]

@@ -47,6 +47,7 @@ FIELDS = {
     "a hop for each frame": lambda items, n: {"wave": torch.ones(len(n), n.max() * 10)},
     "pairs": lambda items, n: {"alike": n[:, None] + n},
     "places": lambda items, n: {"diagonal": torch.arange(len(n)), "order": n.argsort()},
+    "ranks": lambda items, n: {"ranks": n.argsort(descending=True).argsort()},
 }
 
 
@@ -68,7 +69,11 @@ def test_a_field_that_follows_the_rows_is_made_anew(kind):
 
 @on_cpu
 @pytest.mark.parametrize(
-    "fields", [FIELDS["places"], lambda items, n: {"codes": torch.ones(4, len(n), 3)}]
+    "fields",
+    [
+        lambda items, n: {"partner": torch.arange(len(n)).roll(1)},
+        lambda items, n: {"codes": torch.ones(4, len(n), 3)},
+    ],
 )
 def test_a_field_that_can_be_read_in_two_ways_is_not_guessed_at(fields):
     with pytest.raises(LookupError):

@@ -65,9 +65,10 @@ def named_rows(
     # An item that more rows claim than the sampler asked for proves none of them.
     claims = Counter(next(iter(each)) for each in names if len(each) == 1)
     doubted = claims - Counter(item.name.id for item in items) if len(items) > 1 else Counter()
+    joined = _joined(view, items, by_values) if len(by_values) == len(rows) > 1 else ()
     frames, named = None, []
     for index, (row, own, places) in enumerate(zip(rows, names, candidates)):
-        if len(own) == 1 and not doubted.keys() & own:
+        if len(own) == 1 and not doubted.keys() & own and index not in joined:
             name = items[min(places)].name
             # An item may be a whole batch, and quarantining it would cost its good rows too.
             named.append(row.named_as(_row_of(name, index) if rows[1:] and not items[1:] else name))
@@ -76,6 +77,21 @@ def named_rows(
         among = tuple(items[at] for at in sorted(places if len(own) > 1 else everything))
         named.append(row._replace(among=Unmatched(among, _samples(frames.get(index)))))
     return named
+
+
+def _joined(view: BatchView, items: Sequence[Item], by_values: Candidates) -> list[int]:
+    """The rows that begin with an item's values, and are long enough to hold another item too."""
+    lengths = view.utterances.columns.lengths
+    # Lengths that are all alike may count the padding.
+    if view.lengths_guessed or min(lengths) == max(lengths):
+        return []
+    own = [max(i.shape, default=0) if i.time_axis is None else i.shape[i.time_axis] for i in items]
+    shortest = min(filter(None, own), default=1)
+    return [
+        row
+        for row, places in enumerate(by_values)
+        if lengths[row] >= shortest + max(map(own.__getitem__, places), default=0)
+    ]
 
 
 def _row_of(item: Utterance, row: int) -> Utterance:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,7 @@ from ...watch.batch_info import BatchInfo
 from ...watch.loader.checked import NOTHING, Checked, Options
 from ...watch.loader.plan import BatchPlan
 from ...watch.loader.screen import has_nan
+from ..rows.slicing import UnknownOrder
 from ..rows.ways import Way, ways_for
 from .checks import check
 from .repair import Repair, plan_repair, rebuild
@@ -164,11 +166,12 @@ class Checker:
         if view is not None and "skipped" not in actions:
             repair = plan_repair(view, findings, self._policy.limits.max_abs, options.gathers)
             if repair.keep and (options.can_drop or "dropped" not in actions):
-                repaired = self.rebuilt(given.batch, view, repair, plan)
-                dropped = (row for row in range(len(view.utterances)) if row not in repair.keep)
-                repaired = repaired._replace(gaps=tuple(dropped))
-                note = FILLED if options.gathers else ""
-                return repaired, [_also(f, note) if f.drops else f for f in findings]
+                with suppress(UnknownOrder):
+                    repaired = self.rebuilt(given.batch, view, repair, plan)
+                    dropped = (row for row in range(len(view.utterances)) if row not in repair.keep)
+                    repaired = repaired._replace(gaps=tuple(dropped))
+                    note = FILLED if options.gathers else ""
+                    return repaired, [_also(f, note) if f.drops else f for f in findings]
         if not options.can_skip:
             return given, as_logged(findings)
         return Checked(NOTHING), [_also(f, options.replacement) for f in as_skipped(findings)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import torch
@@ -78,9 +79,13 @@ def rebuild(batch: Any, view: BatchView, repair: Repair, plan: BatchPlan) -> Any
         group = select(batch[fields.per_utterance], repair.keep, len(view.utterances))
         result = tree.with_children(result, {fields.per_utterance: group})
     if view.one_to_one and plan.fields.samples:
-        for fixed in Slicer(batch, view.row_count, plan.fields.samples).left_alone():
-            if fixed not in (*fields, (fields.per_utterance, "text")):
-                result = tree.with_value(result, fixed, tree.get(batch, fixed))
+        slicer = Slicer(batch, view.row_count, plan.fields.samples)
+        known = (*fields, (fields.per_utterance, "text"))
+        for fixed in filterfalse(known.__contains__, slicer.left_alone()):
+            result = tree.with_value(result, fixed, tree.get(batch, fixed))
+        is_whole = sources == list(range(view.row_count))
+        for places in () if is_whole else filterfalse(known.__contains__, slicer.places()):
+            result = tree.with_value(result, places, slicer.renumbered(places, sources))
     for path, value in (
         *zip((each.path for each in timed), tensors),
         (fields.lengths, lengths),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from ...policy import as_unavoidable
 from ...watch.loss.call import Call
 from ...watch.loss.sizes import text_size
 from ..loss.kept import can_drop_rows, has_one_batch, with_rows
+from ..rows.slicing import UnknownOrder
 
 
 class _OnHost(NamedTuple):
@@ -57,9 +59,10 @@ def smaller_calls(
     size = text_size if error.details.get("longest") == "text" else attrgetter("length")
     by_length = sorted(range(len(utterances)), key=lambda row: -size(utterances[row]))
     dropped = 0
-    while dropped < len(utterances) - 1:
-        dropped = min(max(2 * dropped, 1), len(utterances) - 1)
-        yield with_rows(call, sorted(by_length[dropped:])), tuple(by_length[:dropped])
+    with suppress(UnknownOrder):
+        while dropped < len(utterances) - 1:
+            dropped = min(max(2 * dropped, 1), len(utterances) - 1)
+            yield with_rows(call, sorted(by_length[dropped:])), tuple(by_length[:dropped])
 
 
 def report_repair(

@@ -39,6 +39,14 @@ _FORMULAS: tuple[Callable[[Sequence[int]], list[Any]], ...] = (
 )
 
 
+# The classes or the lengths of so many rows may number them by chance.
+_FEW_ROWS = 4
+
+
+class UnknownOrder(LookupError):
+    """A field numbers the rows, and nothing shows what it should hold for fewer of them."""
+
+
 class Slicer:
     def __init__(self, batch: Any, rows: int, earlier: Sequence[Sample]) -> None:
         self._batch, self.rows = batch, rows
@@ -97,15 +105,49 @@ class Slicer:
             batch = tree.with_value(batch, path, value)
         return batch
 
+    def places(self) -> list[tree.Path]:
+        """The fields that have always numbered the rows, each once, as a sort order does."""
+        return [
+            path
+            for path in self.axes
+            if self._always(lambda s: _numbers_rows(s.fields[path], s.rows), path)  # noqa: B023
+            and (len(self._samples_with(path)) > 2 or self.rows > _FEW_ROWS)
+        ]
+
+    def renumbered(self, path: tree.Path, keep: list[int]) -> Any:
+        """One of the `places`, for the rows that are kept. Raises `UnknownOrder` if unsure."""
+        value, samples = self._values[path], self._samples_with(path)
+        old, new = list(self._own.fields[path].values or ()), range(len(keep))
+        orders = [list(each.fields[path].values or ()) for each in samples]
+        if all(each == sorted(each) for each in orders):
+            return like(value, list(new))
+        if self._sorts(orders, samples):
+            return like(value, sorted(new, key=lambda row: old.index(keep[row])))
+        if self._sorts(list(map(_inverse, orders)), samples):
+            return like(value, _inverse(sorted(new, key=lambda row: old[keep[row]])))
+        raise UnknownOrder("a field may hold classes, or the places of rows")
+
+    def _sorts(self, orders: list[list[int]], samples: list[Sample]) -> bool:
+        """Whether these orders, one for each sample, sort some field of lengths."""
+        for path, _ in self._lengths():
+            columns = [each.fields.get(path, Field((), None)).values or () for each in samples]
+            if list(map(len, columns)) != list(map(len, orders)) or path in self.places():
+                continue
+            taken = [[column[row] for row in order] for column, order in zip(columns, orders)]
+            ways = (all(each == sorted(each, reverse=r) for each in taken) for r in (False, True))
+            if any(ways) and any(len(set(each)) > 1 for each in taken):
+                return True
+        return False
+
+    def _samples_with(self, path: tree.Path) -> list[Sample]:
+        return [each for each in (self._own, *self._earlier) if path in each.fields]
+
     def _rows_of(self, path: tree.Path, keep: list[int]) -> Any:
         value, axis, field = self._values[path], self.axes[path], self._own.fields[path]
-        samples = [each for each in (self._own, *self._earlier) if path in each.fields]
+        samples = self._samples_with(path)
         sizes_vary = len({each.rows for each in samples}) > 1
-        if len(samples) > 2 and all(_numbers_rows(s.fields[path], s.rows) for s in samples):
-            is_a_range = all(s.fields[path].values == tuple(range(s.rows)) for s in samples)
-            if not (sizes_vary or is_a_range):
-                raise LookupError("a field may hold classes, or the places of rows")
-            return like(value, [keep.index(row) for row in field.values or () if row in keep])
+        if path in self.places():
+            return self.renumbered(path, keep)
         if all(each.fields[path].shape[:2] == (each.rows,) * 2 for each in samples):
             is_symmetric = len(field.shape) == 2 and bool((value == value.T).all())
             if sizes_vary or is_symmetric:
@@ -224,6 +266,10 @@ def _are_close(pair: tuple[Sequence[Any], Sequence[float]]) -> bool:
 def _numbers_rows(field: Field, rows: int) -> bool:
     values = field.values or ()
     return all(type(each) is int for each in values) and sorted(values) == list(range(rows))
+
+
+def _inverse(order: list[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def _is_left(value: Any, batch_axis: int, axis: int, lengths: Sequence[int]) -> bool:
