@@ -33,12 +33,22 @@ class DeviceOnlyGroup(dist.ProcessGroup):
 
 
 def ddp():
-    def run(data, guard=None):
-        return state(*train(data, guard, DistributedDataParallel(steady_net())))
+    reruns(DistributedDataParallel)
 
-    expected, guard = run(batches(2)), Guard()
-    assert same(run(batches(2), Guard("strict")), expected) and same(run(FAULTY, guard), expected)
-    assert [code for code, *_ in seen(guard)] == ["non-finite-loss", "non-finite-grad"]
+
+def reruns(wrap=lambda model: model):
+    """In a process group they run under a dispatch mode, which changes what torch's CTC takes."""
+
+    def run(data, guard=None):
+        return state(*train(data, guard, wrap(steady_net())))
+
+    assert same(run(batches(2), Guard("strict")), run(batches(2)))
+    rest, guard = tuple(part[[0, 2, 3]] for part in batch_of()), Guard()
+    assert same(run(FAULTY, guard), run([FAULTY[0], rest, FAULTY[-1]]))
+    assert [each[:2] for each in seen(guard)] == [
+        ("non-finite-loss", "dropped"),
+        ("non-finite-grad", "skipped"),
+    ]
 
 
 def offloaded_gradients():

@@ -19,7 +19,8 @@ def run(frames, wrap=lambda function: function, rows=(0, 1, 2), targets_on="cpu"
 
     def compute():
         numbers = (torch.tensor(each, device=targets_on).int() for each in (flat, frames, counts))
-        log_probs = logits.log_softmax(-1).transpose(0, 1)
+        # torch 2.11 scrambles cuDNN's gradient unless these are contiguous.
+        log_probs = logits.transpose(0, 1).contiguous().log_softmax(-1)
         losses = torch.nn.functional.ctc_loss(log_probs, *numbers, reduction="none", **options)
         nodes = [losses.grad_fn]
         for node in nodes:

@@ -10,6 +10,7 @@ ON_CUDA = pytest.mark.on("cuda")
 @pytest.mark.parametrize(
     "job",
     [
+        pytest.param("reruns", marks=accelerated),
         pytest.param("ddp", marks=ON_CUDA),
         pytest.param("offloaded_gradients", marks=[accelerated, needs_fsdp2]),
         pytest.param("fsdp2_with_offload", marks=[ON_CUDA, needs_fsdp2]),
@@ -21,3 +22,4 @@ def test_in_a_process_group_of_the_device(tmp_path, job):
         "-m", "tests.devices.one_rank", job, tmp_path, NCCL_SOCKET_IFNAME=loopback
     )
     assert finished.returncode == 0, finished.stderr[-3000:]
+    assert "trainguard could not" not in finished.stderr

@@ -78,6 +78,7 @@ class Recurrent(nn.Module):
 @pytest.mark.skips
 def test_a_rerun_leaves_the_dropout_of_cudnns_rnn_alone(make_guard):
     def run(**arguments):
+        seed(0)
         guard = make_guard(**arguments)
         data = [batch_of(0), with_fault(batch_of(1), "nan-loss"), batch_of(2)]
         return state(*train(data, guard, net(middle=Recurrent()))), guard.incidents[0].message

@@ -55,6 +55,9 @@ def _ctc_loss(
         return original(
             log_probs, targets, input_lengths, target_lengths, blank, reduction, zero_infinity
         )
+    if call.is_trial and not log_probs.is_cpu:
+        # Under the mode that refuses collectives, torch takes no tensor of lengths from the host.
+        input_lengths, target_lengths = map(_as_list, (input_lengths, target_lengths))
     batched = log_probs.dim() == 3
     alias = shielded(log_probs if batched else log_probs.unsqueeze(1))
     vocabulary = alias.shape[2]
@@ -157,6 +160,10 @@ def _on_host(lengths: Any) -> list[int] | None:
     return (
         (lengths if lengths.dim() == 1 else lengths.flatten()).tolist() if lengths.is_cpu else None
     )
+
+
+def _as_list(lengths: Any) -> Any:
+    return lengths.flatten().tolist() if isinstance(lengths, Tensor) else lengths
 
 
 def _at_least_one(lengths: Any) -> Any:

@@ -21,7 +21,11 @@ def is_flattened(parameter: Tensor) -> bool:
 
 
 def is_sharded(modules: Iterable[nn.Module]) -> bool:
-    parameters = (parameter for module in modules for parameter in module.parameters())
+    parts = [part for module in modules for part in module.modules()]
+    # FSDP2 leaves the parameters of its root whole from the forward pass to the backward pass.
+    if any(hasattr(type(part), "_get_fsdp_state") for part in parts):
+        return True
+    parameters = (parameter for part in parts for parameter in part.parameters(recurse=False))
     # DeepSpeed's ZeRO 3 gives each parameter that it shards a number.
     return any(is_dtensor(p) or is_flattened(p) or hasattr(p, "ds_id") for p in parameters)
 
