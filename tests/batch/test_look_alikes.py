@@ -99,3 +99,24 @@ def test_a_new_guard_takes_over_a_loader_that_an_earlier_one_has_wrapped(make_gu
     earlier, guard = make_guard("strict"), make_guard()
     list(guard.loader(earlier.loader([batch_of(), with_fault(batch_of(), "nan-input")])))
     assert (guard.summary().seen, guard.summary().lost, earlier.summary().seen) == (8, 1, 0)
+
+
+def test_speakers_ratings_and_a_flag_are_no_lengths_and_tokens(guard):
+    draws = torch.Generator().manual_seed(0)
+    data = [
+        (
+            torch.randn(8, 200, 6),
+            torch.randint(1, 11, (8,), generator=draws),
+            torch.randint(1, 6, (8, 3), generator=draws),
+            torch.arange(8) % 2,
+        )
+        for _ in range(6)
+    ]
+    assert same(list(guard.loader(data)), data) and not guard.incidents
+
+
+def test_a_complex_spectrum_is_screened_for_nan(guard):
+    spectra = torch.randn(3, 20, 9, dtype=torch.complex64)
+    spectra[1, 4] = NAN
+    (rest,) = guard.loader([{"keys": ["a", "b", "c"], "spectra": spectra.conj()}])
+    assert rest["keys"] == ["a", "c"] and guard.incidents[0].ids == ("b",)

@@ -5,10 +5,22 @@ import sys
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from trainguard import Guard
 
-from ..helpers import DEVICE, NAN, batch_of, batches, same, seen, state, train, with_fault
+from ..helpers import (
+    DEVICE,
+    NAN,
+    batch_of,
+    batches,
+    compute_loss,
+    same,
+    seen,
+    state,
+    train,
+    with_fault,
+)
 from ..loops import steady_net
 
 FAULTY = [batch_of(0), *(with_fault(batch_of(), f) for f in ("nan-loss", "nan-grad")), batch_of(1)]
@@ -49,6 +61,18 @@ def reruns(wrap=lambda model: model):
         ("non-finite-loss", "dropped"),
         ("non-finite-grad", "skipped"),
     ]
+
+
+def reentrant_checkpoint():
+    """Its backward pass cannot be traced in a process group, which is no trouble to warn of."""
+
+    def loss(model, batch):
+        inputs = batch[0].to(DEVICE).requires_grad_()
+        return compute_loss(lambda _: checkpoint(model, inputs, use_reentrant=True), batch)
+
+    guard = Guard()
+    train([batch_of(0), FAULTY[2]], guard, steady_net(), loss=loss)
+    assert seen(guard) == [("non-finite-grad", "skipped")]
 
 
 def offloaded_gradients():

@@ -11,6 +11,7 @@ ON_CUDA = pytest.mark.on("cuda")
     "job",
     [
         pytest.param("reruns", marks=accelerated),
+        pytest.param("reentrant_checkpoint", marks=accelerated),
         pytest.param("ddp", marks=ON_CUDA),
         pytest.param("offloaded_gradients", marks=[accelerated, needs_fsdp2]),
         pytest.param("fsdp2_with_offload", marks=[ON_CUDA, needs_fsdp2]),

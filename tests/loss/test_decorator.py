@@ -349,3 +349,32 @@ def test_training_on_one_batch_for_ever_still_meets_the_budget(guard):
     batch = next(iter(guard.loader([NAN_LOSS])))
     with pytest.raises(GuardError, match="step 25: 25 batches"):
         train_without_loader(guard, [batch] * 30)
+
+
+@pytest.mark.parametrize("group", [dict, lambda **terms: list(terms.values())])
+def test_terms_one_level_down_are_losses(guard, group):
+    @guard.loss
+    def terms(model, batch):
+        return batch[0], group(ctc=compute_loss(model, batch), small=model.embed.weight.norm())
+
+    model = guard.model(net())
+    for batch in guard.loader([batch_of(), with_fault(batch_of(), "nan-loss")]):
+        found = terms(model, batch)[1]
+        total = sum(found.values() if isinstance(found, dict) else found)
+    assert total.isfinite() and seen(guard) == [("non-finite-loss", "dropped", "batch 2 row 1")]
+
+
+@pytest.mark.parametrize(("overrides", "lost"), [({}, 0), ({"skipped-step": "skip"}, 8)])
+def test_none_in_place_of_a_loss_is_on_record_and_leaves_no_nan(make_guard, overrides, lost):
+    guard, model, kept = make_guard(overrides=overrides), net(norm=False), {"mean": 0.0}
+
+    @guard.loss
+    def unless_nan(model, batch):
+        loss = compute_loss(model, batch)
+        kept["mean"] += loss.item()
+        return None if loss.isnan() else loss
+
+    bad = with_fault(batch_of(), "nan-loss")
+    results = [unless_nan(guard.model(model), b) for b in guard.loader([batch_of(), bad, bad])]
+    assert results[1:] == [None, None] and kept["mean"] == results[0].item()
+    assert {code for code, *_ in seen(guard)} == {"skipped-step"} and guard.summary().lost == lost

@@ -116,6 +116,7 @@ def test_a_row_that_goes_with_its_partner_is_not_blamed(guard):
         return model(batch).view(-1, 2, 5).prod(1).square().mean()
 
     train(with_inf(), guard, Pooled(), loss=in_pairs)
+    assert "which cannot run without it" in guard.incidents[0].message
     assert seen(guard) == [("non-finite-input", "dropped", "u9")] and guard.summary().lost == 2
 
 

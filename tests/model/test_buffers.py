@@ -217,3 +217,40 @@ def test_a_buffer_that_the_loop_updates_between_calls_recovers(guard):
         loss(model, batch)
         centre.update(torch.full((2,), NAN if number == 3 else 1.0).to(DEVICE))
     assert finite(model) and guard.summary().lost == 4
+
+
+class WritesThroughData(nn.Module):
+    """As EnCodec updates its codebook."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codes", torch.zeros(8))
+
+    def forward(self, x):
+        self.codes.data.mul_(0.9).add_(x.detach().mean((0, 1)), alpha=0.1)
+        return x - self.codes
+
+
+def test_a_write_through_data_outside_the_loss_function_keeps_no_nan(guard):
+    model = guard.model(net(norm=False, middle=WritesThroughData()))
+    optimizer = guard.optimizer(torch.optim.SGD(model.parameters(), 0.1))
+    criterion = guard.loss(lambda scores: scores.square().mean())
+    for number, batch in enumerate(guard.loader(batches(6))):
+        criterion(model(batch[0] * (NAN if number == 2 else 1))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert finite(model) and guard.summary().lost == 4
+
+
+def test_a_teacher_that_the_function_only_names_keeps_the_update_of_a_repaired_step(guard):
+    def run(guard, second):
+        teacher = net().requires_grad_(False)
+
+        def loss(model, batch):
+            teacher(batch[0])
+            return compute_loss(model, batch)
+
+        return state(teacher, *train([batch_of(0), second, batch_of(2)], guard, loss=loss))
+
+    rest = tuple(part[[0, 2, 3]] for part in batch_of(1))
+    assert same(run(guard, with_fault(batch_of(1), "nan-loss")), run(None, rest))

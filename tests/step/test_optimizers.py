@@ -380,3 +380,15 @@ def test_the_optimizer_of_a_head_beside_a_frozen_model_is_found(guard):
         loss(head, batch).backward()
         optimizer.step()
     assert finite(encoder) and finite(head) and guard.summary().skipped_steps == 1
+
+
+@needs_torch_2
+def test_the_optimizer_of_a_parameter_outside_any_module_is_found(guard):
+    model, gain = guard.model(net()), nn.Parameter(torch.ones((), device=DEVICE))
+    optimizer = torch.optim.Adam([gain], 0.1)
+    loss = guard.loss(lambda batch: compute_loss(lambda x: model(x) * gain, batch))
+    for batch in guard.loader([batch_of(), with_fault(batch_of(), "nan-grad"), batch_of()]):
+        loss(batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert gain.isfinite() and int(optimizer.state[gain]["step"]) == 2

@@ -38,6 +38,13 @@ def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def swaps_parameters(module: nn.Module) -> bool:
+    """As FSDP and ZeRO 3 do. The parameters of FSDP2's root look plain until the backward pass."""
+    # DeepSpeed gives each parameter that it shards a number.
+    numbered = (hasattr(each, "ds_id") for each in own_parameters(module).values())
+    return "_is_fsdp_managed_module" in vars(module) or any(numbered)
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 

@@ -16,13 +16,13 @@ from typing import Any
 from torch import Generator, Tensor, nn
 from torch.optim import Optimizer
 
-from ..compat.devices import in_process_group
 from ..compat.modules import (
     buffers_of,
     hooks_of,
     is_module_table,
     is_wrapper,
     own_parameters,
+    swaps_parameters,
     unwrap,
 )
 from ..compat.optimizers import LRScheduler
@@ -160,7 +160,7 @@ def _parts_of_module(module: nn.Module, table: Mapping[str, Any]) -> dict[Any, A
         pair for pair in module.named_parameters(recurse=False) if not pair[1].requires_grad
     )
     # It may also be made anew in each pass. Under FSDP the parameters are swapped by design.
-    if own_parameters(module) and not in_process_group():
+    if own_parameters(module) and not swaps_parameters(module):
         parts["_parameters"] = own_parameters(module)
     return {**parts, "__class__": type(module)} if _is_users_class(type(module)) else parts
 

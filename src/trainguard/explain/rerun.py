@@ -48,7 +48,7 @@ def why_not_again(call: Call) -> str | None:
     if call.plan.models and not call.models():
         return "other threads train too, and the function's arguments do not show its model"
     # FSDP follows the order of the passes, so even one that is abandoned would upset it.
-    if in_process_group() and fsdp.is_sharded([*call.models(), *call.modules()]):
+    if in_process_group() and fsdp.is_sharded(call.all_modules()):
         return "FSDP and ZeRO 3 cannot repeat a pass on one rank"
     return None
 
@@ -64,7 +64,7 @@ def rewind(call: Call) -> None:
 
 
 def side_effects_of(call: Call) -> SideEffects:
-    roots, models = call.roots(call.function, call.kept), [*call.models(), *call.modules()]
+    roots, models = call.roots(call.function, call.kept), call.all_modules()
     return SideEffects(roots, models, call.plan.habits, call.before)
 
 
@@ -96,7 +96,7 @@ def trial(
     Unless it `rewinds`, the function's own counters go on from where the first run left them.
     It raises `BackwardInRerun` or `CollectiveRefused` where the function would leave a trace.
     """
-    again, modules = call.again(), [*call.models(), *call.modules()]
+    again, modules = call.again(), call.all_modules()
     again.is_trial = True
     parameters = [parameter for module in modules for parameter in module.parameters()]
     with ExitStack() as stack:

@@ -27,7 +27,7 @@ _ALONG_AN_AXIS |= {f"index_{verb}" for verb in ("select", "fill", "copy", "add",
 def any_size(call: Call) -> Iterator[None]:
     with ExitStack() as stack:
         if running.uses_device():
-            stack.enter_context(graphs_paused([*call.models(), *call.modules()]))
+            stack.enter_context(graphs_paused(call.all_modules()))
             # A new mode would make torch.compile compile the model once more.
             if not may_run_compiled():
                 stack.enter_context(_IndexesChecked())

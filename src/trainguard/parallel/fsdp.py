@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..compat.modules import swaps_parameters
+
 
 def is_dtensor(tensor: Tensor) -> bool:
     """FSDP2 keeps its parameters as these."""
@@ -20,14 +22,16 @@ def is_flattened(parameter: Tensor) -> bool:
     return getattr(parameter, "_fsdp_flattened", False) or hasattr(parameter, "_is_flat_param")
 
 
-def is_sharded(modules: Iterable[nn.Module]) -> bool:
-    parts = [part for module in modules for part in module.modules()]
-    # FSDP2 leaves the parameters of its root whole from the forward pass to the backward pass.
-    if any(hasattr(type(part), "_get_fsdp_state") for part in parts):
-        return True
-    parameters = (parameter for part in parts for parameter in part.parameters(recurse=False))
-    # DeepSpeed's ZeRO 3 gives each parameter that it shards a number.
-    return any(is_dtensor(p) or is_flattened(p) or hasattr(p, "ds_id") for p in parameters)
+def is_sharded(models: Iterable[nn.Module]) -> bool:
+    return any(
+        swaps_parameters(module) or any(map(_is_shard, module.parameters(recurse=False)))
+        for model in models
+        for module in model.modules()
+    )
+
+
+def _is_shard(parameter: Tensor) -> bool:
+    return is_dtensor(parameter) or is_flattened(parameter)
 
 
 def flattened_groups(parameters: Sequence[Tensor]) -> dict[Any, Any]:

@@ -43,7 +43,7 @@ def run(function: Callable[..., Any], call: Call) -> Any:
     if arguments is not call.arguments:
         # DDP has issued its own collectives by then, and must not issue them again.
         passes = call.ddp_passes or DdpPasses()
-        models, roots = [*call.models(), *call.modules()], call.roots(function, arguments)
+        models, roots = call.all_modules(), call.roots(function, arguments)
         state = ModelState(models)
         effects = SideEffects(roots, models, call.plan.habits, None, weights=False)
         with ExitStack() as stack:

@@ -14,6 +14,7 @@ from ...incidents.record import Incident
 from ...incidents.reporter import Reporter
 from ...policy import Policy
 from ...watch.batch_info import BatchInfo
+from ...watch.loss.call import Call
 from ...watch.step.accumulation import GradientProbes
 from .report import with_candidates
 from .weights import CODE as BAD_STATE
@@ -24,6 +25,14 @@ _BY_HAND = Finding(
     "the gradients were non-finite, and an update by hand has put them into the weights.",
     "raised",
     fix="Resume from an earlier checkpoint, and update through a torch.optim.Optimizer.",
+)
+_NO_LOSS = Finding(
+    CODE,
+    "the function returned None in place of its loss, so this call trains nothing.",
+    "logged",
+    on_request="skipped",
+    fix="If that loss was not finite, return it: the guard then drops only the rows at fault. "
+    'To count each such batch as lost, pass overrides={"skipped-step": "skip"}.',
 )
 
 
@@ -70,6 +79,20 @@ def report_skipped(
     if not found:
         return []
     return reporter.record(batches, reporter.news(found) if found[0].action == "logged" else found)
+
+
+def note_no_loss(call: Call) -> None:
+    """A function that usually returns a loss has returned `None`, as to make Lightning skip."""
+    reporter, batches = call.plan.reporter, [batch.info for batch in call.batches]
+    if call.ran_backward or call.dummy:
+        return
+    with reporter.log.survives("take a NaN out of what the function keeps"):
+        call.plan.habits.use_spares(call.roots(call.function, call.arguments))
+        if call.before is not None:
+            call.before.take_back_nan()
+    found = reporter.policy.decide([with_candidates(_NO_LOSS, tuple(batches), certain=True)])
+    if found:
+        reporter.report(batches, reporter.news(found) if found[0].action == "logged" else found)
 
 
 def _finding(found: str) -> Finding:

@@ -146,10 +146,11 @@ def _run_backward(losses: list[Tensor], leaves: list[Tensor], seed: float) -> bo
     seeds = [torch.full_like(loss, seed) for loss in losses]
     is_reentrant = any(map(runs_own_backward, graph_nodes(loss.grad_fn for loss in losses)))
     with gradient_hooks_set_aside(leaves):
-        # Accumulating into `.grad` would start DDP's all-reduce, or an optimizer in a hook.
-        if in_process_group() or not is_reentrant:
+        if not is_reentrant:
             return _are_finite(torch.autograd.grad(losses, leaves, seeds, allow_unused=True))
-        # Reentrant checkpointing allows only a real backward pass.
+        # Reentrant checkpointing needs a real backward pass, which would start DDP's all-reduce.
+        if in_process_group():
+            raise BackwardInRerun
         with gradients_set_aside(leaves):
             torch.autograd.backward(losses, seeds)
             return _are_finite([leaf.grad for leaf in leaves])

@@ -39,7 +39,10 @@ class LengthVotes:
         )
         tokens, may_be_counts = view.token_width, True
         if tokens is not None and not 0 < min(counts) <= max(counts) <= tokens:
-            may_be_counts = not _contradict_padding(batch[2].tolist(), counts)
+            targets = batch[2].tolist()
+            may_be_counts = not _contradict_padding(targets, counts) and (
+                self.are_believed(view) or _are_padded(targets, counts)
+            )
             is_doubtful |= self._for_counts < 0 or not may_be_counts
         if is_doubtful:
             self.vote(view, may_be_counts)
@@ -49,6 +52,11 @@ class LengthVotes:
 def _fit_inputs(view: BatchView) -> bool:
     lengths, width = view.utterances.columns.lengths, view.width
     return width in lengths or width / 2 < max(lengths, default=0) <= width * 1.25
+
+
+def _are_padded(targets: list[list[int]], counts: Any) -> bool:
+    """Whether one value fills the rows past their counts. A row that counts nothing is left out."""
+    return len({n for row, count in zip(targets, counts) if count > 0 for n in row[count:]}) < 2
 
 
 def _contradict_padding(targets: list[list[int]], counts: Any) -> bool:

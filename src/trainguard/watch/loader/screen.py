@@ -64,9 +64,17 @@ def in_range(values: Tensor, max_abs: float) -> bool:
 
 def has_nan(tensors: list[Tensor]) -> bool:
     """For an unknown batch, in which inf may be a mask, and NaN in a small field "no label"."""
-    floats = [t for t in tensors if t.is_floating_point() and t.numel() and not t.is_sparse]
+    floats = [
+        each
+        for each in tensors
+        if (each.is_floating_point() or each.is_complex()) and each.numel() and not each.is_sparse
+    ]
     largest = max(map(Tensor.numel, floats), default=0)
-    floats = [each for each in floats if each.numel() * _SMALL > largest]
+    floats = [
+        torch.view_as_real(each.resolve_conj()) if each.is_complex() else each
+        for each in floats
+        if each.numel() * _SMALL > largest
+    ]
     peaks = read_lists([tensor.detach().amax() for tensor in floats])
     return not all(map(_is_padded_with_nan, compress(floats, map(math.isnan, peaks))))
 

@@ -63,6 +63,8 @@ class CallPlan:
         self.calls = {True: 0, False: 0}
         # Whether it has returned in training (True) and in evaluation (False).
         self.has_worked: set[bool] = set()
+        # Whether it has returned a loss that trains.
+        self.gives_losses = False
         # It may gather inside, so it must be given as many rows as on the other ranks.
         self.issues_collectives = False
         # The sum and the number of its evaluation losses since it last trained.
@@ -225,6 +227,12 @@ class Call:
             return guarded
         given = {part for module in self.modules() for part in module.modules()}
         return [model for model in guarded if model in given]
+
+    def all_modules(self) -> list[nn.Module]:
+        """Its models, the modules that it is given, and those that it may only name."""
+        models = self.plan.models
+        named = () if models.has_other_threads() else models.guests()
+        return list(dict.fromkeys([*self.models(), *self.modules(), *named]))
 
     def ids(self) -> list[str]:
         return candidate_ids(self.batches)

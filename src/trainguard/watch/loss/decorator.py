@@ -26,6 +26,7 @@ from ...explain.loss.kept import dump_call
 from ...explain.model_state import ModelState
 from ...explain.resized import any_size
 from ...explain.rows.culprits import Culprits
+from ...explain.step.skipped import note_no_loss
 from ...incidents.device_errors import note_device_error
 from ...incidents.record import UsageError
 from ...monitors.protocol import MEASURED_EVERY
@@ -207,7 +208,7 @@ class _GuardedLoss:
                 roots = call.roots(self._function, call.arguments)
                 call.before = plan.habits.save(roots, call.looks, self._models.statistics.ids())
         if policy.retries:
-            call.model_state = ModelState([*self._models, *call.modules()])
+            call.model_state = ModelState(call.all_modules())
             call.ddp_passes = DdpPasses(call.model_state.save)
 
     def enter(self, call: Call) -> None:
@@ -258,6 +259,9 @@ class _GuardedLoss:
             losses = list(map(_loss_of, located))
             ran_backward = call.ran_backward = call.ran_backward or call.stepped
             call.training = training.of_result(call.expected, call.batches, losses, ran_backward)
+            plan.gives_losses |= bool(call.training and losses)
+            if result is None and plan.gives_losses and call.expected.training:
+                note_no_loss(call)
             if call.tensors and not plan.mutates:
                 plan.mutates = write_counts(call.tensors) != call.writes
                 call.has_lost_its_batch = plan.mutates and not call.is_cloned

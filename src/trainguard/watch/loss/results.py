@@ -31,7 +31,22 @@ def find_losses(result: Any) -> tree.Located:
             (training_scalars if value.numel() == 1 else training).append((path, value))
         elif value is not None:
             (scalars if value.numel() == 1 else others).append((path, value))
-    return training_scalars or (training or scalars or others)[:1]
+    return training_scalars or training[:1] or _terms_within(result) or (scalars or others)[:1]
+
+
+def _terms_within(result: Any) -> tree.Located:
+    """As in `audio, {"mel": mel_loss, "stft": stft_loss}`."""
+    groups = (pair for pair in tree.children(result, root=True) or () if _is_group(pair[1]))
+    terms = (((key, k), v) for key, group in groups for k, v in tree.children(group) or ())
+    return [
+        (path, term)
+        for path, term in terms
+        if isinstance(term, Tensor) and term.requires_grad and term.shape in ((), (1,))
+    ]
+
+
+def _is_group(value: Any) -> bool:
+    return isinstance(value, (Mapping, list, tuple))
 
 
 def with_loss(result: Any, path: tree.Path, loss: Tensor) -> Any:

@@ -66,6 +66,8 @@ class Candidates:
         self._comparisons = [0] * len(self.slots)
         self._due = set(range(len(self.slots)))
         self._copies: dict[int, Tensor] = {}
+        # The copies of those that the first pass has left alone, until the next pass begins.
+        self._unchanged: dict[int, Tensor] = {}
         self._before: tuple[list[Any], list[int]] = [], []
         self._after: tuple[list[Any], list[int]] = [], []
         # Those that were changed between the last two passes.
@@ -86,6 +88,10 @@ class Candidates:
                 self._comparisons[at] = _MOST_COMPARISONS
                 adopted.append((self.slots[at], buffers[at].clone()))
         self._between = touched
+        if self._unchanged:
+            # The loop may run the model outside the loss function, and write through `.data`.
+            self._copies, self._unchanged = self._unchanged, {}
+            adopted += self._compare(buffers, in_pass=False)[0]
         if self._due and torch.is_grad_enabled():
             due = (at for at in self._due if _may_count(buffers[at]) and not buffers[at].is_meta)
             self._copies, self._due = {at: buffers[at].clone() for at in due}, set()
@@ -101,7 +107,7 @@ class Candidates:
     def after_forward(self) -> tuple[list[tuple[Slot, Tensor]], Undo | None]:
         """Those that have now been seen to change, each with its finite value before the pass."""
         (earlier, writes), (buffers, now), self._before = self._before, self._look(), ([], [])
-        found = self._compare(buffers) if self._copies else ([], None)
+        found = self._compare(buffers, in_pass=True) if self._copies else ([], None)
         if earlier and not (all(map(is_, earlier, buffers)) and writes == now):
             every = _touched(earlier, writes, buffers, now)
             for at in every:
@@ -119,7 +125,9 @@ class Candidates:
         except (AttributeError, RuntimeError):
             return buffers, [0 if _may_come(each) else write_count(each) for each in buffers]
 
-    def _compare(self, buffers: list[Any]) -> tuple[list[tuple[Slot, Tensor]], Undo | None]:
+    def _compare(
+        self, buffers: list[Any], in_pass: bool
+    ) -> tuple[list[tuple[Slot, Tensor]], Undo | None]:
         copies, flags, self._copies, self._flags = self._copies, self._flags, {}, []
         facts = {
             at: _facts(old, buffers[at]) for at, old in copies.items() if is_plain(buffers[at])
@@ -127,7 +135,11 @@ class Candidates:
         adopted, changed = [], []
         for at, (differs, is_steady, spoilt) in zip(facts, read_lists(list(facts.values()))):
             slot, before = self.slots[at], copies[at]
-            self._comparisons[at] += 1
+            if self._comparisons[at] >= _MOST_COMPARISONS and not in_pass:
+                continue
+            if in_pass and not (differs or self._comparisons[at]) and before.is_floating_point():
+                self._unchanged[at] = before
+            self._comparisons[at] += in_pass
             changed += [(slot, before)] if differs else []
             if differs and is_steady:
                 self._comparisons[at] = _MOST_COMPARISONS

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress, islice, repeat
 from typing import Any, Protocol
@@ -49,6 +49,8 @@ class ModelGuard:
         self._hooks: list[Hooks | ShapeHooks] = []
         # By their `id`: the wrappers of the models, and all modules that a loss has been given.
         self._guests: dict[int, weakref.ref[nn.Module]] = {}
+        # The `id` of each parameter that a loss is given or names by itself, outside any module.
+        self._loose: set[int] = set()
         # It is called when a model has been freed.
         self.on_freed: Callable[[], object] = tuple
         # How often weights have been loaded into a guarded model.
@@ -106,6 +108,10 @@ class ModelGuard:
     def parameters_in_use(self) -> Iterator[nn.Parameter]:
         """With those of the modules that a loss is given or names, such as a head of its own."""
         return (p for module in (*self, *self.guests()) for p in module.parameters())
+
+    def uses_any(self, parameters: Iterable[Tensor]) -> bool:
+        in_use = self._loose.union(map(id, self.parameters_in_use()))
+        return not in_use.isdisjoint(map(id, parameters))
 
     def has_other_threads(self) -> bool:
         self.threads.intersection_update([each.ident for each in threading.enumerate()])
@@ -191,6 +197,7 @@ class ModelGuard:
 
     def note_guests(self, values: Sequence[object]) -> None:
         """The modules among these have their statistics protected as the guarded models' are."""
+        self._loose.update(id(each) for each in values if isinstance(each, nn.Parameter))
         new = [v for v in values if isinstance(v, nn.Module) and id(v) not in self._guests]
         if new:
             self._note_guests(new)

@@ -113,6 +113,7 @@ class Statistics:
         if self._candidates.slots:
             for slot, finite_value in self._candidates.before_forward():
                 self._adopt(slot, finite_value)
+                self._shows_writes = False
         if not self._slots:
             self._fallback = _BeforePass()
             return self._fallback

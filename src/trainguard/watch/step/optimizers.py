@@ -83,7 +83,10 @@ class Optimizers:
             )
         # Accelerate's wrapper is called for each micro-batch, and steps only for the last.
         is_accelerates = type(optimizer).__name__ == _ACCELERATES
-        if deepspeeds is not None:
+        if type(optimizer).__name__ == "PostLocalSGDOptimizer":
+            # Each rank has gradients of its own, and one that skips must still join the averaging.
+            optimizer = optimizer.optim
+        elif deepspeeds is not None:
             optimizer = deepspeeds
             self._steps.stop_probing()
         elif inner is not optimizer and (is_accelerates or _exposes_attributes(optimizer)):
@@ -186,9 +189,7 @@ class Optimizers:
         if id(optimizer) not in self._wrapped and id(inner) not in self._wrapped:
             if not isinstance(inner, Optimizer) or inner in self._foreign:
                 return None
-            guarded = {id(parameter) for parameter in self._models.parameters_in_use()}
-            own = (p for group in inner.param_groups for p in group["params"])
-            if not any(id(parameter) in guarded for parameter in own):
+            if not self._models.uses_any(Gradients.parameters_of(inner)):
                 self._foreign.add(inner)
                 return None
             self.add(inner)
