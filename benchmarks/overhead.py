@@ -32,7 +32,7 @@ SIZES["tiny, scaled"] = replace(SIZES["tiny"], scaled=True)
 SIZES["tiny, lhotse"] = replace(SIZES["tiny"], rows=64, lhotse=True)
 FOR_A_GPU = {
     "small": Size(width=256, rows=32, frames=250, mixed=True),
-    "large": Size(width=512, rows=192, frames=400, layers=17, mixed=True),
+    "large": Size(width=512, rows=96, frames=400, layers=17, mixed=True),
     "graphed": Size(width=256, rows=32, frames=250, mixed=True, graphed=True),
 }
 FIRST_STEPS, SHORT_SECONDS = 200, 0.4

@@ -21,7 +21,17 @@ from torch.utils.data import DataLoader
 
 import trainguard
 
-from ..helpers import TORCH_2, VERSION, batch_of, compute_loss, net, state, train, with_fault
+from ..helpers import (
+    DEVICE,
+    TORCH_2,
+    VERSION,
+    batch_of,
+    compute_loss,
+    net,
+    state,
+    train,
+    with_fault,
+)
 
 # At module level, as users write it: each child builds it again before its rank is known.
 module_guard = trainguard.Guard()
@@ -67,7 +77,7 @@ def scenario(rank, fault, places, setup="", guard=None, steps=STEPS):
     model.dropout.p = 0.0
     model.train(setup != "eval mode")
     if setup == "unused":
-        model.spare = nn.Linear(1, 1)
+        model.spare = nn.Linear(1, 1, device=DEVICE)
     ddp = DistributedDataParallel(
         model, find_unused_parameters=setup == "unused", static_graph=setup == "static"
     )
@@ -181,7 +191,7 @@ def gather(rank, fault, places, repaired=None):
         with torch.no_grad():
             for batch in guard.loader(DataLoader(Batches(rank, fault, places), batch_size=None)):
                 own = loss(model, batch, reduction="none")
-                scores.append([torch.empty(4), torch.empty(4)])
+                scores.append([own.new_empty(4), own.new_empty(4)])
                 dist.all_gather(scores[-1], own)
     incidents = [(i.code, i.action, i.ids) for i in guard.incidents]
     return {"scores": torch.stack([each[0] for each in scores]), "incidents": incidents}
