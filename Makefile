@@ -32,7 +32,8 @@ test-sim: .venv/dev.stamp
 # It installs nothing, so that it checks the very environment in which you train.
 test-gpu:
 	$(PYTHON) -m pytest -q --device cuda
-	PYTHONPATH=src $(PYTHON) -m benchmarks.overhead --device cuda --guards-only --sizes large small graphed --seconds 60
+	PYTHONPATH=src $(PYTHON) -m benchmarks.overhead --device cuda --guards-only --sizes large small graphed \
+		--first-steps 80 --seconds 50
 
 test-torch24: .venv-torch24/test.stamp
 	.venv-torch24/bin/$(PYTEST) $(addprefix --ignore-glob=,$(ONLY_NEWEST) $(NOT_BETWEEN))

@@ -3,8 +3,10 @@
 import copy
 import random
 
+import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from ..helpers import NAN, batch_of, batches, same, with_fault
 from ..loops import named
@@ -120,3 +122,12 @@ def test_a_complex_spectrum_is_screened_for_nan(guard):
     spectra[1, 4] = NAN
     (rest,) = guard.loader([{"keys": ["a", "b", "c"], "spectra": spectra.conj()}])
     assert rest["keys"] == ["a", "c"] and guard.incidents[0].ids == ("b",)
+
+
+def test_a_list_of_arrays_is_screened_for_nan(guard):
+    clips = [np.linspace(0, 1, 40 + number)[::-1] for number in range(4)]
+    clips[2][5] = NAN
+    items = [{"id": f"u{number}", "audio": clip} for number, clip in enumerate(clips)]
+    loader = DataLoader(items, 4, collate_fn=lambda batch: [[each["audio"] for each in batch]])
+    ((rest,),) = guard.loader(loader)
+    assert list(map(len, rest)) == [40, 41, 43] and guard.incidents[0].ids == ("u2",)

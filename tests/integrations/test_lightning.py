@@ -297,3 +297,24 @@ def test_a_first_step_that_is_repaired_logs_each_name_once(guard):
     logged = fit(data, GuardCallback(guard), kind=Counting)[1].callback_metrics
     assert [each[:2] for each in seen(guard)] == [("non-finite-loss", "dropped")]
     assert (logged["finite"], logged["late"]) == (3, 3)
+
+
+def test_a_step_that_fails_after_toggle_optimizer_runs_again_with_nothing_frozen(guard):
+    class Toggling(Manual):
+        def training_step(self, batch, batch_idx):
+            for optimizer in self.optimizers():
+                self.toggle_optimizer(optimizer)
+                optimizer.zero_grad()
+                self.manual_backward(compute_loss(self.net, batch))
+                optimizer.step()
+                self.untoggle_optimizer(optimizer)
+
+        def configure_optimizers(self):
+            parts = self.net.embed, self.net.output
+            return [torch.optim.Adam(part.parameters(), 0.01) for part in parts]
+
+    data = [batch_of(0), with_fault(batch_of(1), "exception"), batch_of(2)]
+    actual = fit(data, GuardCallback(guard), kind=Toggling)[0]
+    data[1] = tuple(part[[0, 2, 3]] for part in batch_of(1))
+    assert same(state(actual), state(fit(data, kind=Toggling)[0]))
+    assert seen(guard) == [("exception", "dropped", "batch 2 row 1")]

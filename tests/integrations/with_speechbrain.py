@@ -53,6 +53,26 @@ class OwnStep(Asr):
         return loss.detach()
 
 
+class OwnArguments(Asr):
+    """As the recipes for separation and MetricGAN, it gives its methods other arguments."""
+
+    def compute_forward(self, batch, targets, stage, noise=None):
+        return super().compute_forward(batch, stage)
+
+    def compute_objectives(self, predictions, batch, name, *, stage):
+        return super().compute_objectives(predictions, batch, stage)
+
+    def evaluate_batch(self, batch, stage):
+        predictions = self.compute_forward(batch, batch.tokens, stage, noise=0)
+        return self.compute_objectives(predictions, batch, "ctc", stage=stage)
+
+    def fit_batch(self, batch):
+        loss = OwnArguments.evaluate_batch(self, batch, sb.Stage.TRAIN)
+        loss.backward()
+        self.optimizers_step()
+        return loss.detach()
+
+
 def dataset(**faults):
     def load(number):
         fault = faults.get(f"u{number}")
@@ -100,7 +120,7 @@ def everything(brain):
     return [*state(brain.modules), normalize.count, normalize.glob_mean, normalize.glob_std]
 
 
-@pytest.mark.parametrize("kind", [Asr, OwnStep])
+@pytest.mark.parametrize("kind", [Asr, OwnStep, OwnArguments])
 @pytest.mark.parametrize("options", [{}, {"shuffle": True, "num_workers": 1}])
 def test_a_clean_run_is_bit_identical_and_silent(guard, tmp_path, kind, options, caplog):
     plain = fit(

@@ -124,3 +124,21 @@ def test_zipped_loaders_stay_in_step_when_one_loses_a_batch(guard, loader, place
         optimizer.step()
         pairs += [torch.equal(first[0], second[0])] if value else []
     assert pairs == [True] * 3
+
+
+@pytest.mark.parametrize(("fault", "row"), [("nan-loss", 0), ("nan-loss", 1), ("exception", 1)])
+def test_a_result_with_time_first_keeps_its_rows_in_their_places(guard, fault, row):
+    step = guard.loss(lambda model, batch: (compute_loss(model, batch), batch[0].transpose(0, 1)))
+    model, kept = guard.model(net()), [each for each in range(4) if each != row]
+    for batch in guard.loader([batch_of(), with_fault(batch_of(1), fault, row)]):
+        frames = step(model, batch)[1].transpose(0, 1)
+    assert frames.shape == batch[0].shape and same(frames[kept, :20], batch[0][kept, :20])
+    assert guard.summary().lost == 1
+
+
+def test_a_result_with_rows_and_frames_in_one_axis_keeps_its_size(guard):
+    step = guard.loss(lambda model, batch: (compute_loss(model, batch), batch[0].flatten(0, 1)))
+    model = guard.model(net())
+    for batch in guard.loader([batch_of(), with_fault(batch_of(1), "nan-loss")]):
+        frames = step(model, batch)[1].view(batch[0].shape)
+    assert same(frames[[0, 2, 3]], batch[0][[0, 2, 3]]) and guard.summary().lost == 1

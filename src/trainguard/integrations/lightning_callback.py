@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -127,7 +128,7 @@ class Guarding:
         tracker = losses.reporter.tracker
 
         def held(*args: Any, **kwargs: Any) -> Any:
-            with unlogged(module) if in_trial() else logs.holding():
+            with unlogged(module) if in_trial() else logs.holding(), _untoggled_on_error(module):
                 return step(*args, **kwargs)
 
         guarded = self._guarded(held)
@@ -167,6 +168,20 @@ class Guarding:
             vars(trainer.strategy).pop(name, None)
         while self._undo:
             self._undo.pop()()
+
+
+@contextmanager
+def _untoggled_on_error(module: Any) -> Iterator[None]:
+    """A step that fails after `toggle_optimizer` must not run again with half its model frozen."""
+    was_toggled = bool(module._param_requires_grad_state)
+    try:
+        yield
+    except BaseException:
+        if not was_toggled:
+            for parameter, flag in module._param_requires_grad_state.items():
+                parameter.requires_grad = flag
+            module._param_requires_grad_state = {}
+        raise
 
 
 def _is_tuning(trainer: Any) -> bool:

@@ -80,6 +80,7 @@ class _Objectives:
 
     Its own `fit_batch` calls one right after the other, so there both run at the first call. Any
     other code may work on the predictions between them, so there only the second is guarded.
+    Recipes with their own `fit_batch` give both methods whatever arguments they like.
     """
 
     def __init__(self, brain: Brain, guard: Guard) -> None:
@@ -89,25 +90,22 @@ class _Objectives:
             predictions = self._forward(batch, stage)
             return {"loss": objectives(predictions, batch, stage), "predictions": predictions}
 
-        def second(predictions: Any, batch: Any, stage: Stage) -> Any:
-            return objectives(predictions, batch, stage)
-
-        self._both, self._second = guard.loss(both), guard.loss(second)
+        self._both, self._second = guard.loss(both), guard.loss(objectives)
         self._loss: list[Tensor] = []
         vars(brain).update(
             compute_forward=self.compute_forward, compute_objectives=self.compute_objectives
         )
 
-    def compute_forward(self, batch: Any, stage: Stage) -> Any:
+    def compute_forward(self, *args: Any, **kwargs: Any) -> Any:
         self._loss.clear()
         if sys._getframe(1).f_code is not Brain.fit_batch.__code__:
-            return self._forward(batch, stage)
-        result = self._both(batch, stage)
+            return self._forward(*args, **kwargs)
+        result = self._both(*args, **kwargs)
         self._loss.append(result["loss"])
         return result["predictions"]
 
-    def compute_objectives(self, predictions: Any, batch: Any, stage: Stage) -> Any:
-        return self._loss.pop() if self._loss else self._second(predictions, batch, stage)
+    def compute_objectives(self, *args: Any, **kwargs: Any) -> Any:
+        return self._loss.pop() if self._loss else self._second(*args, **kwargs)
 
 
 class _Hooks:
@@ -135,10 +133,10 @@ class _Hooks:
         loader = plain(dataset, stage, *args, **kwargs)
         return self._guarded(loader, stage == Stage.TRAIN) if self._is_running else loader
 
-    def on_fit_start(self, plain: Callable[[], Any]) -> None:
+    def on_fit_start(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         # The modules are compiled and wrapped in DDP here, and the optimizers are made.
         with _Counters(self._guard).recovered_by(self._brain.checkpointer):
-            plain()
+            plain(*args, **kwargs)
         brain, settings = self._brain, _settings_of(self._brain).items()
         self._guard.model(brain.modules)
         optimizers = brain.optimizers_dict or {"": getattr(brain, "optimizer", None)}
@@ -150,27 +148,32 @@ class _Hooks:
         )
         self._normalizations = Normalizations(self._internals.reporter, modules)
 
-    def on_stage_start(self, plain: Callable[..., Any], stage: Stage, epoch: Any = None) -> Any:
+    def on_stage_start(
+        self, plain: Callable[..., Any], stage: Stage, *args: Any, **kwargs: Any
+    ) -> Any:
         if stage == Stage.TRAIN:
+            epoch = args[0] if args else kwargs.get("epoch")
             self._guard.set_position(epoch=epoch if isinstance(epoch, int) else None)
         self._mean_loss.restart()
         self._internals.reporter.tell_scored()
-        return plain(stage, epoch)
+        return plain(stage, *args, **kwargs)
 
-    def evaluate_batch(self, plain: Callable[..., Any], batch: Any, stage: Stage) -> Any:
+    def evaluate_batch(
+        self, plain: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         """A batch that only takes a lost one's turn is not run, so that no metric counts it."""
         owners = self._internals.reporter.tracker.handouts.owners(tree.tensors(batch))
         is_dummy = any(each.info.dummy for each in owners)
-        loss = torch.zeros(()) if is_dummy else plain(batch, stage)
+        loss = torch.zeros(()) if is_dummy else plain(batch, *args, **kwargs)
         return self._mean_loss.corrected(loss, is_dummy) if isinstance(loss, Tensor) else loss
 
-    def fit_batch(self, plain: Callable[..., Any], batch: Any) -> Any:
+    def fit_batch(self, plain: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
         self._guard.set_position(step=self._brain.step)
         # A batch that raises has not trained either.
         skipped: Any = True
         self._normalizations.begin_batch()
         try:
-            loss = plain(batch)
+            loss = plain(batch, *args, **kwargs)
             skipped = self._internals.losses.trained_nothing(
                 loss if isinstance(loss, Tensor) else None
             )

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ... import tree
 from ...batch.gaps import nearest_rows, places_left
 from ...batch.utterances import Utterances
 from ...failures import unless_fatal
@@ -187,11 +186,11 @@ def _split_by_nan(way: Way) -> tuple[list[int], Checked] | None:
     every = range(len(way.names))
     # A collate function that pairs each row with another refuses a single one.
     alone = (unless_fatal(way.pick, [row]) or way.pick([row, row]) for row in every)
-    bad = [row for row, each in enumerate(alone) if has_nan(tree.tensors(each.batch))]
+    bad = [row for row, each in enumerate(alone) if has_nan(each.batch)]
     if not 0 < len(bad) < len(every):
         return None
     rest = way.pick([row for row in every if row not in bad])
-    return None if has_nan(tree.tensors(rest.batch)) else (bad, rest)
+    return None if has_nan(rest.batch) else (bad, rest)
 
 
 def _holds_nan(info: BatchInfo, options: Options) -> Finding:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ... import tree
 from ...failures import add_note
 from ...incidents.evidence import Evidence
 from ...incidents.findings import Action, Finding
@@ -68,7 +67,7 @@ class Mishaps:
     def release_items(self, batch: Any, notes: Notes) -> None:
         """For an unknown layout, whose worker has left out the items that are still at fault."""
         doubts = self._feed.options.exclude.doubts(item.name.id for item in notes.items)
-        if doubts and not has_nan(tree.tensors(batch)):
+        if doubts and not has_nan(batch):
             self._held(doubts, lambda evidence: False)
 
     def _held(self, doubts: Doubts, holds: Callable[[Evidence], bool]) -> Held:

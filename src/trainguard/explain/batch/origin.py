@@ -25,7 +25,7 @@ class LoadedItems(Origin):
 
     def with_nan(self) -> list[Utterance]:
         pairs = zip(self.items, self._feed.each_alone(self.items))
-        return [item.name for item, batch in pairs if has_nan(tree.tensors(batch))]
+        return [item.name for item, batch in pairs if has_nan(batch)]
 
     def sound_again(self, named: Sequence[Utterance]) -> set[str]:
         ids = {each.id for each in named}

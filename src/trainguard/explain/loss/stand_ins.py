@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ... import tree
 from ...incidents.findings import Finding
@@ -73,6 +74,7 @@ def in_their_places(call: Call, result: Any) -> Any:
     """A lost row gets an entry that cannot be taken for a result, or in training does no harm."""
     if call.places is not None:
         blanked = scores.with_blanks(result, *call.places, False, with_means=bool(call.training))
+        blanked = _along_other_axes(blanked, call, *call.places)
         gaps = torch.tensor(call.places[0], dtype=torch.long)
         # A loss for each row is about to be summed, and there a lost row must add nothing.
         for path, loss in find_losses(blanked) if call.training else ():
@@ -85,6 +87,27 @@ def in_their_places(call: Call, result: Any) -> Any:
     return scores.with_blanks(result, call.gaps, call.rows, call.is_filled)
 
 
+def _along_other_axes(result: Any, call: Call, gaps: tuple[int, ...], rows: int) -> Any:
+    """For tensors that have time first, as CTC takes them, or their rows and frames in one axis."""
+    has = rows - len(gaps)
+
+    def filled(tensor: Tensor) -> Any:
+        return scores.with_blanks(tensor, gaps, rows, False, with_means=bool(call.training))
+
+    for path, tensor in tree.find_tensors(result):
+        # After an exception no first run has shown its shapes, and three axes are the only sign.
+        shape = tensor.shape if tensor.dim() and not tensor.is_nested else (rows,)
+        first = call.shapes.get(path)
+        is_time_first = first[1:2] == (rows,) if first else len(shape) == 3
+        if shape[0] == rows and (first is None or first[:1] == (rows,)):
+            continue
+        if is_time_first and shape[1:2] == (has,):
+            result = with_loss(result, path, filled(tensor.movedim(1, 0)).movedim(0, 1))
+        elif first and not first[0] % rows and 0 < shape[0] == first[0] // rows * has:
+            result = with_loss(result, path, filled(tensor.unflatten(0, (has, -1))).flatten(0, 1))
+    return result
+
+
 def shapes_in(result: Any) -> dict[tree.Path, torch.Size]:
     return {path: each.shape for path, each in tree.find_tensors(result) if not each.is_nested}
 
@@ -93,7 +116,7 @@ def _widened(result: Any, shapes: Mapping[tree.Path, torch.Size], rows: int) -> 
     """The loop may mask what it gets by its own batch, so zeros restore the width of that."""
     for path, tensor in tree.find_tensors(result):
         shape = shapes.get(path, tensor.shape)
-        if len(shape) == tensor.dim() > 1 and shape[0] == len(tensor) == rows:
+        if len(shape) == tensor.dim() > 1 and (rows, rows) in zip(shape[:2], tensor.shape):
             missing = [old - new for old, new in zip(shape, tensor.shape)]
             if max(missing) > 0 <= min(missing):
                 padding = [side for more in reversed(missing) for side in (0, more)]

@@ -187,7 +187,7 @@ class Fetcher(Dataset[Fetched]):
             batch = unless_fatal(lambda: self._collate([copy.deepcopy(item)]))
         view = None if batch is None else read_view(batch, self._options.layout)
         if view is None or view.malformed:
-            return has_nan(tree.tensors(item if batch is None else batch))
+            return has_nan(item if batch is None else batch)
         return not in_range(view.inputs, self._options.max_abs)
 
     def _without_known_failures(self, notes: Notes, doubts: Mapping[str, Doubts]) -> Notes:

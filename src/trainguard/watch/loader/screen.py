@@ -7,6 +7,7 @@ from itertools import compress, repeat
 from operator import add, ne
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from ...layouts.view import BatchView
 
 # A field of labels, such as a pitch track, is at least so many times smaller than the inputs.
 _SMALL = 2
+_ARRAY_TYPES = tuple(map(np.dtype, ("f2", "f4", "f8", "c8", "c16")))
 
 
 class Screening(NamedTuple):
@@ -32,7 +34,7 @@ class Screening(NamedTuple):
 
 def screen(batch: Any, view: BatchView | None) -> Screening:
     if view is None:
-        return Screening(None, not has_nan(tree.tensors(batch)))
+        return Screening(None, not has_nan(batch))
     if view.malformed:
         return Screening(view, False)
     extremes = view.summary[:2] if view.summary else extremes_of(view.inputs)
@@ -62,13 +64,15 @@ def in_range(values: Tensor, max_abs: float) -> bool:
     return all(math.isfinite(each) and abs(each) <= max_abs for each in extremes_of(values) or ())
 
 
-def has_nan(tensors: list[Tensor]) -> bool:
+def has_nan(batch: Any) -> bool:
     """For an unknown batch, in which inf may be a mask, and NaN in a small field "no label"."""
-    floats = [
-        each
-        for each in tensors
-        if (each.is_floating_point() or each.is_complex()) and each.numel() and not each.is_sparse
-    ]
+    floats = []
+    for leaf in tree.leaves(batch):
+        if type(leaf) is np.ndarray and leaf.dtype in _ARRAY_TYPES:
+            # torch takes no array that is read-only or runs backwards, so such a one is copied.
+            leaf = torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
+        is_float = isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
+        floats += [leaf] if is_float and leaf.numel() and not leaf.is_sparse else []
     largest = max(map(Tensor.numel, floats), default=0)
     floats = [
         torch.view_as_real(each.resolve_conj()) if each.is_complex() else each
