@@ -188,6 +188,9 @@ class Variant:
         batches = workload.loader()
         if name in GUARDS:
             self.guard = guard = trainguard.Guard(**GUARDS[name])
+            if "run_dir" in GUARDS[name]:
+                # In the folder of an earlier size, this run would look like a restart gone wrong.
+                guard.configure(run_dir=tempfile.mkdtemp(dir=_RUN_DIR.name))
             self._loss = guard.loss(compute_loss)
             guard.model(workload.model)
             guard.optimizer(self._optimizer)

@@ -92,7 +92,11 @@ def fit(guard, loss, data=None, epochs=2):
 def test_it_is_bit_identical_and_finds_the_wrong_row_in_two_epochs(
     make_guard, tmp_path, loss, sync
 ):
-    assert same(fit(make_guard(run_dir=tmp_path, sync=sync), loss), fit(None, loss))
+    weights, losses = fit(make_guard(run_dir=tmp_path, sync=sync), loss)
+    plain_weights, plain_losses = fit(None, loss)
+    # CUDA sums the losses of scores with a time axis in any order, so their last bits vary.
+    agree = torch.allclose if (DEVICE, loss) == ("cuda", smoothed) else same
+    assert same(weights, plain_weights) and agree(losses, plain_losses)
     assert [(each.id, each.visits) for each in suspects(tmp_path)] == [(WRONG, 2)]
     worst = suspects(tmp_path, top=3)
     assert worst[0].id == WRONG and len(worst) == 3 and worst[1].score < 0.1
