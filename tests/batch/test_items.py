@@ -593,3 +593,12 @@ def test_a_row_of_two_joined_items_is_blamed_on_neither(guard):
     data[5]["tokens"] = [1, 99, 3]
     train(loader(data, join_if_several, shuffle=False), guard)
     assert quarantine(guard) == {"item 5"} and "item 4" not in guard.incidents[0].ids
+
+
+def test_a_nan_that_the_loop_makes_quarantines_nothing(guard):
+    model, loss = guard.model(torch.nn.Linear(FEATURES, 8)), guard.loss(compute_loss)
+    for number, (audio, *rest) in enumerate(guard.loader(loader(items(), shuffle=False))):
+        noise = torch.zeros(4, 1, 1).index_fill(0, torch.tensor(1), NAN if number == 1 else 0)
+        loss(lambda x: model(x[:, ::2]).log_softmax(-1), (audio + noise, *rest)).backward()
+    assert seen(guard) == [("non-finite-input", "dropped", "item 5")] and not quarantine(guard)
+    assert "after the batch had left the loader" in guard.incidents[0].message

@@ -116,7 +116,7 @@ def test_a_row_that_goes_with_its_partner_is_not_blamed(guard):
         return model(batch).view(-1, 2, 5).prod(1).square().mean()
 
     train(with_inf(), guard, Pooled(), loss=in_pairs)
-    assert "which cannot run without it" in guard.incidents[0].message
+    assert "with u8, since the function takes rows in groups" in guard.incidents[0].message
     assert seen(guard) == [("non-finite-input", "dropped", "u9")] and guard.summary().lost == 2
 
 
@@ -144,3 +144,10 @@ def test_the_budget_counts_the_rows_of_clean_batches_too(make_guard):
         batch["x"][1, 1, 1] = NAN
     train(data, guard, Pooled(), loss=lambda model, batch: classify(model, batch)["loss"])
     assert guard.summary().lost == 12 and guard.summary().seen > 90
+
+
+@on_cpu
+def test_relative_lengths_that_repeat_are_no_table():
+    batch = {"x": torch.ones(4, 9, 6), "relative": torch.tensor([0.5, 1.0, 0.75, 0.25])}
+    slicer = Slicer(batch, 4, [sample_of(batch, 4)] * 3)
+    assert slicer.pick([0, 1, 3])["relative"].tolist() == [0.5, 1.0, 0.25]

@@ -5,6 +5,8 @@ import torch
 from torch import nn
 
 from ..helpers import (
+    MARKS,
+    NAN,
     VERSION,
     batch_of,
     batches,
@@ -56,6 +58,12 @@ def test_groups_that_a_dropped_row_would_cut_across_do_not_train(guard, fault):
 @pytest.mark.parametrize("shape", [(-1,), (-1, 8), (-1, 96), (-1, 12, 4), (1, -1, 2, 48)])
 def test_a_reshape_that_keeps_rows_whole_costs_only_the_bad_row(guard, shape):
     train([with_fault(batch_of(), "nan-input")], guard, reshaping(lambda x: x.view(shape)))
+    assert seen(guard) == [("non-finite-input", "dropped", "batch 1 row 1")]
+
+
+def test_a_loop_over_the_rows_costs_only_the_bad_row(guard):
+    model = net(middle=lambda x: torch.cat([x[row : row + 1] for row in range(len(x))]))
+    train([with_fault(batch_of(0, (24, 22, 20, 18, 16)), "nan-input")], guard, model)
     assert seen(guard) == [("non-finite-input", "dropped", "batch 1 row 1")]
 
 
@@ -142,3 +150,35 @@ def test_a_result_with_rows_and_frames_in_one_axis_keeps_its_size(guard):
     for batch in guard.loader([batch_of(), with_fault(batch_of(1), "nan-loss")]):
         frames = step(model, batch)[1].view(batch[0].shape)
     assert same(frames[[0, 2, 3]], batch[0][[0, 2, 3]]) and guard.summary().lost == 1
+
+
+PAIRINGS = {
+    "view": lambda x: x.view(-1, 2, *x.shape[1:]).unbind(1),
+    "every other": lambda x: (x[::2], x[1::2]),
+    "chunk": lambda x: x.chunk(2),
+    "halves": lambda x: (x[: len(x) // 2], x[len(x) // 2 :]),
+}
+
+
+@pytest.mark.skipif(VERSION <= (2, 4), reason="the graph does not show the shape after a view")
+@pytest.mark.parametrize("pairs", PAIRINGS.values(), ids=PAIRINGS)
+@pytest.mark.parametrize("fault", ["nan-input", "nan-loss"])
+def test_no_row_trains_with_a_strangers_partner(guard, pairs, fault):
+    trained = []
+
+    def paired(model, batch):
+        inputs = batch[0].masked_fill(batch[0] == MARKS["nan-loss"], NAN).flip(1)
+        first, second = pairs(model(inputs))
+        loss = (first - second).square().mean()
+        own = set(zip(*(each.tolist() for each in pairs(batch[1]))))
+        return loss, own
+
+    whole = batch_of(0, range(24, 16, -1))
+    faulty = with_fault(with_fault(whole, fault, 1), fault, 6)
+    model, loss = guard.model(net(norm=False)), guard.loss(paired)
+    for batch in guard.loader([whole, faulty]):
+        value, own = loss(model, batch)
+        trained += [own] if value else []
+    assert trained[-1] <= trained[0]
+    named = {name for each in guard.incidents for name in each.ids}
+    assert named == {"batch 2 row 1", "batch 2 row 6"}

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .versions import TORCH_2, private_torch
+from .versions import TORCH_2, VERSION, private_torch
 
 # torch's number for `reduction="mean"`.
 _MEAN = 1
@@ -140,3 +140,14 @@ def shapes_of_view(node: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     if not (type(node).__name__.startswith(_VIEWS) and hasattr(node, "_input_metadata")):
         return None
     return tuple(node._saved_self_sym_sizes), tuple(node._input_metadata[0].shape)
+
+
+def cut_of_first_axis(node: Any) -> tuple[int, int, int] | None:
+    """If this node takes the beginning of that axis: its size, the part's end, and the step."""
+    kind = type(node).__name__
+    is_cut = kind.startswith(("SplitBackward", "SliceBackward")) and VERSION > (2, 4)
+    if not is_cut or node._saved_dim or getattr(node, "_saved_start", 0):
+        return None
+    is_split = kind.startswith("Split")
+    end, step = (node._saved_split_size, 1) if is_split else (node._saved_end, node._saved_step)
+    return node._saved_self_sym_sizes[0], end or 0, step

@@ -10,6 +10,7 @@ from ...layouts.view import BatchView
 from ...watch.loader.checked import Options
 
 _AT_RANDOM = "Check the noise and the other random augmentations of the dataset."
+_IN_THE_LOOP = "Check the augmentations and the features that your loop computes."
 
 
 def traced(findings: list[Finding], view: BatchView, options: Options) -> list[Finding]:
@@ -28,7 +29,12 @@ def traced(findings: list[Finding], view: BatchView, options: Options) -> list[F
 
 def confirmed(finding: Finding, options: Options) -> Finding:
     """Only an item that is bad whenever it is loaded goes into the quarantine."""
-    if finding.code != "non-finite-input" or not finding.culprits or options.origin is None:
+    if finding.code != "non-finite-input" or not finding.culprits:
+        return finding
+    if options.was_sound:
+        found = f"{finding.found} That arose after the batch had left the loader."
+        return replace(finding, found=found, fix=_IN_THE_LOOP, culprits=())
+    if options.origin is None:
         return finding
     sound = options.origin().sound_again(finding.culprits)
     if not sound:

@@ -130,10 +130,12 @@ class Trials:
     def _guilty(self, pick: Any, bad: list[int], count: int) -> list[int]:
         """A loss on pairs of rows cannot run without a culprit unless its partner goes too."""
         good = next(row for row in range(count) if row not in bad)
-        for row in bad if 1 < len(bad) <= _MOST_PARTNERS else ():
-            if not self.fails(pick([good if each == row else each for each in range(count)])):
-                return [row]
-        return bad
+
+        def fails_alone(row: int) -> bool:
+            others = set(bad) - {row}
+            return self.fails(pick([good if each in others else each for each in range(count)]))
+
+        return (1 < len(bad) <= _MOST_PARTNERS and list(filter(fails_alone, bad))) or bad
 
     def _keeping_places(self, pick: Any, bad: list[int], places: list[int], count: int) -> Call:
         """The caller may pair a result for each row with its batch, or gather it."""

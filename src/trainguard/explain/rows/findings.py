@@ -80,7 +80,7 @@ def _for_loss(bad: Finding, masks: list[Finding], culprits: Culprits, call: Call
 def _dropped(finding: Finding, found: str, culprits: Culprits) -> Finding:
     named, ids = culprits.named, ids_of(culprits.named)
     partners = [each for each in ids_of(culprits.drops) if each not in ids]
-    also = f" with {some(partners)}, which cannot run without it" if partners else ""
+    also = f" with {some(partners)}, since the function takes rows in groups" if partners else ""
     wording: dict[Action, str] = {"dropped": f"Dropped what causes it{also}, and ran the rest."}
     return replace(
         finding,

@@ -183,6 +183,8 @@ class Slicer:
         # With one batch size, a table shows in values that differ from each other and never change.
         values = field.values or ()
         is_table = len(set(values)) > 1 and not all(type(each) is int for each in values)
+        # Relative lengths may repeat too, and the longest of those is 1.
+        is_table &= not (all(type(each) is float for each in values) and max(values or [0]) == 1)
         return is_table and len(others) > 1 and all(own.values == values for _, own in others)
 
     def _lengths(self) -> Iterator[tuple[tree.Path, Sequence[int]]]:

@@ -187,7 +187,8 @@ class CallInputs:
         separate = [b.path for b in others if b.path is not None and b.info is not batch.info]
         paired = view is not None and _is_paired(located, [path, *separate], view.row_count)
         gathers = plan.batches.gathers(expected.training, batch.info.source)
-        options = Options(expected.training, not paired, gathers, strips=True)
+        was_sound = batch.info.source is not None
+        options = Options(expected.training, not paired, gathers, True, was_sound=was_sound)
         node = arguments.get(path)
         checked = plan.batches.check(
             node, view, batch.info, plan.batch_plans[path], options, held=batch.utterances
