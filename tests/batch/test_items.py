@@ -601,4 +601,4 @@ def test_a_nan_that_the_loop_makes_quarantines_nothing(guard):
         noise = torch.zeros(4, 1, 1).index_fill(0, torch.tensor(1), NAN if number == 1 else 0)
         loss(lambda x: model(x[:, ::2]).log_softmax(-1), (audio + noise, *rest)).backward()
     assert seen(guard) == [("non-finite-input", "dropped", "item 5")] and not quarantine(guard)
-    assert "after the batch had left the loader" in guard.incidents[0].message
+    assert "had passed the loader's check" in guard.incidents[0].message

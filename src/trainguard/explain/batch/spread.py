@@ -32,7 +32,7 @@ def confirmed(finding: Finding, options: Options) -> Finding:
     if finding.code != "non-finite-input" or not finding.culprits:
         return finding
     if options.was_sound:
-        found = f"{finding.found} That arose after the batch had left the loader."
+        found = f"{finding.found} The batch had passed the loader's check."
         return replace(finding, found=found, fix=_IN_THE_LOOP, culprits=())
     if options.origin is None:
         return finding

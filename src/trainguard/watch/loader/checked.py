@@ -53,7 +53,7 @@ class Options(NamedTuple):
     strips: bool = False
     # A sentence on what runs in place of a skipped batch.
     replacement: str = ""
-    # A guarded loader has found it sound, and the loop has changed it since.
+    # It has passed a guarded loader's check, so the loop may have made its fault.
     was_sound: bool = False
     # Only a batch of a guarded loader has one.
     origin: Callable[[], Origin] | None = None
