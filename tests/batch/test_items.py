@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, Subset
 
-from trainguard import GuardError, quarantined
+from trainguard import GuardError, Limits, quarantined
 from trainguard.incidents import scores
 
 from ..helpers import FEATURES, NAN, Calls, compute_loss, quarantine, same, seed, seen, state, train
@@ -535,6 +535,24 @@ def test_bad_noise_that_the_dataset_draws_gets_no_speech_quarantined(guard, work
     train(loader(Noisy(items(120)), num_workers=workers), guard)
     assert guard.summary().lost > 1 and not quarantine(guard)
     assert any("random augmentations" in each.message for each in guard.incidents)
+
+
+@pytest.mark.parametrize("layout", ["tuple", "with ids", "unknown"])
+def test_bad_noise_that_the_collate_function_draws_gets_no_speech_quarantined(guard, layout):
+    def noisy(batch):
+        inputs, *rest = collate(batch)
+        inputs = inputs + torch.where(torch.rand(len(batch), 1, 1) < 0.125, NAN, 0.1)
+        if layout == "with ids":
+            return {"input_features": inputs, "labels": rest[1], "id": [e["id"] for e in batch]}
+        return (inputs, *rest) if layout == "tuple" else {"mel": inputs}
+
+    torch.manual_seed(0)
+    data = [{**each, "id": f"u{at}"} for at, each in enumerate(items(240, tokens=lambda _: [1]))]
+    guard.configure(limits=Limits(max_lost_share=1.0))
+    list(guard.loader(loader(data, noisy), training=True))
+    assert guard.summary().lost > 20 and not quarantine(guard)
+    for each in guard.incidents:
+        assert "has spread" not in each.message and "Check the audio" not in each.message
 
 
 def test_rows_that_were_cropped_to_the_shortest_are_not_quarantined(guard):

@@ -230,7 +230,7 @@ def test_nan_features_are_named_in_their_own_row(guard, tmp_path):
     brain = brain_of(tmp_path)
     guard_brain(brain, guard)
     fit(brain, dataset(u5="features"), size=4, epochs=1)
-    assert seen(guard) == [("non-finite-loss", "dropped", "u5"), ("non-finite-buffer", "repaired")]
+    assert seen(guard) == [("non-finite-loss", "dropped", "u5")]
     frames = sum(50 - 2 * number for number in range(8) if number != 5)
     assert finite(brain.modules) and brain.modules.normalize.count == frames
     assert guard.summary().lost == 1

@@ -226,6 +226,21 @@ def test_tensors_that_are_passed_one_by_one_lose_one_row(guard, fault):
     assert guard.summary().lost == 1
 
 
+def test_a_row_with_inf_and_a_row_that_causes_nan_are_each_named_for_their_own_fault(guard):
+    def loss(model, batch):
+        return model(batch["mel"]).mean() + batch["mel"][:, 0, 0].add(50).log().mean()
+
+    data = [{"names": list(own), "mel": batch_of()[0]} for own in ("wxyz", "abcd")]
+    data[1]["mel"][2, 4], data[1]["mel"][3, 0, 0] = float("inf"), -60
+    train(data, guard, loss=loss)
+    assert seen(guard) == [
+        ("non-finite-input", "dropped", "c"),
+        ("non-finite-loss", "dropped", "d"),
+    ]
+    assert guard.summary().lost == 2
+    assert not any("groups" in each.message for each in guard.incidents)
+
+
 def test_an_infinite_input_is_named_as_such(guard):
     data = [{"names": list(own), "mel": batch_of()[0]} for own in ("wxyz", "abcd")]
     data[1]["mel"][2, 4] = -float("inf")

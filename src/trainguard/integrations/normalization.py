@@ -14,6 +14,7 @@ from ..incidents.findings import Finding
 from ..incidents.reporter import Reporter
 
 _CODE = "non-finite-buffer"
+_ROW_DROPPED = "non-finite-loss", "dropped"
 _STATISTICS = ("count", "glob_mean", "glob_std")
 
 
@@ -44,15 +45,13 @@ class Normalizations:
         if skipped and world_size() == 1:
             for (_, module), before in zip(self._modules, self._before_batch):
                 vars(module).update(before)
-        # A skipped batch takes its statistics with it, and that is no second incident.
-        if spoilt and not skipped:
-            reporter, tracker = self._reporter, self._reporter.tracker
+        reporter, tracker = self._reporter, self._reporter.tracker
+        infos = [each.info for each in tracker.recently_computed()[-1:]] or [tracker.upcoming(True)]
+        # A batch or a row that is left out takes its statistics with it, and is on record already.
+        if spoilt and not skipped and _ROW_DROPPED not in infos[0].reported:
             found = f"the statistics of {', '.join(spoilt)} are non-finite."
             wording: Any = {"repaired": "Restored the statistics."}
             finding = Finding(_CODE, found, "repaired", wording=wording, module=spoilt[0])
-            infos = [each.info for each in tracker.recently_computed()[-1:]] or [
-                tracker.upcoming(True)
-            ]
             reporter.report(infos, reporter.policy.decide([finding], can_skip=False))
 
     def _save(self, module: nn.Module, *call: Any) -> None:

@@ -28,12 +28,20 @@ class LoadedItems(Origin):
         return [item.name for item, batch in pairs if has_nan(batch)]
 
     def sound_again(self, named: Sequence[Utterance]) -> set[str]:
-        ids = {each.id for each in named}
+        # A row that has no name yet is sound if every item that it could be is.
+        could_be = {each.id: self._could_be(each) for each in named}
+        ids = set().union(*could_be.values())
         # lhotse shows what it has mixed into a cut, and that is looked at by itself.
         items = [i for i in self.items if i.name.id in ids and not tree.is_cut(i.index)]
         items = [item for item in items if item.index is not None]
         answers = self._feed.each_alone(items, Fetcher.is_sound_at_some_draw) if items else ()
-        return {item.name.id for item, is_sound in zip(items, answers) if is_sound}
+        sound = {item.name.id for item, is_sound in zip(items, answers) if is_sound}
+        return {row for row, own in could_be.items() if own and own <= sound}
+
+    def _could_be(self, row: Utterance) -> set[str]:
+        if not (row.among or row.positional):
+            return {row.id}
+        return {item.name.id for item in (row.among.items if row.among else self.items)}
 
     def sources_of_nan(self, rows: Sequence[Utterance]) -> list[Utterance] | None:
         # Rows that show their items' own values were not mixed.

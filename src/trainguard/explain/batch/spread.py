@@ -10,6 +10,7 @@ from ...layouts.view import BatchView
 from ...watch.loader.checked import Options
 
 _AT_RANDOM = "Check the noise and the other random augmentations of the dataset."
+_TOGETHER = "Check the collate function, and the random augmentations of the dataset."
 _IN_THE_LOOP = "Check the augmentations and the features that your loop computes."
 
 
@@ -57,4 +58,5 @@ def _with_sources(finding: Finding, options: Options) -> Finding:
     else:
         found = f"the rows of {some(ids_of(finding.culprits))} hold NaN, inf or a huge value. None "
         found += "does when loaded again alone, so which is the cause is not known."
+        finding = replace(finding, fix=_TOGETHER)
     return replace(finding, found=found, named=tuple(sources), culprits=tuple(sources))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from itertools import chain
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +46,16 @@ class Culprits(NamedTuple):
     alone: Any
     # What the failed call has done already, and so must not be left done twice.
     effects: SideEffects
+
+    def without(self, others: Sequence[Utterance]) -> Culprits:
+        """For a finding about some of the rows. `smaller` still lacks them all."""
+        stays = [each not in others for each in self.named]
+        return self._replace(
+            named=tuple(compress(self.named, stays)),
+            drops=tuple(each for each in self.drops if each not in others),
+            rows=tuple(compress(self.rows, stays)),
+            alone=list(compress(self.alone, stays)),
+        )
 
 
 class _CallWay(NamedTuple):

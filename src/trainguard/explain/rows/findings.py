@@ -58,23 +58,31 @@ def repair_loss(call: Call, found: list[Finding]) -> Culprits | None:
 
 
 def _for_loss(bad: Finding, masks: list[Finding], culprits: Culprits, call: Call) -> list[Finding]:
-    found = bad.found.partition(" It affects")[0].partition(" The batch holds")[0]
-    dropped = _dropped(bad, found, culprits)
+    bad = replace(bad, found=bad.found.partition(" It affects")[0].partition(" The batch holds")[0])
     if call.has_bad_index:
+        dropped = _dropped(bad, bad.found, culprits)
         return as_unavoidable(replace(dropped, culprits=culprits.named, needs_model=True))
     with_inf = [each for each, alone in zip(culprits.named, culprits.alone) if _holds_inf(alone())]
-    if with_inf and not _holds_inf(culprits.smaller):
-        culprits = culprits._replace(named=tuple(with_inf))
-        found = f"{some(each.id for each in culprits.named)} holds inf."
-        own = Finding("non-finite-input", found, "dropped")
-        return as_unavoidable(
-            replace(_dropped(own, found, culprits), found=found, culprits=culprits.named)
-        )
+    if not with_inf or _holds_inf(culprits.smaller):
+        return [*masks, *_for_values(bad, culprits, call)]
+    others = [each for each in culprits.named if each not in with_inf]
+    own, found = culprits.without(others), f"{some(ids_of(with_inf))} holds inf."
+    holds = _dropped(Finding("non-finite-input", found, "dropped"), found, own)
+    findings = as_unavoidable(replace(holds, found=found, culprits=own.named))
+    if others:
+        rest = culprits.without(own.drops)
+        findings += [*masks, *_for_values(bad, rest, call)]
+    return findings
+
+
+def _for_values(bad: Finding, culprits: Culprits, call: Call) -> list[Finding]:
     # The model may do better on these rows tomorrow, so only bad input is quarantined.
     blamed = culprits.named if bad.culprits else ()
     values = digests_of_rows(call, culprits.rows) if blamed else {}
-    dropped = replace(dropped, culprits=blamed, needs_model=bool(values), values=values)
-    return [*masks, *as_unavoidable(dropped)]
+    dropped = _dropped(bad, bad.found, culprits)
+    return as_unavoidable(
+        replace(dropped, culprits=blamed, needs_model=bool(values), values=values)
+    )
 
 
 def _dropped(finding: Finding, found: str, culprits: Culprits) -> Finding:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ from .options import FetchOptions
 from .screen import has_nan, in_range, screen
 
 # A bad draw that is rare enough to train with hardly comes so often in a row.
-_DRAWS = 4
+_DRAWS = 8
 
 
 class Fetcher(Dataset[Fetched]):
@@ -90,8 +91,16 @@ class Fetcher(Dataset[Fetched]):
         return Loading(batch, before.then(notes) if before.excluded else notes)
 
     def load_alone(self, index: Any) -> Any:
-        """The batch of one item or cut. It raises whatever the dataset raises."""
-        return self._load_some(True, [index]).batch
+        """The batch of one item or cut. It raises whatever the dataset raises.
+
+        A NaN that a random draw has brought proves nothing of the item, so it is drawn again.
+        """
+        draws = (self._load_some(True, [index]).batch for _ in range(1 + _DRAWS))
+        first = next(draws)
+        is_suspect = not is_cut(index) and self._is_spoilt(first)
+        if is_suspect and unless_fatal(self.is_sound_at_some_draw, index):
+            return next(filterfalse(self._is_spoilt, draws), None)
+        return first
 
     def is_out_of_range(self, index: Any) -> bool:
         """Of an item's own array, before any collate function."""
@@ -183,11 +192,13 @@ class Fetcher(Dataset[Fetched]):
         """The inputs may be made from another of the item's arrays than its largest."""
         if _is_out_of_range(array, self._options.max_abs):
             return True
-        with RandomState.capture(()).borrowed():
-            batch = unless_fatal(lambda: self._collate([copy.deepcopy(item)]))
-        view = None if batch is None else read_view(batch, self._options.layout)
+        batch = unless_fatal(lambda: self._collate([copy.deepcopy(item)]))
+        return has_nan(item) if batch is None else self._is_spoilt(batch)
+
+    def _is_spoilt(self, batch: Any) -> bool:
+        view = read_view(batch, self._options.layout)
         if view is None or view.malformed:
-            return has_nan(item if batch is None else batch)
+            return has_nan(batch)
         return not in_range(view.inputs, self._options.max_abs)
 
     def _without_known_failures(self, notes: Notes, doubts: Mapping[str, Doubts]) -> Notes:
