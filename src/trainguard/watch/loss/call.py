@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -34,7 +33,7 @@ from ..training import Expectation
 from .arguments import Arguments
 from .decoder import Decoded, DecoderRows
 
-_NO_ARGUMENTS = Arguments((), {})
+_NO_ARGUMENTS, _NO_VALUES = Arguments((), {}), torch.empty(0)
 _SUMMED = torch.float32, torch.float64, torch.float16, torch.int64, torch.int32, torch.int16
 
 
@@ -186,7 +185,8 @@ class Call:
 
     def again(self, is_silent: bool = True) -> Call:
         """The record for another run of the function, with nothing of what this one computed."""
-        other = copy.copy(self)
+        other = object.__new__(Call)
+        vars(other).update(vars(self))
         other.release()
         other.is_silent, other.attached, other.has_bad_index = is_silent, None, False
         other.may_recur = other.ran_backward = other.stepped = other.has_left_out_unwanted = False
@@ -197,7 +197,7 @@ class Call:
         other = self.again()
         other.function, other.kept = None, _NO_ARGUMENTS
         other.random_state = other.model_state = other.ddp_passes = other.before = None
-        other.bad_indexes = [torch.empty(0)] * len(self.bad_indexes)
+        other.bad_indexes = [_NO_VALUES] * len(self.bad_indexes)
         other.ran_backward, other.has_left_out_unwanted = (
             self.ran_backward,
             self.has_left_out_unwanted,

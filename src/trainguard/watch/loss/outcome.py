@@ -71,7 +71,8 @@ class LossGuard:
         self, call: Call, result: Any, located: tree.Located, losses: list[Tensor]
     ) -> tuple[Any, bool]:
         """The result to hand to the user, and whether its batches are known to be good."""
-        statistics, found = self.models.statistics, list[Finding]()
+        statistics = self.models.statistics
+        found: list[Finding] = []
         after = statistics.after_forward()
         is_dummy = call.dummy
         if is_dummy:
@@ -207,7 +208,9 @@ class LossGuard:
         totals, largest, left_out, skips, samples, measured, *of_rows = values
         beyond_rows = of_rows[len(call.row_losses) :]
         decoded, probed = beyond_rows[: len(call.decoded)], beyond_rows[len(call.decoded) :]
-        total, found, rows = sum(totals), list[Finding](), list[LossRows]()
+        total = sum(totals)
+        found: list[Finding] = []
+        rows: list[LossRows] = []
         is_clear = math.isfinite(total + sum(chain(*largest))) and not any(chain(*left_out))
         if call.bad_indexes:
             call.has_bad_index = any(chain(*skips[-len(call.bad_indexes) :]))

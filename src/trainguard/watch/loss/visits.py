@@ -51,7 +51,8 @@ def tell_monitors(
         visits = partial(Visits, names, decoder.frames, decoder.losses, True, transcripts)
     left_out = call.unwanted if call.has_left_out_unwanted else ()
     about = plan.key, plan.name, batch.info, call.extent
-    trained, found = Trained(*about, total, losses, decoder, visits, left_out), list[Finding]()
+    trained = Trained(*about, total, losses, decoder, visits, left_out)
+    found: list[Finding] = []
     for monitor in monitors.on_loss:
         found += () if monitor.is_idle else monitor.on_loss(trained)
     if measured:

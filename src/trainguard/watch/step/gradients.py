@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import chain
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -86,16 +85,22 @@ class _Group:
     def zero(self, gradients: list[Any], unless: Tensor, may_fuse: bool) -> None:
         own = list(self.all(gradients))
         # The fused kernel writes raw memory, so it must never meet a tensor it was not made for.
-        made_for = list(map(Tensor.stride, own)), list(map(size_of, own))
+        strides = all(map(Tensor.is_contiguous, own)) or list(map(Tensor.stride, own))
+        made_for = strides, list(map(size_of, own))
         if made_for != self._zeros_made_for:
             self._zeros, self._zeros_made_for = _zeros_like(own) if may_fuse else [], made_for
         keep = to_device_of(unless, own[0])
         if self._zeros:
-            zero_at_once(own, self._zeros, keep)
-        else:
-            bad = ~keep
-            for gradient in own:
-                gradient.masked_fill_(bad, 0)
+            try:
+                return zero_at_once(own, self._zeros, keep)
+            except RuntimeError as error:
+                # CUDA's kernel also refuses a new shape of the same size, before it writes.
+                if is_fatal(error):
+                    raise
+                self._zeros_made_for = None
+        bad = ~keep
+        for gradient in own:
+            gradient.masked_fill_(bad, 0)
 
 
 class _Plan:
@@ -134,7 +139,10 @@ class Gradients:
 
     @staticmethod
     def parameters_of(optimizer: Any) -> list[Tensor]:
-        return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
+        parameters: list[Tensor] = []
+        for group in optimizer.param_groups:
+            parameters += group["params"]
+        return parameters
 
     @property
     def order(self) -> Sequence[int]:
