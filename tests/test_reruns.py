@@ -167,7 +167,7 @@ def test_the_model_of_another_thread_is_left_alone(guard, is_given):
     thread = threading.Thread(target=guard.loss(loss), args=(BAD_LOSS, *[other] * is_given))
     thread.start()
     thread.join()
-    assert calls == [True] * (1 + is_given)
+    assert all(calls) and (len(calls) > 1) == is_given
 
 
 def test_an_interrupt_leaves_the_statistics_as_they_were(guard):
@@ -482,3 +482,15 @@ def test_objects_that_raise_when_they_are_looked_into_are_left_alone(guard):
 
     train([batch_of(), BAD_LOSS], guard, loss=loss)
     assert guard.summary().lost == 1
+
+
+def test_a_counter_on_the_decorated_function_counts_no_trial(guard):
+    @guard.loss
+    def loss(model, batch):
+        loss.calls += 1
+        return compute_loss(model, batch)
+
+    loss.calls, model = 0, guard.model(net())
+    for batch in guard.loader([batch_of(), BAD_LOSS, batch_of()]):
+        loss(model, batch).backward()
+    assert loss.calls == 3 and len(guard.incidents) == 1

@@ -620,3 +620,28 @@ def test_a_nan_that_the_loop_makes_quarantines_nothing(guard):
         loss(lambda x: model(x[:, ::2]).log_softmax(-1), (audio + noise, *rest)).backward()
     assert seen(guard) == [("non-finite-input", "dropped", "item 5")] and not quarantine(guard)
     assert "had passed the loader's check" in guard.incidents[0].message
+
+
+def test_an_item_that_the_collate_function_filters_out_as_none_is_not_seen(guard):
+    def without_none(batch):
+        return {"mel": collate([each for each in batch if each is not None])[0]}
+
+    data = [None if at % 4 == 1 else each for at, each in enumerate(items())]
+    data[6]["audio"][2, 1] = NAN
+    rows = sum(len(each["mel"]) for each in guard.loader(loader(data, without_none, shuffle=False)))
+    assert (rows, guard.summary().seen, guard.summary().lost) == (8, 9, 1)
+    assert quarantine(guard) == {"item 6"}
+
+
+@pytest.mark.parametrize("is_random", [False, True])
+def test_a_nan_of_the_loss_function_is_quarantined_only_if_each_draw_has_it(guard, is_random):
+    def noisy(model, batch):
+        inputs, *rest = batch
+        is_bad = torch.rand(len(inputs)) < 0.05 if is_random else inputs[:, 0, 0] == 7
+        return compute_loss(model, (inputs + torch.where(is_bad, NAN, 0)[:, None, None], *rest))
+
+    data = items(120)
+    data[5]["audio"][0, 0] = 7
+    train(loader(data), guard, loss=noisy)
+    assert quarantine(guard) == (set() if is_random else {"item 5"})
+    assert ("Other random draws" in guard.incidents[0].message) == is_random

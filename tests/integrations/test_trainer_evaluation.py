@@ -5,12 +5,13 @@ import pytest
 
 pytest.importorskip("transformers")
 
+from torch.nn.functional import cross_entropy, pad
 from torch.utils.data import Subset
 
 from trainguard import GuardError
 from trainguard.integrations.huggingface import guard_trainer
 
-from .trainers import END, Clips, break_clip, trainer_of, write_clips
+from .trainers import END, Clips, Collator, break_clip, trainer_of, write_clips
 
 
 def rows_of(given):
@@ -60,3 +61,30 @@ def test_with_no_row_left_it_stops_with_that_reason(guard, tmp_path):
     guard_trainer(trainer, guard)
     with pytest.raises(GuardError, match="scored none of its 8 utterances"):
         trainer.evaluate()
+
+
+def test_a_row_that_a_rerun_drops_leaves_the_count_of_labels(guard, tmp_path):
+    def losses_of(data, guard=None):
+        sizes = {f"per_device_{kind}_batch_size": 8 for kind in ("train", "eval")}
+        trainer = trainer_of("whisper", data, tmp_path, predict_with_generate=False, **sizes)
+        for module in trainer.model.modules():
+            vars(module).update({"dropout": 0.0} if "dropout" in vars(module) else {})
+
+        def summed(output, labels, num_items_in_batch):
+            scores = output.logits.transpose(1, 2)
+            return cross_entropy(scores, labels, reduction="sum") / num_items_in_batch
+
+        def with_decoder_inputs(items):
+            batch = Collator("whisper")(items)
+            return {**batch, "decoder_input_ids": pad(batch["labels"], (1, -1)).clamp(min=0)}
+
+        trainer.compute_loss_func, trainer.data_collator = summed, with_decoder_inputs
+        if guard is not None:
+            guard_trainer(trainer, guard)
+        return trainer.evaluate()["eval_loss"], trainer.train().training_loss
+
+    data = Clips("whisper", write_clips(tmp_path), {7: [3, 4, 8] * 3})
+    for n in range(7):
+        data.labels[n] = [3, 4, 5 + n % 3]
+    assert losses_of(data, guard) == pytest.approx(losses_of(Subset(data, range(7))), rel=1e-5)
+    assert [each.action for each in guard.incidents] == ["dropped"] * 2

@@ -195,7 +195,7 @@ def test_a_rerun_in_backward_leaves_the_gradients_alone(make_guard):
 
 @pytest.mark.parametrize(
     ("arguments", "calls"),
-    [({}, 13), ({"locate": False}, 10), ({"limits": Limits(locate_burst=1, locate_every=5)}, 12)],
+    [({}, 22), ({"locate": False}, 10), ({"limits": Limits(locate_burst=1, locate_every=5)}, 18)],
 )
 @pytest.mark.skips
 def test_reruns_are_rate_limited(make_guard, arguments, calls):
@@ -205,6 +205,7 @@ def test_reruns_are_rate_limited(make_guard, arguments, calls):
         made.append(1)
         return compute_loss(model, batch)
 
+    # A trace that finds bad input runs four times, each with other random draws.
     train([with_fault(batch_of(), "nan-loss")] * 10, make_guard(**arguments), loss=loss)
     assert len(made) == calls
 

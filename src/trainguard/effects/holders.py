@@ -131,11 +131,12 @@ def _parts(value: Any) -> dict[Any, Any]:
         return {"param_groups": value.param_groups}
     parts = first_entries(table) if table is not None else {}
     if kind is FunctionType:
-        if value.__code__.co_filename.startswith(_OWN):
+        if is_own := value.__code__.co_filename.startswith(_OWN):
             # An integration's wrapper leads to the user's own methods.
             parts = entries_of(_Variables(value, with_globals=False))
         parts["__wrapped__"] = vars(value).get("__wrapped__")
-        parts["__dict__"] = vars(value) if table is not None else None
+        # The name of a decorated function is that of its wrapper, which so gets its attributes.
+        parts["__dict__"] = vars(value) if is_own or table is not None else None
     elif _library_of(kind) in _ON_THE_WAY:
         own = getattr(value, "__dict__", {})
         parts = {name: own[name] for name in _OF_A_TRAINER if name in own}

@@ -125,7 +125,8 @@ CODES: dict[str, Code] = {
     "non-finite-loss": Code(
         "The loss is NaN or infinite.",
         "dropped if rows cause it, and else skipped; logged in evaluation or for an empty term",
-        "If it recurs, lower the learning rate or compute that part in float32.",
+        "Check any row that is named, and its augmentation. If it recurs in many rows, lower the "
+        "learning rate or compute that part in float32.",
     ),
     "non-finite-grad": Code(
         "The gradients are NaN or infinite, or their float32 norm is.",

@@ -20,6 +20,7 @@ from ..watch.loader.accelerate import is_guarded
 from ..watch.loader.exclusion import Excluded
 from ..watch.loader.feed import LoaderOptions
 from .common import MeanLoss, guard_from, is_wrapped, wrap_methods
+from .huggingface_divisor import guarded_compute_loss
 from .huggingface_evaluation import Evaluation
 from .launcher.run import Run
 from .model_limits import ModelLimits, is_of_library
@@ -40,7 +41,7 @@ def guard_trainer(
     # The trainer pairs each prediction with an item of the dataset.
     Internals(guard).batches.pairs_rows = True
     hooks = _Hooks(trainer, guard, ids)
-    vars(trainer)["compute_loss"] = guard.loss(trainer.compute_loss, batch="inputs")
+    vars(trainer)["compute_loss"] = guarded_compute_loss(trainer, guard)
     if _computes_its_own_loss(trainer.training_step):
         vars(trainer)["training_step"] = guard.loss(trainer.training_step)
     wrap_methods(

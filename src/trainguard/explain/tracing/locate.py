@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +17,11 @@ from ...compat.compiling import compilation_paused, uncompiled
 from ...compat.devices import in_process_group
 from ...compat.tensors import sparse_values
 from ...device import read, read_lists
-from ...incidents.findings import Finding
+from ...incidents.findings import Finding, Utterance
 from ...losses.screened import LossRows
 from ...parallel import ddp
 from ...parallel.collectives import CollectiveRefused
+from ...randomness import RandomState
 from ...watch.loss.call import Call
 from ...watch.loss.running import BackwardInRerun, running
 from ...watch.step.passes import graph_nodes, leaves_of, runs_own_backward
@@ -29,6 +31,8 @@ from .causes import Diagnosis, diagnose
 from .reordering import RowWatch
 from .tracer import Tracer
 
+_OTHER_DRAWS = 3
+_AT_RANDOM = "Check the noise and the other random augmentations of your loss function."
 _KEPT_FROM_RERUN = (
     "This backward pass has reached a tensor that your code kept from trainguard's rerun of a bad "
     "batch. Pass Guard(locate=False)."
@@ -39,13 +43,15 @@ class _Seen(NamedTuple):
     diagnosis: Diagnosis | None
     gradients_are_finite: bool
     rows: list[LossRows]
+    # Where the trial left the random streams.
+    next_draw: RandomState | None
 
 
 def locate(call: Call, finding: Finding, backward: bool) -> list[Finding] | None:
     """The finding with where its NaN began, or `None` if no rerun shows that."""
     if not (_may_run(call) and call.plan.models and call.plan.reporter.take_turn_to_trace()):
         return None
-    return _located(call, finding, _attempt(call, 1.0 if backward else None, traced=True)) or None
+    return _located(call, finding, 1.0 if backward else None) or None
 
 
 def locate_if_incurable(call: Call, finding: Finding) -> list[Finding] | None:
@@ -58,7 +64,7 @@ def locate_if_incurable(call: Call, finding: Finding) -> list[Finding] | None:
         return None
     if not call.plan.reporter.take_turn_to_trace():
         return []
-    return _located(call, finding, _attempt(call, 0.0, traced=True))
+    return _located(call, finding, 0.0)
 
 
 def overflowing_module(call: Call, scale: float) -> str | None:
@@ -72,11 +78,36 @@ def _may_run(call: Call) -> bool:
     return is_wanted and why_not_again(call) is None
 
 
-def _located(call: Call, finding: Finding, seen: _Seen | None) -> list[Finding]:
+def _located(call: Call, finding: Finding, seed: float | None) -> list[Finding]:
+    seen = _attempt(call, seed, traced=True)
     if seen is None or seen.diagnosis is None:
         return []
-    affected = findings.affected(call, seen.diagnosis, seen.rows)
-    return findings.with_diagnosis(finding, call.batches, seen.diagnosis, affected)
+    *before, located = findings.with_diagnosis(
+        finding, call.batches, seen.diagnosis, _affected(call, seen)
+    )
+    culprits = _at_every_draw(call, located.culprits, seen, seed)
+    if located.culprits and not culprits:
+        found = f"{located.found} Other random draws do not repeat that."
+        located = replace(located, found=found, fix=_AT_RANDOM)
+    return [*before, replace(located, culprits=culprits)]
+
+
+def _affected(call: Call, seen: _Seen) -> list[Utterance]:
+    return findings.affected(call, seen.diagnosis, seen.rows) if seen.diagnosis else []
+
+
+def _at_every_draw(
+    call: Call, culprits: tuple[Utterance, ...], seen: _Seen | None, seed: float | None
+) -> tuple[Utterance, ...]:
+    """The function may mix noise into its rows, and a bad clip of that is no fault of theirs."""
+    other = call.again()
+    for _ in range(_OTHER_DRAWS):
+        if not culprits or seen is None or seen.next_draw is None:
+            break
+        other.random_state = seen.next_draw
+        if (seen := _attempt(other, seed, traced=True)) is not None:
+            culprits = tuple(filter(_affected(call, seen).__contains__, culprits))
+    return culprits
 
 
 def _attempt(call: Call, seed: float | None, traced: bool) -> _Seen | None:
@@ -125,7 +156,7 @@ def _run(call: Call, seed: float | None, traced: bool) -> _Seen:
     def note_rows(again: Call) -> None:
         rows.extend(each.explain(read_lists(each.numbers)) for each in again.row_losses if traced)
 
-    models, finite = call.models(), True
+    models, finite, next_draw = call.models(), True, None
     with (
         compilation_paused(),
         Tracer(models if traced else (), traced and seed is not None, watch) as tracer,
@@ -134,11 +165,12 @@ def _run(call: Call, seed: float | None, traced: bool) -> _Seen:
         with suppress(BackwardInRerun), trial(call, around_forward(), rewinds=False) as every:
             losses = [loss for loss in every if loss.requires_grad]
             tracer.stop_forward(losses)
+            next_draw = RandomState.capture(call.plan.models.accelerators())
             if seed is not None and losses:
                 known = (p for module in (*models, *call.modules()) for p in module.parameters())
                 with ddp.bypassed():
                     finite = _run_backward(losses, leaves_of(losses, known), seed)
-        return _Seen(diagnose(tracer), finite, rows)
+        return _Seen(diagnose(tracer), finite, rows, next_draw)
 
 
 def _run_backward(losses: list[Tensor], leaves: list[Tensor], seed: float) -> bool:

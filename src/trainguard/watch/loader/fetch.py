@@ -287,6 +287,8 @@ class Fetcher(Dataset[Fetched]):
         if out and not kept:
             return Loading(None, replace(notes, nothing_left=True))
         batch = self._collate([loaded[place] for place in kept])
+        # A dataset gives `None` for an item that its collate function is to leave out.
+        kept = [place for place in kept if loaded[place] is not None] or kept
         items, arrays = [items[at] for at in kept], [arrays[at] for at in kept]
         if self.dataset is None:
             if any(item.name.is_index for item in items):
