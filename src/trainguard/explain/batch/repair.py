@@ -84,7 +84,7 @@ def rebuild(batch: Any, view: BatchView, repair: Repair, plan: BatchPlan) -> Any
         for fixed in filterfalse(known.__contains__, slicer.left_alone()):
             result = tree.with_value(result, fixed, tree.get(batch, fixed))
         is_whole = sources == list(range(view.row_count))
-        for places in () if is_whole else filterfalse(known.__contains__, slicer.places()):
+        for places in () if is_whole else filterfalse(known.__contains__, slicer.places):
             result = tree.with_value(result, places, slicer.renumbered(places, sources))
     for path, value in (
         *zip((each.path for each in timed), tensors),

@@ -113,25 +113,35 @@ class Salvager:
             errors.update((p, e) for p, e in refused.items() if rest and error_of([*rest, p]))
             good = [pick for pick in good if pick not in errors]
             result = attempt(load, [items[pick] for pick in good])
-        failures = []
+        failures: list[Failure] = []
         if isinstance(result, LoadError) and good:
-            together = result
-            majority = _majority(good, lambda pair: error_of(pair) is None) if good[1:] else []
-            result = attempt(load, [items[pick] for pick in majority]) if majority else result
-            if isinstance(result, LoadError):
-                found = f"{len(good)} items load alone but not together, and no majority agrees"
-                failures.append(Failure(None, f"{found}: {together.text}", lost=len(good)))
-            else:
-                odd = [items[pick] for pick in good if pick not in majority]
-                how = "loads alone but not with the others"
-                failures += [self._failure(item, LoadError(together.text), how) for item in odd]
-                good = majority
+            good, result, failures = self._without_odd_ones(items, good, load, result)
         proven = not isinstance(result, LoadError) or not errors or self._storage_works()
         blamed = [self._failure(items[p], errors[p], "failed to load") for p in sorted(errors)]
         if not proven:
             self._unproven.extend((items[pick], alone) for pick in errors if self._name_item)
             blamed = [each._replace(proven=each.code != "load-error") for each in blamed]
         return good, result, blamed + failures
+
+    def _without_odd_ones(
+        self, items: list[Any], good: list[int], load: Load, together: LoadError
+    ) -> tuple[list[int], Any, list[Failure]]:
+        """As `salvage`, for the `good` items that load alone and not together."""
+
+        def loaded(picks: list[int]) -> Any:
+            return attempt(load, [items[pick] for pick in picks])
+
+        def agree(pair: list[int]) -> bool:
+            return not isinstance(loaded(pair), LoadError)
+
+        majority = _majority(good, agree) if good[1:] else []
+        result = loaded(majority) if majority else together
+        if isinstance(result, LoadError):
+            found = f"{len(good)} items load alone but not together, and no majority agrees"
+            return good, result, [Failure(None, f"{found}: {together.text}", lost=len(good))]
+        odd = [items[pick] for pick in good if pick not in majority]
+        how = "loads alone but not with the others"
+        return majority, result, [self._failure(e, LoadError(together.text), how) for e in odd]
 
     def _storage_works(self) -> bool:
         load = self._load_known_good

@@ -33,7 +33,7 @@ def cut_across(call: Call, losses: Sequence[Tensor]) -> list[Finding]:
         before, after = shapes_of_view(node) or ((), ())
         if before and before[0] in row_counts and _mixes_rows(before[0], after):
             return _skipped(f"a reshape from {before} to {after} cuts across those that are left")
-        if _regroups(node, rows, gaps):
+        if _regroups(node, before, after, rows, gaps):
             return _skipped("the function groups the rows by their places, which have moved")
     return []
 
@@ -43,9 +43,10 @@ def _skipped(why: str) -> list[Finding]:
     return [Finding("bad-shape", found, "skipped", fix=NEEDS_WHOLE_BATCHES)]
 
 
-def _regroups(node: Any, rows: int, gaps: Sequence[int] | None) -> bool:
+def _regroups(
+    node: Any, before: Sequence[int], after: Sequence[int], rows: int, gaps: Sequence[int] | None
+) -> bool:
     """Groups of neighbours survive the loss of whole groups, and a batch's two halves do not."""
-    before, after = shapes_of_view(node) or ((), ())
     length, end, size = cut_of_first_axis(node) or (before[0] if before else 0, 0, 1)
     if length != rows:
         return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate, product
 from typing import Any
 
@@ -105,6 +106,7 @@ class Slicer:
             batch = tree.with_value(batch, path, value)
         return batch
 
+    @cached_property
     def places(self) -> list[tree.Path]:
         """The fields that have always numbered the rows, each once, as a sort order does."""
         return [
@@ -131,7 +133,7 @@ class Slicer:
         """Whether these orders, one for each sample, sort some field of lengths."""
         for path, _ in self._lengths():
             columns = [each.fields.get(path, Field((), None)).values or () for each in samples]
-            if list(map(len, columns)) != list(map(len, orders)) or path in self.places():
+            if list(map(len, columns)) != list(map(len, orders)) or path in self.places:
                 continue
             taken = [[column[row] for row in order] for column, order in zip(columns, orders)]
             ways = (all(each == sorted(each, reverse=r) for each in taken) for r in (False, True))
@@ -139,14 +141,14 @@ class Slicer:
                 return True
         return False
 
-    def _samples_with(self, path: tree.Path) -> list[Sample]:
-        return [each for each in (self._own, *self._earlier) if path in each.fields]
+    def _samples_with(self, *paths: tree.Path) -> list[Sample]:
+        return [each for each in (self._own, *self._earlier) if each.fields.keys() >= set(paths)]
 
     def _rows_of(self, path: tree.Path, keep: list[int]) -> Any:
         value, axis, field = self._values[path], self.axes[path], self._own.fields[path]
         samples = self._samples_with(path)
         sizes_vary = len({each.rows for each in samples}) > 1
-        if path in self.places():
+        if path in self.places:
             return self.renumbered(path, keep)
         if all(each.fields[path].shape[:2] == (each.rows,) * 2 for each in samples):
             is_symmetric = len(field.shape) == 2 and bool((value == value.T).all())
@@ -157,8 +159,7 @@ class Slicer:
         return _picked(value, keep, axis)
 
     def _always(self, holds: Callable[[Sample], bool], *paths: tree.Path) -> bool:
-        samples = (self._own, *self._earlier)
-        return all(holds(each) for each in samples if all(p in each.fields for p in paths))
+        return all(map(holds, self._samples_with(*paths)))
 
     def _batch_axis(self, path: tree.Path, field: Field) -> int | None:
         value = self._values[path]
@@ -200,7 +201,7 @@ class Slicer:
         for path, batch_axis in self.axes.items():
             if not isinstance(self._values[path], (Tensor, np.ndarray)):
                 continue
-            samples = [s for s in (self._own, *self._earlier) if {path, lengths} <= s.fields.keys()]
+            samples = self._samples_with(path, lengths)
             longest = [max(each.fields[lengths].values or (0,)) for each in samples]
             for axis, width in enumerate(self._own.fields[path].shape):
                 widths = [(*each.fields[path].shape[axis:], -1)[0] for each in samples]
@@ -224,8 +225,7 @@ class Slicer:
 
     def _varies(self, path: tree.Path, axis: int, lengths: tree.Path) -> bool:
         """A class's number may equal a fixed width by chance, unless its key calls it a length."""
-        samples = (self._own, *self._earlier)
-        widths = {each.fields[path].shape[axis] for each in samples if path in each.fields}
+        widths = {each.fields[path].shape[axis] for each in self._samples_with(path)}
         return len(widths) > 1 or "len" in str(lengths[-1])
 
     def _joined_by(self, lengths: tree.Path) -> Iterator[tree.Path]:

@@ -75,24 +75,29 @@ def report_skipped(
     # The loop may pass over a batch that the guard has skipped, and that is on record already.
     if all(info.skipped_for or info.dummy for info in batches):
         return []
+    found = _decided(reporter, batches, found)
+    return reporter.record(batches, found) if found else []
+
+
+def _decided(
+    reporter: Reporter, batches: tuple[BatchInfo, ...], found: list[Finding]
+) -> list[Finding]:
+    """What is only logged is advice, and is given once."""
     found = reporter.policy.decide([with_candidates(each, batches, certain=True) for each in found])
-    if not found:
-        return []
-    return reporter.record(batches, reporter.news(found) if found[0].action == "logged" else found)
+    return reporter.news(found) if found and found[0].action == "logged" else found
 
 
 def note_no_loss(call: Call) -> None:
     """A function that usually returns a loss has returned `None`, as to make Lightning skip."""
-    reporter, batches = call.plan.reporter, [batch.info for batch in call.batches]
+    reporter, batches = call.plan.reporter, tuple(batch.info for batch in call.batches)
     if call.ran_backward or call.dummy:
         return
     with reporter.log.survives("take a NaN out of what the function keeps"):
         call.plan.habits.use_spares(call.roots(call.function, call.arguments))
         if call.before is not None:
             call.before.take_back_nan()
-    found = reporter.policy.decide([with_candidates(_NO_LOSS, tuple(batches), certain=True)])
-    if found:
-        reporter.report(batches, reporter.news(found) if found[0].action == "logged" else found)
+    if found := _decided(reporter, batches, [_NO_LOSS]):
+        reporter.report(batches, found)
 
 
 def _finding(found: str) -> Finding:
