@@ -24,6 +24,7 @@ from ..helpers import (
 
 lightning = pytest.importorskip("lightning")
 from lightning.pytorch.tuner import Tuner  # noqa: E402
+from torchmetrics import SumMetric  # noqa: E402
 
 from trainguard.integrations.lightning import GuardCallback  # noqa: E402
 from trainguard.integrations.lightning_logs import uncounted  # noqa: E402
@@ -318,3 +319,39 @@ def test_a_step_that_fails_after_toggle_optimizer_runs_again_with_nothing_frozen
     data[1] = tuple(part[[0, 2, 3]] for part in batch_of(1))
     assert same(state(actual), state(fit(data, kind=Toggling)[0]))
     assert seen(guard) == [("exception", "dropped", "batch 2 row 1")]
+
+
+def test_a_batch_that_takes_a_lost_ones_turn_is_in_no_training_metric(guard):
+    class Counting(Task):
+        def __init__(self):
+            super().__init__()
+            self.rows, self.sizes = SumMetric(), []
+
+        def training_step(self, batch, batch_idx):
+            self.rows.update(len(batch[0]))
+            self.sizes.append(len(batch[0]))
+            return super().training_step(batch, batch_idx)
+
+    data = [batch_of(0), with_fault(batch_of(), "all-nan"), batch_of(1)]
+    task, trainer = fit(data, GuardCallback(guard), kind=Counting)
+    assert (task.rows.compute(), task.sizes, trainer.global_step) == (8, [4, 4], 3)
+
+
+def test_a_nan_that_a_validation_step_only_logs_is_on_record(guard):
+    trainer = lightning.Trainer(callbacks=[GuardCallback(guard)], accelerator="cpu", logger=False)
+    trainer.validate(Task(), DataLoader([with_fault(batch_of(), "nan-loss")], None))
+    assert [(each.code, each.action) for each in guard.incidents] == [("non-finite-loss", "logged")]
+
+
+def test_fabrics_loader_survives_a_missing_file_and_still_sets_its_epoch(guard):
+    def run(data, wrap):
+        sampler = torch.utils.data.DistributedSampler(data, 1, 0)
+        plain = loader(data, shuffle=False, sampler=sampler)
+        wrapped = wrap(lightning.Fabric(accelerator="cpu").setup_dataloaders(plain))
+        return [list(wrapped), list(wrapped)]
+
+    data = Files(items())
+    assert same(run(data, guard.loader), run(data, lambda each: each))
+    data.missing = {5}
+    assert [sum(len(b[0]) for b in each) for each in run(data, guard.loader)] == [11, 11]
+    assert quarantine(guard) == {"item 5"}

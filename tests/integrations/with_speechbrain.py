@@ -255,3 +255,34 @@ def test_a_metric_of_the_brain_counts_no_row_twice(guard, tmp_path):
     fit(brain, dataset(u3="features"), dataset(u4="features"), size=4, epochs=1)
     every = [f"u{number}" for number in range(8)]
     assert brain.means == [[each for each in every if each != "u3"], every]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("stage", range(3))
+def test_an_error_in_a_pipeline_that_yields_costs_no_other_item(guard, stage, workers):
+    def pipeline(number):
+        for at in range(3):
+            if (number, at) == (5, stage):
+                raise KeyError("é")
+            yield torch.full((2,), 10 * number + at)
+
+    rows = {f"u{number}": {"number": number} for number in range(12)}
+    item = {"func": pipeline, "takes": ["number"], "provides": list("abc")}
+    data = sb.dataio.dataset.DynamicItemDataset(rows, [item], ["id", *"abc"])
+    loader = sb.dataio.dataloader.make_dataloader(data, batch_size=4, num_workers=workers)
+    values = [value for batch in guard.loader(loader) for value in batch.c.data[:, 0].tolist()]
+    assert values == [10 * number + 2 for number in range(12) if number != 5]
+    assert seen(guard) == [("load-error", "dropped", "u5")] and "é" in guard.incidents[0].message
+
+
+def test_a_batch_that_takes_a_lost_ones_turn_is_in_no_training_metric(guard, tmp_path):
+    class Scoring(Asr):
+        def compute_objectives(self, predictions, batch, stage):
+            self.metric.append(batch.id, predictions[1])
+            return super().compute_objectives(predictions, batch, stage)
+
+    brain = brain_of(tmp_path, Scoring)
+    brain.metric = sb.utils.metric_stats.MetricStats(torch.clone)
+    guard_brain(brain, guard)
+    fit(brain, dataset(u5="nan"), size=1, epochs=1)
+    assert brain.metric.ids == [f"u{number}" for number in range(8) if number != 5]

@@ -151,3 +151,13 @@ def test_relative_lengths_that_repeat_are_no_table():
     batch = {"x": torch.ones(4, 9, 6), "relative": torch.tensor([0.5, 1.0, 0.75, 0.25])}
     slicer = Slicer(batch, 4, [sample_of(batch, 4)] * 3)
     assert slicer.pick([0, 1, 3])["relative"].tolist() == [0.5, 1.0, 0.25]
+
+
+@on_cpu
+def test_tokens_are_no_pairs_where_the_longest_has_as_many_as_the_batch_has_rows():
+    def batch(counts):
+        rows = [torch.arange(count) + count for count in counts]
+        return {"tokens": pad_sequence(rows, True), "token_lengths": torch.tensor(counts)}
+
+    slicer = Slicer(batch([3, 2, 3]), 3, [sample_of(batch([2, 4, 3, 3]), 4)])
+    assert same(slicer.pick([0, 1]), batch([3, 2]))

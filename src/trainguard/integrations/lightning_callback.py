@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..watch.loss.results import find_losses
 from ..watch.loss.running import in_trial, running
 from .common import guard_from
 from .launcher.run import Run
-from .lightning_logs import HeldLogs, uncounted, unlogged
+from .lightning_logs import HeldLogs, uncounted, unlogged, untrained
 from .nemo import is_nemo, write_to_log_files
 
 _PATCHED = ("training_step", "validation_step", "test_step", "process_dataloader")
@@ -128,7 +128,9 @@ class Guarding:
         tracker = losses.reporter.tracker
 
         def held(*args: Any, **kwargs: Any) -> Any:
-            with unlogged(module) if in_trial() else logs.holding(), _untoggled_on_error(module):
+            logging = unlogged(module) if in_trial() else logs.holding()
+            collecting = untrained(module) if _is_dummy() else nullcontext()
+            with logging, collecting, _untoggled_on_error(module):
                 return step(*args, **kwargs)
 
         guarded = self._guarded(held)
@@ -149,7 +151,7 @@ class Guarding:
             if in_trial():
                 with unlogged(module):
                     return step(*args, **kwargs)
-            if not any(call.dummy for call in running()[-1:]):
+            if not _is_dummy():
                 return step(*args, **kwargs)
             # The step must run, since the other ranks may wait for a collective in it.
             with uncounted(module):
@@ -168,6 +170,10 @@ class Guarding:
             vars(trainer.strategy).pop(name, None)
         while self._undo:
             self._undo.pop()()
+
+
+def _is_dummy() -> bool:
+    return any(call.dummy for call in running()[-1:])
 
 
 @contextmanager

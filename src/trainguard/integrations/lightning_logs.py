@@ -12,6 +12,7 @@ from torch import Tensor
 from ..compat.compiling import eager
 from ..compat.devices import world_size
 from ..device import Flag, to_device_of
+from .collected import is_metric, uncollected
 
 
 class _Entry(NamedTuple):
@@ -111,17 +112,16 @@ def unlogged(module: Any) -> AbstractContextManager[None]:
 @contextmanager
 def uncounted(module: Any) -> Iterator[None]:
     """What a validation step logs meanwhile weighs nothing, and what it collects is taken back."""
-    logs, parts = HeldLogs(module, holds_all=True), list(module.modules())
-    outer = [own for part in parts for own in vars(part).values() if type(own) is list]
-    # With several loaders, NeMo keeps one list for each.
-    lists = [(own, len(own)) for each in outer for own in (each, *each) if type(own) is list]
-    # torchmetrics lists the states of a metric here, and adds to them in place.
-    metrics = [(vars(part), name) for part in parts for name in getattr(part, "_defaults", ())]
-    states = [own[name].clone() if isinstance(own[name], Tensor) else None for own, name in metrics]
-    with logs.holding():
+    logs = HeldLogs(module, holds_all=True)
+    with uncollected(module.modules()), logs.holding():
         yield
     logs.release(skipped=True)
-    for own, size in lists:
-        del own[size:]
-    for (own, name), state in zip(metrics, states):
-        own[name] = own[name] if state is None else state
+
+
+def untrained(module: Any) -> AbstractContextManager[None]:
+    """For a training step that only takes a lost batch's turn.
+
+    Ranks may stack their own lists and gather them, so there only metrics are taken back.
+    """
+    parts = (part for part in module.modules() if world_size() == 1 or is_metric(part))
+    return uncollected(parts)

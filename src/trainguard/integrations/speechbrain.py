@@ -7,7 +7,7 @@ import inspect
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import MethodType
 from typing import Any
@@ -16,6 +16,7 @@ import torch
 from speechbrain import Brain, Stage
 from speechbrain.dataio.dataloader import LoopedLoader
 from speechbrain.utils.distributed import if_main_process
+from speechbrain.utils.metric_stats import MetricStats
 from speechbrain.utils.train_logger import TrainLogger
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -25,6 +26,7 @@ from ..guard import Guard, Internals
 from ..watch.loader.exclusion import Excluded
 from ..watch.loader.feed import LoaderOptions
 from ..watch.loader.loader import feed_of
+from .collected import uncollected
 from .common import MeanLoss, guard_from, is_wrapped, wrap_methods
 from .launcher.run import Run
 from .normalization import Normalizations
@@ -162,8 +164,7 @@ class _Hooks:
         self, plain: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """A batch that only takes a lost one's turn is not run, so that no metric counts it."""
-        owners = self._internals.reporter.tracker.handouts.owners(tree.tensors(batch))
-        is_dummy = any(each.info.dummy for each in owners)
+        is_dummy = self._is_dummy(batch)
         loss = torch.zeros(()) if is_dummy else plain(batch, *args, **kwargs)
         return self._mean_loss.corrected(loss, is_dummy) if isinstance(loss, Tensor) else loss
 
@@ -173,13 +174,22 @@ class _Hooks:
         skipped: Any = True
         self._normalizations.begin_batch()
         try:
-            loss = plain(batch, *args, **kwargs)
+            with uncollected(self._metrics()) if self._is_dummy(batch) else nullcontext():
+                loss = plain(batch, *args, **kwargs)
             skipped = self._internals.losses.trained_nothing(
                 loss if isinstance(loss, Tensor) else None
             )
         finally:
             self._normalizations.end_batch(bool(skipped))
         return self._mean_loss.corrected(loss, bool(skipped)) if isinstance(loss, Tensor) else loss
+
+    def _is_dummy(self, batch: Any) -> bool:
+        owners = self._internals.reporter.tracker.handouts.owners(tree.tensors(batch))
+        return any(each.info.dummy for each in owners)
+
+    def _metrics(self) -> list[MetricStats]:
+        values = (*vars(self._brain).values(), *_settings_of(self._brain).values())
+        return [each for each in values if isinstance(each, MetricStats)]
 
     def _run(self, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         bound = inspect.signature(plain).bind(*args, **kwargs)

@@ -198,7 +198,9 @@ def bad_loss(
     worst = next((value for value in values if value * 0 != 0), None)
     counted = [rows for loss, rows in losses if not training or loss.purpose is not Purpose.SCORING]
     spoilt = [rows for rows in counted if rows.with_nan]
-    if worst is None and not (spoilt and training):
+    # A validation step may log its loss, and return nothing.
+    is_unseen = not (values or training or call.expected.training)
+    if worst is None and not (spoilt and (training or is_unseen)):
         return None
     named: list[Utterance] = []
     for rows in counted:
@@ -208,11 +210,12 @@ def bad_loss(
         # Once BatchNorm has mixed the rows all are bad, and that tells nothing about any of them.
         if bad and (len(bad) < len(rows.frames) or len(rows.frames) == 1):
             named += call.plan.names.utterances(rows, call.batches, bad).values()
+    hidden = "a loss in the function is NaN." if is_unseen else "the loss hides rows that are NaN."
     return Finding(
         "non-finite-loss",
-        "the loss hides rows that are NaN." if worst is None else f"the loss is {worst}.",
+        hidden if worst is None else f"the loss is {worst}.",
         "skipped" if training else "logged",
-        wording={"logged": "Returned it as it is."},
+        wording={"logged": f"{'Left' if is_unseen else 'Returned'} it as it is."},
         named=tuple(named),
         details={
             "loss_rows": list(spoilt[0].with_nan) if spoilt else [],

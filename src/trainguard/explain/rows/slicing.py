@@ -150,7 +150,10 @@ class Slicer:
         sizes_vary = len({each.rows for each in samples}) > 1
         if path in self.places:
             return self.renumbered(path, keep)
-        if all(each.fields[path].shape[:2] == (each.rows,) * 2 for each in samples):
+        is_square = all(each.fields[path].shape[:2] == (each.rows,) * 2 for each in samples)
+        # A batch may have as many rows as its longest transcript has tokens.
+        padded = (each[:2] for lengths, _ in self._lengths() for each in self._padded_to(lengths))
+        if is_square and (path, 1 - axis) not in padded:
             is_symmetric = len(field.shape) == 2 and bool((value == value.T).all())
             if sizes_vary or is_symmetric:
                 return _picked(_picked(value, keep, 0), keep, 1)

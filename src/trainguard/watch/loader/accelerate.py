@@ -1,7 +1,7 @@
-"""Guards the loaders of Accelerate, whether they are wrapped before or after `prepare`.
+"""Guards the loaders of Fabric, and of Accelerate before or after its `prepare`.
 
-The guard goes inside Accelerate's loader, around the DataLoader that this one reads from. There a
-batch is still on the host, and Accelerate still knows which batch is the last.
+The guard goes inside their loader, around the DataLoader that this one reads from. There a batch
+is still on the host, and Accelerate still knows which batch is the last.
 """
 
 from __future__ import annotations
@@ -20,6 +20,9 @@ from .loader import feed_of, guard_loader
 def guard_any_loader(loader: Any, parts: LoaderParts, options: LoaderOptions) -> Any:
     if "accelerate" in sys.modules:
         _stand_ins.acquire(id(parts))
+    if type(loader).__name__ == "_FabricDataLoader" and "_dataloader" in vars(loader):
+        loader._dataloader = guard_loader(loader._dataloader, parts, options, passing=True)
+        return loader
     if not _can_guard_inside(loader):
         return guard_loader(loader, parts, options)
     options = options._replace(is_read_ahead=True)

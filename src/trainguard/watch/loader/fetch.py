@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import filterfalse
+from operator import getitem
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from ...batch.cuts.sampled import cuts_in, is_zipped, with_cuts
 from ...batch.gaps import places_left
 from ...batch.items import contents
 from ...batch.items.contents import Item
+from ...batch.speechbrain import reset_pipelines
 from ...compat.loaders import portable_error
 from ...explain.batch.salvage import (
     Failure,
@@ -257,12 +259,16 @@ class Fetcher(Dataset[Fetched]):
         names, is_list = self._options.names, isinstance(index, list)
         items = tuple(Item(each, names.before_loading(each)) for each in index) if is_list else ()
         loaded = tuple(each.name for each in items) if is_list else (names.before_loading(index),)
-        return Loading(self._collate(self.dataset[index]), Notes(items=items, loaded=loaded))
+        return Loading(
+            self._collate(_read(partial(getitem, self.dataset), index)),
+            Notes(items=items, loaded=loaded),
+        )
 
     def _items_at(self, indexes: Any) -> Any:
-        if getattr(self.dataset, "__getitems__", None):
-            return self.dataset.__getitems__(indexes)
-        return [self.dataset[each] for each in indexes]
+        dataset = self.dataset
+        if getattr(dataset, "__getitems__", None):
+            return _read(dataset.__getitems__, indexes)
+        return _read(lambda own: [dataset[each] for each in own], indexes)
 
     def _collate_items(self, indexes: list[Any], loaded: Any) -> Loading:
         # `__getitems__` may return the whole batch in any form.
@@ -304,6 +310,14 @@ class Fetcher(Dataset[Fetched]):
         return Loading(
             batch, replace(notes, items=tuple(items), by_values=by_values, loaded=tuple(known))
         )
+
+
+def _read(get: Callable[[Any], Any], index: Any) -> Any:
+    try:
+        return get(index)
+    except Exception as error:
+        reset_pipelines(error)
+        raise
 
 
 def _picked(index: Any, items: list[Any], divisible: bool, kept: Sequence[int]) -> Any:

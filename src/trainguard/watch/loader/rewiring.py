@@ -227,7 +227,8 @@ class _Requests:
     def __iter__(self) -> Iterator[Any]:
         self._open.clear()
         indexes = iter(self._sampler)
-        drawn = map(self._nemo.draw, repeat(indexes)) if self._nemo else indexes
+        # `map` calls `iter` on what it is given, and a lhotse sampler would start again.
+        drawn = map(self._nemo.draw if self._nemo else next, repeat(indexes))
         return _with_state_of(indexes, _Mapped(self._note, drawn))  # type: ignore[no-any-return]
 
     def __len__(self) -> int:
