@@ -24,7 +24,7 @@ from ..helpers import (
 
 lightning = pytest.importorskip("lightning")
 from lightning.pytorch.tuner import Tuner  # noqa: E402
-from torchmetrics import SumMetric  # noqa: E402
+from torchmetrics import AUROC, SumMetric  # noqa: E402
 
 from trainguard.integrations.lightning import GuardCallback  # noqa: E402
 from trainguard.integrations.lightning_logs import uncounted  # noqa: E402
@@ -126,6 +126,35 @@ def test_the_counters_are_in_the_checkpoint(tmp_path):
     fit(data, GuardCallback())[1].save_checkpoint(tmp_path / "last.ckpt")
     fit(data, second, resume=tmp_path / "last.ckpt", max_epochs=2)
     assert (second.guard.summary().steps, second.guard.summary().lost) == (4, 4)
+
+
+def test_testing_an_earlier_checkpoint_leaves_the_counters_as_they_are(guard, tmp_path):
+    fit(batches(2), GuardCallback())[1].save_checkpoint(tmp_path / "best.ckpt")
+    task, trainer = fit(batches(2), GuardCallback(guard), max_epochs=3)
+    trainer.validate(task, DataLoader(batches(1), None), tmp_path / "best.ckpt")
+    assert guard.summary().steps == 6
+
+
+@pytest.mark.parametrize("bad", [0, 1, 3])
+def test_a_rerun_is_taken_back_from_lists_that_hold_a_graph(guard, bad):
+    class Scoring(Task):
+        def __init__(self):
+            super().__init__()
+            self.auroc, self.kept = AUROC("binary"), []
+
+        def training_step(self, batch, batch_idx):
+            scores = self.net(batch[0]).mean((1, 2)).nan_to_num().sigmoid()
+            self.auroc(scores, torch.arange(len(scores)) % 2)
+            self.kept.append(scores)
+            return super().training_step(batch, batch_idx)
+
+        def on_train_epoch_end(self):
+            lists = self.auroc.preds, self.auroc.target, self.kept
+            self.rows = [sum(map(len, each)) for each in lists]
+
+    data = batches(4)
+    data[bad] = with_fault(data[bad], "nan-loss")
+    assert fit(data, GuardCallback(guard), kind=Scoring)[0].rows == [15] * 3
 
 
 def test_a_loader_with_no_length_is_prefetched_and_keeps_its_steps():
@@ -290,14 +319,14 @@ def test_a_first_step_that_is_repaired_logs_each_name_once(guard):
     class Counting(Task):
         def training_step(self, batch, batch_idx):
             loss = compute_loss(self.net, batch)
-            for name, value in ("finite", 1.0), ("late", loss.detach() * 0 + 1):
+            for name, value in ("finite", float(len(batch[0]))), ("late", loss.detach() * 0 + 1):
                 self.log(name, value, on_step=False, on_epoch=True, reduce_fx="sum", batch_size=1)
             return loss
 
     data = [with_fault(batch_of(), "nan-loss"), *batches(2)]
     logged = fit(data, GuardCallback(guard), kind=Counting)[1].callback_metrics
     assert [each[:2] for each in seen(guard)] == [("non-finite-loss", "dropped")]
-    assert (logged["finite"], logged["late"]) == (3, 3)
+    assert (logged["finite"], logged["late"]) == (11, 3)
 
 
 def test_a_step_that_fails_after_toggle_optimizer_runs_again_with_nothing_frozen(guard):

@@ -96,8 +96,11 @@ class _Table(Saved):
         self.holder, self._table, self._flags = holder, table, flags
         self._before = entries_of(table)
         self._unsaved = [key for key, each in self._before.items() if is_light and _is_heavy(each)]
+        # torchmetrics puts a longer list in the place of each that it collects in.
+        self._lengths: dict[Any, tuple[int, int]] = {}
         for key in self._unsaved:
-            del self._before[key]
+            if type(heavy := self._before.pop(key)) is list:
+                self._lengths[key] = id(heavy), len(heavy)
 
     def _changed(self) -> dict[Any, Any]:
         now, before = entries_of(self._table), self._before
@@ -120,6 +123,10 @@ class _Table(Saved):
                 put(key, self._before[key])
             else:
                 del table[key]
+        for key, (identity, length) in self._lengths.items():
+            now = entries_of(table).get(key)
+            if type(now) is list and id(now) != identity and len(now) > length:
+                put(key, now[:length])
 
     def _is_data(self, entry: tuple[Any, Any]) -> bool:
         key, value = entry
@@ -144,12 +151,14 @@ class _Entries(Saved):
         self._before = holder[start:] if start else list(holder)
 
     @classmethod
-    def of(cls, holder: Any, is_light: bool) -> _Entries | None:
+    def of(cls, holder: Any, is_light: bool) -> Saved | None:
         is_long = is_light and len(holder) > _LONGEST_LIST
         if is_long and type(holder) is not list:
             return None
         saved = cls(holder, len(holder) - 1 if is_long else 0)
-        return None if is_light and _is_heavy(saved._before) else saved
+        if is_light and _is_heavy(saved._before):
+            return _Length(holder) if type(holder) is list else None
+        return saved
 
     def _now(self) -> list[Any]:
         return self.holder[self._start :] if self._start else list(self.holder)
@@ -183,6 +192,19 @@ class _Entries(Saved):
         known = set(map(id, self._before))
         new = (each for each in self._now() if id(each) not in known)
         return badness(each for each in new if getattr(each, "ndim", 0)) > 0
+
+
+class _Length(Saved):
+    """For a list whose entries are too heavy to hold. What is appended can be taken back."""
+
+    def __init__(self, holder: list[Any]) -> None:
+        self.holder, self._before = holder, len(holder)
+
+    def changes(self) -> Collection[Any]:
+        return (None,) if len(self.holder) > self._before else ()
+
+    def restore(self) -> None:
+        del self.holder[self._before :]
 
 
 class _Values(Saved):

@@ -29,6 +29,8 @@ class Guarding:
         self._exclude = Excluded.of(exclude)
         self.guard = guard_from(guard, arguments)
         self._logged_step: int | None = None
+        # `test(ckpt_path="best")` loads a checkpoint too, and must not take the counters back.
+        self._resumes = True
         self._run: Run | None = None
         self._undo: list[Callable[[], None]] = []
 
@@ -44,6 +46,7 @@ class Guarding:
         # The strategy is patched, so that the user's module can still be copied and pickled.
         strategy, internals = trainer.strategy, Internals(self.guard)
         self._unpatch(trainer)
+        self._resumes = stage == "fit" and not _is_tuning(trainer)
         if stage == "predict" or _is_tuning(trainer):
             return
         if is_nemo(pl_module):
@@ -110,7 +113,8 @@ class Guarding:
         return self.guard.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.guard.load_state_dict(state_dict)
+        if self._resumes:
+            self.guard.load_state_dict(state_dict)
 
     def _set_position(self, trainer: Any) -> None:
         self.guard.set_position(epoch=trainer.current_epoch, step=trainer.global_step)

@@ -75,7 +75,7 @@ class HeldLogs:
 
     def _collect(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         if name in self._logged_before:
-            return
+            self._take_back(name)
         # Ranks reduce their values in the order in which they were first logged.
         if not (self._holds_all or _is_number(value, kwargs)):
             self._log(name, value, *args, **kwargs)
@@ -90,6 +90,14 @@ class HeldLogs:
             self._pass_on(entry)
         else:
             self._collected.append(entry)
+
+    def _take_back(self, name: str) -> None:
+        """An earlier run of this step has passed on the name's first value, so it has no other."""
+        module = self._module
+        self._logged_before.remove(name)
+        del self._last_good[name]
+        if (result := module.trainer._results.get(f"{module._current_fx_name}.{name}")) is not None:
+            result.reset()
 
     def _pass_on(self, entry: _Entry) -> None:
         self._last_good[entry.name] = entry.value
