@@ -12,6 +12,7 @@ from lhotse import CutSet, Fbank, FbankConfig, LilcomChunkyWriter, NumpyFilesWri
 from lhotse.dataset import (
     AudioSamples,
     CutMix,
+    K2SurtDataset,
     PrecomputedFeatures,
     SimpleCutSampler,
     ZipSampler,
@@ -297,3 +298,27 @@ def test_an_item_that_soundfile_cannot_find_is_called_missing(guard, tmp_path):
         f"item 1 failed to load, since {tmp_path}/cut1.wav is missing."
         in guard.incidents[0].message
     )
+
+
+@pytest.mark.parametrize("fault", ["nan", "missing"])
+def test_a_mixture_goes_by_all_its_speakers_and_stays_out_while_one_is_bad(
+    make_guard, tmp_path, fault
+):
+    cuts = make_cuts(tmp_path)
+    mixtures = CutSet.from_cuts(a.mix(b) for a, b in zip(cuts[::2], cuts[1::2]))
+    path = tmp_path / "cut3.wav"
+    sound, rate = soundfile.read(path)
+
+    def run():
+        guard = make_guard(run_dir=tmp_path / "run")
+        dataset = K2SurtDataset(return_cuts=True, input_strategy=dataset_of().input_strategy)
+        bad = quarantined(tmp_path / "run", missing_ok=True)
+        batches = guard.loader(loader_of(mixtures, dataset=dataset), exclude=bad)
+        rows = sum(len(each["inputs"]) for each in batches)
+        guard.close()
+        return rows, [each.ids for each in guard.incidents if each.action == "dropped"]
+
+    soundfile.write(path, sound * float("nan"), rate, "FLOAT") if fault == "nan" else path.unlink()
+    assert [run(), run()] == [(3, [("cut2+cut3",)]), (3, [])]
+    soundfile.write(path, sound, rate)
+    assert run() == (4, []) and not quarantined(tmp_path / "run")

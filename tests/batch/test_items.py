@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import multiprocessing
 import random
 
 import pytest
@@ -14,6 +15,7 @@ from trainguard import GuardError, Limits, quarantined
 from trainguard.incidents import scores
 
 from ..helpers import FEATURES, NAN, Calls, compute_loss, quarantine, same, seed, seen, state, train
+from ..loops import collector_off
 
 
 def items(count=12, lengths=(24, 24, 20), **columns):
@@ -645,3 +647,24 @@ def test_a_nan_of_the_loss_function_is_quarantined_only_if_each_draw_has_it(guar
     train(loader(data), guard, loss=noisy)
     assert quarantine(guard) == (set() if is_random else {"item 5"})
     assert ("Other random draws" in guard.incidents[0].message) == is_random
+
+
+def give_noise(worker):
+    torch.utils.data.get_worker_info().dataset.noise = [NAN, *[0.1] * 19]
+
+
+def test_noise_that_only_a_workers_init_gives_gets_no_speech_quarantined(guard):
+    class Noisy(list):
+        def __getitem__(self, index):
+            own = super().__getitem__(index)
+            return {**own, "audio": own["audio"] + random.choice(self.noise)}
+
+    def unknown(batch):
+        return {"mel": collate(batch)[0]}
+
+    plain = loader(Noisy(items(120)), unknown, num_workers=1, worker_init_fn=give_noise)
+    with collector_off():
+        before = set(multiprocessing.active_children())
+        assert next(each for each in guard.loader(plain) if guard.summary().lost > 1)
+        assert set(multiprocessing.active_children()) <= before
+    assert not quarantine(guard)

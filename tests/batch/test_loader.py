@@ -287,3 +287,9 @@ def test_an_iterator_stays_an_iterator(guard, make):
 def test_a_first_batch_of_an_odd_shape_does_not_set_the_shape(guard, features, passed):
     data = guard.loader([lhotse_batch([20, 16], features=int(each)) for each in features])
     assert "".join(str(batch["inputs"].shape[2]) for batch in data) == passed
+
+
+def test_a_dataset_of_which_nothing_loads_stops_the_run_with_its_error(guard):
+    data = Noisy(dict.fromkeys(range(12), AttributeError("normalized_text")))
+    with pytest.raises(GuardError, match=r"nothing trains.*AttributeError: normalized_text"):
+        list(guard.loader(DataLoader(data, 4)))

@@ -344,3 +344,29 @@ def test_scores_have_the_items_names(guard, tmp_path, clips):
     trainer.train()
     keys = [key for chunk, _ in scores.read(tmp_path / "scores-rank0.bin") for key in chunk.keys]
     assert sorted(keys) == sorted(scores.key_of(f"u{n}") for n in range(8))
+
+
+def test_a_stream_that_is_resumed_counts_and_reports_no_batch_again(make_guard, tmp_path, clips):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(Clips("whisper", clips, {0: [9], 1: [9], 3: [9]}, ids=True))
+
+    runs = []
+    for resume in None, tmp_path / "checkpoint-3":
+        options = {"max_steps": 4, "save_strategy": "steps", "save_steps": 3}
+        trainer = trainer_of("whisper", Stream(), tmp_path, **options)
+        guard = guard_trainer(trainer, make_guard())
+        trainer.train(resume)
+        runs.append((guard.summary(), state(trainer.model)))
+    assert guard.incidents == [] and runs[0][0] == runs[1][0] and same(runs[0][1], runs[1][1])
+
+
+def test_an_unalignable_row_stays_excluded_after_a_resume(make_guard, tmp_path, clips):
+    data = Clips("wav2vec2", clips, break_clip(clips, "long"))
+    for resume in None, tmp_path / "checkpoint-4":
+        trainer = trainer_of("wav2vec2", data, tmp_path, num_train_epochs=2, save_strategy="epoch")
+        bad = quarantined(tmp_path / "run", missing_ok=True)
+        guard = guard_trainer(trainer, make_guard(run_dir=tmp_path / "run"), exclude=bad)
+        trainer.train(resume)
+        guard.close()
+    assert guard.incidents == [] and guard.summary().excluded == 1

@@ -57,9 +57,9 @@ def altered_loader(loader: DataLoader[Any], previous: Any, **changes: Any) -> Da
     return altered
 
 
-def unwrap_worker_dataset() -> None:
-    info: Any = get_worker_info()
-    object.__setattr__(info, "dataset", info.dataset.dataset)
+def show_worker_dataset(dataset: object) -> None:
+    """In a worker: sets what `get_worker_info()` gives as its dataset."""
+    object.__setattr__(get_worker_info(), "dataset", dataset)
 
 
 def portable_error(error: Exception, keep_frames: bool) -> Any:

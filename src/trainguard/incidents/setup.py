@@ -21,7 +21,10 @@ from .evidence import digest_of
 _DEEPEST = 4
 _FEWEST_TOKENS, _MOST_PARTS = 8, 200
 # Numbers with such names differ from one start of a run to the next, and judge no utterance.
-_PROGRESS = ("epoch", "step", "batch", "count", "best", "rank", "world", "port", "seed", "training")
+_PROGRESS = (
+    *("epoch", "step", "batch", "iteration", "count", "seen", "flos", "best", "training"),
+    *("rank", "world", "process", "port", "seed"),
+)
 
 
 class Setup:

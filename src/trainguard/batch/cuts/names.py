@@ -109,7 +109,10 @@ def source_of(track: Any) -> str | None:
 def name_of(cut: Any, track: Any = None) -> Utterance:
     """For a cut as the sampler gave it. `track` picks one of its tracks."""
     name = _DUPLICATE.sub("", cut.id)
-    track = speech_tracks(cut)[0] if track is None else track
+    track, *others = speech_tracks(cut) if track is None else [track]
+    if others and is_random(name):
+        # The fault of a mixture may lie with any of its speakers.
+        return Utterance("+".join(name_of(cut, t).id for t in (track, *others)), aliases=(name,))
     if isinstance(track.id, NamedId):
         return Utterance(track.id.name)
     if track is not cut and is_random(name):
@@ -158,6 +161,16 @@ def trace_supervisions(
         names.append(name or name_without_sampler(cut, track))
     unsupervised = tuple(name_of(cut) for cut in sampled if not cut.supervisions)
     return Provenance(tuple(names), unsupervised, mixes_of(cuts, rows), rates_of(cuts))
+
+
+def trace_cuts(cuts: Sequence[Any], sampled: Sequence[Any]) -> tuple[Utterance, ...]:
+    """For a batch with one row for each cut, however many utterances that holds."""
+    by_cut = {cut.id: cut for cut in sampled}
+    firsts = trace_supervisions(cuts, range(len(cuts)), sampled).names
+    return tuple(
+        name_of(by_prefix(by_cut, cut.id) or cut) if speech_tracks(cut)[1:] else first
+        for cut, first in zip(cuts, firsts)
+    )
 
 
 def _supervised(cuts: Sequence[Any], rows: Sequence[int]) -> Iterator[tuple[Any, Any, Any]]:

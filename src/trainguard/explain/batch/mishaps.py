@@ -38,6 +38,7 @@ class Mishaps:
         # How many batches in a row failed to load at all, and the ids quarantined for them.
         self.failed = 0
         self._blamed: list[str] = []
+        self.last_failure = ""
 
     def without_excluded(
         self, batch: Any, view: BatchView, notes: Notes
@@ -66,7 +67,8 @@ class Mishaps:
 
     def release_items(self, batch: Any, notes: Notes) -> None:
         """For an unknown layout, whose worker has left out the items that are still at fault."""
-        doubts = self._feed.options.exclude.doubts(item.name.id for item in notes.items)
+        names = (name for item in notes.items for name in (item.name.id, *item.name.aliases))
+        doubts = self._feed.options.exclude.doubts(names)
         if doubts and not has_nan(batch):
             self._held(doubts, lambda evidence: False)
 
@@ -90,6 +92,7 @@ class Mishaps:
             self.failed, self._blamed = 0, []
             return all(incident.action != "skipped" for incident in incidents)
         self.failed += 1
+        self.last_failure = notes.failures[-1].found if notes.failures else self.last_failure
         errors = (incident for incident in incidents if incident.code == "load-error")
         self._blamed += [name for each in errors for name in each.details.get("quarantine", ())]
         if self.failed >= self._policy.limits.max_lost_batches:

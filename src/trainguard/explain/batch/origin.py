@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ... import tree
 from ...incidents.findings import Utterance
 from ...layouts import read_view
 from ...watch.loader.checked import Origin
@@ -31,9 +30,7 @@ class LoadedItems(Origin):
         # A row that has no name yet is sound if every item that it could be is.
         could_be = {each.id: self._could_be(each) for each in named}
         ids = set().union(*could_be.values())
-        # lhotse shows what it has mixed into a cut, and that is looked at by itself.
-        items = [i for i in self.items if i.name.id in ids and not tree.is_cut(i.index)]
-        items = [item for item in items if item.index is not None]
+        items = [item for item in self.items if item.name.id in ids and item.index is not None]
         answers = self._feed.each_alone(items, Fetcher.is_sound_at_some_draw) if items else ()
         sound = {item.name.id for item, is_sound in zip(items, answers) if is_sound}
         return {row for row, own in could_be.items() if own and own <= sound}

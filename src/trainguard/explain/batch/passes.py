@@ -12,13 +12,14 @@ from ...watch.loader.feed import Feed
 
 CODE = "empty-loader"
 _SPENT = "Pass the DataLoader itself, or make the generator or iterator anew in each epoch."
+_MEND = "Check the dataset's code and its paths."
 _NAMED = "The incidents before this one, or trainguard quarantine, give the causes."
 
 
-def sum_up_pass(feed: Feed, loaded: int, handed_out: int, failed: int) -> None:
+def sum_up_pass(feed: Feed, loaded: int, handed_out: int, failed: int, failure: str) -> None:
     """`loaded` batches have come from the user's loader, and `handed_out` went to the loop.
 
-    The last `failed` of them did not load at all.
+    The last `failed` of them did not load at all, and `failure` says why of the last.
     """
     reporter, source = feed.parts.reporter, feed.source
     training = not source.evaluates if loaded else feed.expects_training()
@@ -35,7 +36,7 @@ def sum_up_pass(feed: Feed, loaded: int, handed_out: int, failed: int) -> None:
         found = as_unavoidable(Finding(CODE, text, "raised", fix=_NAMED))
     elif failed == loaded > 1 and not reporter.tracker.has_had_gradients:
         text = f"none of the {loaded} batches of this loader could be loaded, so nothing trains."
-        found = as_unavoidable(Finding(CODE, text, "raised", fix=_NAMED))
+        found = as_unavoidable(Finding(CODE, f"{text} Last, {failure}.", "raised", fix=_MEND))
     elif not source.seen and source.excluded:
         text = f"all {count(source.excluded, 'utterance')} of this loader are excluded."
         found = reporter.policy.decide(

@@ -79,7 +79,9 @@ def _skip_first_batches(original: Callable[..., Any], dataloader: Any, num_batch
     feed, rest = _feed_within(dataloader), original(_inner(dataloader), num_batches)
     if feed is None:
         return rest
-    return guard_any_loader(rest, feed.parts, feed.options._replace(is_remainder=True))
+    unused = getattr(rest, "skip_batches", 0) if _can_guard_inside(rest) else 0
+    options = feed.options._replace(is_remainder=True, unused_batches=unused)
+    return guard_any_loader(rest, feed.parts, options)
 
 
 @functools.cache

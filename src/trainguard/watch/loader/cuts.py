@@ -14,6 +14,8 @@ from ...batch.cuts.names import (
     match_texts,
     name_of,
     name_of_track,
+    speech_tracks,
+    trace_cuts,
     trace_supervisions,
     without_repeats,
 )
@@ -149,7 +151,7 @@ class CutLoader:
             loaded = tuple(map(name_of, sampled))
             own = list(cuts) if is_cut_set(cuts) or isinstance(cuts, (list, tuple)) else []
             if own and all(map(is_cut, own)):
-                names = self._steady(trace_supervisions(own, range(len(own)), sampled).names)
+                names = self._steady(trace_cuts(own, sampled))
                 items = tuple(contents.of_cut(c)._replace(name=n) for c, n in zip(own, names))
                 by_values = [{row} for row in range(len(own))]
                 return Notes(Provenance(names), items=items, by_values=by_values, loaded=loaded)
@@ -170,7 +172,8 @@ class CutLoader:
             provenance = provenance._replace(mixes={})
         named = all(name.id for name in provenance.names)
         speech = provenance.names if named else map(name_of, sampled)
-        return Notes(provenance, loaded=(*speech, *noise))
+        mixtures = (name_of(cut) for cut in sampled if speech_tracks(cut)[1:])
+        return Notes(provenance, loaded=(*speech, *mixtures, *noise))
 
     def _steady(self, names: tuple[Utterance, ...]) -> tuple[Utterance, ...]:
         times = self._options.repeats

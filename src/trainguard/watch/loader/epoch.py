@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice, repeat
 from typing import Any
 
 from ... import tree
@@ -37,6 +38,8 @@ class Epoch(Iterator[Any]):
         self._mishaps = Mishaps(feed)
         self._handed_out = self._loaded = 0
         self.has_ended = False
+        unused = feed.options.unused_batches
+        self._unused = islice(_unchecked(batches, feed), unused) if unused else None
         self._reporter.start_training()
 
     def __next__(self) -> Any:
@@ -45,6 +48,10 @@ class Epoch(Iterator[Any]):
             running.stop_if_in_trial()
         if not self._policy.active and not queue.ready:
             return next_unchecked(self.batches, self._feed.rewiring.requests)
+        if self._unused is not None:
+            if (batch := next(self._unused, NOTHING)) is not NOTHING:
+                return batch
+            self._unused = None
         position = self._tracker.position
         while not queue.ready:
             if before_loading is not None:
@@ -59,7 +66,8 @@ class Epoch(Iterator[Any]):
                 self._tracker.end_pass(self._source, position if before_loading else None)
                 if not self.has_ended:
                     self.has_ended = True
-                    sum_up_pass(self._feed, self._loaded, self._handed_out, self._mishaps.failed)
+                    failures = self._mishaps.failed, self._mishaps.last_failure
+                    sum_up_pass(self._feed, self._loaded, self._handed_out, *failures)
                 raise StopIteration
         if before_loading is not None:
             before_loading(self._handed_out)
@@ -189,6 +197,18 @@ class Epoch(Iterator[Any]):
             self._tracker.note_items(info, feed.items_of(notes))
             checked = batches.check(batch, None, info, feed.plan, options, held=held)
         return self._queue.loaded(info, checked, batch, options, rows, notes)
+
+
+def _unchecked(batches: Iterator[Any], feed: Feed) -> Iterator[Any]:
+    """For those that a resuming trainer only passes over. The next stands in for a lost one."""
+    owed = 0
+    for item in map(next, repeat(batches)):
+        feed.rewiring.requests.note_answer()
+        batch, notes = item if isinstance(item, Fetched) else (item, NO_NOTES)
+        owed += 1
+        if isinstance(notes, Sealed) or not notes.nothing_left:
+            yield from repeat(batch, owed)
+            owed = 0
 
 
 def _rows(view: BatchView) -> int:

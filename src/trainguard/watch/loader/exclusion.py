@@ -98,10 +98,11 @@ class Exclusion:
         for place, cut in enumerate(cuts):
             tracks = speech_tracks(cut)
             names = [name for track in tracks for name in self._names_of(name_of(cut, track))]
-            # Several utterances in one cut are judged one by one, in the batch.
-            own = self.excluded.doubts(names) if len(tracks) == 1 else []
+            # Several utterances in one cut are judged one by one in the batch, and here as a whole.
+            whole = [name_of(cut).id, *name_of(cut).aliases] if tracks[1:] else names
+            own = self.excluded.doubts(whole)
             held = held_by(own, lambda evidence: _shows_in_cut(evidence, tracks[0]))  # noqa: B023
-            if held or not self.excluded.ordered.isdisjoint(names):
+            if held or not self.excluded.ordered.isdisjoint((*names, *whole)):
                 out[place] = held
             elif own:
                 doubts[name_of(cut).id] = own

@@ -58,6 +58,8 @@ class LoaderOptions(NamedTuple):
     gaps_taker: Callable[[], Callable[[tuple[int, ...], int | None], None] | None] | None = None
     # It is the rest of an epoch, of which nothing may be left.
     is_remainder: bool = False
+    # A stream is resumed by reading so many batches again, which nothing trains on.
+    unused_batches: int = 0
     # What reads it asks for a batch before it passes the last one on, as Accelerate does.
     is_read_ahead: bool = False
 
@@ -171,9 +173,9 @@ class Feed:
         fetcher = self.rewiring.fetcher(self.fetch_options())
         if fetcher is None:
             return [None] * len(items)
-        # A dataset may open its files only in the `worker_init_fn`, and then no item loads.
+        # With spawned workers no item can be loaded again.
         every = unless_fatal(
-            reloading,
+            partial(reloading, inits=True),
             self.loader,
             lambda: [unless_fatal(load, fetcher, i.index) for i in items],
         )

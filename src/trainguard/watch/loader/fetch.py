@@ -111,6 +111,8 @@ class Fetcher(Dataset[Fetched]):
 
     def is_sound_at_some_draw(self, index: Any) -> bool:
         """Whether the dataset can give this item with no NaN, and so has drawn that at random."""
+        if is_cut(index):
+            return not all(self._is_spoilt(self.load_alone(index)) for _ in range(_DRAWS))
         name = self._options.names.by_index(index)
         draws = (self._items_at([index])[0] for _ in range(_DRAWS))
         return not all(self._spoils_inputs(i, contents.of_item(index, name, i)[1]) for i in draws)
@@ -157,10 +159,17 @@ class Fetcher(Dataset[Fetched]):
     def _cuts_at_fault(self, cuts: list[Any], doubts: Mapping[str, Doubts]) -> dict[int, Held]:
         out = {}
         for place, cut in enumerate(cuts):
-            is_bad = partial(is_out_of_range, speech_tracks(cut)[0], self._options.max_abs)
+            is_bad = partial(self._cut_is_bad, cut)
             if own := doubts.get(name_of(cut).id):
                 out[place] = self._held(own, contents.of_cut(cut), is_bad)
         return {place: held for place, held in out.items() if held}
+
+    def _cut_is_bad(self, cut: Any) -> bool:
+        """The dataset may also read another field of the cut, such as a target recording."""
+        if any(is_out_of_range(track, self._options.max_abs) for track in speech_tracks(cut)):
+            return True
+        with RandomState.capture(()).borrowed():
+            return unless_fatal(self.is_sound_at_some_draw, cut) is False
 
     def _items_at_fault(self, indexes: list[Any]) -> dict[int, Held]:
         """What is left out before it is loaded with the others."""

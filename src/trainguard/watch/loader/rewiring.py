@@ -11,7 +11,7 @@ from functools import partial
 from itertools import repeat
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from ... import tree
 from ...batch.cuts.manifests import Manifests
@@ -25,7 +25,7 @@ from ...compat.loaders import (
     parts_of_iterator,
     reraise,
     set_iterator,
-    unwrap_worker_dataset,
+    show_worker_dataset,
 )
 from ...incidents.findings import item_named
 from ...tree import is_cut
@@ -264,7 +264,8 @@ class _WorkerInit:
         self._users = users
 
     def __call__(self, worker: int) -> None:
-        unwrap_worker_dataset()
+        info: Any = get_worker_info()
+        show_worker_dataset(info.dataset.dataset)
         if self._users is not None:
             self._users(worker)
 
