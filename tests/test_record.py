@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 
-from trainguard import GuardError
+from trainguard import GuardError, Limits
 
 from .helpers import (
     INF,
@@ -215,3 +215,10 @@ def test_an_update_by_hand_that_took_in_a_nan_is_not_called_skipped(guard):
             for each in model.parameters():
                 each.data -= 0.01 * each.grad
     assert "skipped-step" not in [each.code for each in guard.incidents]
+
+
+def test_a_new_model_is_not_stopped_for_what_the_last_one_lost(make_guard):
+    guard = make_guard(limits=Limits(budget_warmup=100))
+    train([batch_of(), *[with_fault(batch_of(), "all-nan")] * 20], guard)
+    train([*batches(5), with_fault(batch_of(), "nan-input")], guard)
+    assert guard.summary().steps == 27 and "budget" not in {each.code for each in guard.incidents}

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, overload
 
 from torch import nn
 
-from .batch.items.names import Datasets
+from .batch.items.datasets import Datasets
 from .batch.layout import Layout
 from .device import HostQueue
 from .explain.batch.load_errors import LoadErrors
@@ -132,7 +132,9 @@ class Guard:
     def model(self, model: Model, *, shapes: Mapping[str, str] | None = None) -> Model:
         """Guard a model, before or after DDP or `torch.compile`. Returns the same object."""
         if self._start():
-            self._models.add(model, shapes)
+            if self._models.add(model, shapes) and self._reporter.tracker.has_had_gradients:
+                # The next trial of a sweep is not to be stopped for what the last one lost.
+                self._reporter.tracker.budget.restart()
             self._optimizers.watch()
             self._loss_scale.watch()
         return model

@@ -668,3 +668,21 @@ def test_noise_that_only_a_workers_init_gives_gets_no_speech_quarantined(guard):
         assert next(each for each in guard.loader(plain) if guard.summary().lost > 1)
         assert set(multiprocessing.active_children()) <= before
     assert not quarantine(guard)
+
+
+@pytest.mark.parametrize("is_other", [False, True])
+def test_a_dataset_of_the_same_size_is_another_if_its_indexes_differ(guard, is_other):
+    data = Files(items())
+    data.missing = {1}
+    for first in 0, 4 * is_other:
+        list(guard.loader(loader(Subset(data, range(first, first + 8)))))
+    assert quarantine(guard) == {"item 1"}
+    assert [each.ids for each in guard.incidents] == [("item 1",)] * (2 - is_other)
+
+
+def test_a_nan_is_named_in_an_unknown_batch_that_has_also_lost_a_file(guard):
+    data = Files(items())
+    data[2]["audio"][2, 1], data.missing = NAN, {1}
+    plain = loader(data, lambda batch: {"mel": collate(batch)[0].tanh()}, shuffle=False)
+    assert [len(each["mel"]) for each in guard.loader(plain)] == [2, 4, 4]
+    assert quarantine(guard) == {"item 1", "item 2"} and guard.summary().lost == 2

@@ -42,6 +42,9 @@ class Budget:
         if len(self._entries) > limits.budget_window + limits.max_lost_batches + _LATENESS:
             del self._entries[next(iter(self._entries))]
 
+    def restart(self) -> None:
+        self._entries, self._seen_ever, self.is_unchecked = {}, 0, False
+
     def remove(self, step: int) -> None:
         """Forget a batch that turned out to be evaluation."""
         self._seen_ever -= self._entries.pop(step, _Entry(0)).seen
@@ -82,7 +85,7 @@ class Budget:
         for entry in entries:
             causes.update(entry.causes)
         cause, number = causes.most_common(1)[0]
-        self._entries, self._seen_ever = {}, 0
+        self.restart()
         return Finding(
             "budget",
             f"{found} The commonest cause is {cause}, which lost {number} utterances.",

@@ -90,6 +90,10 @@ class Log:
             )
         self._held.clear()
 
+    def restart(self) -> None:
+        """For another experiment, whose first incidents are shown in full."""
+        self._shown.clear()
+
     def once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)

@@ -67,6 +67,7 @@ class Reporter:
 
     def forget_experiment(self) -> None:
         self._advised.clear()
+        self.log.restart()
         self.soundness = Soundness()
         self.tracker.forget_position()
 

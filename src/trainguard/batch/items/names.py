@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
-import weakref
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import BatchSampler, Subset
 
 from ...compat.devices import process_rank, world_size
-from ...incidents.findings import EVALUATION_SET, Utterance, item_named
+from ...incidents.findings import Utterance, item_named
 from ..nemo import ManifestPaths, NamedItem
 from .contents import fields_of
 
@@ -109,40 +108,6 @@ def _id_column(dataset: Any) -> Any:
             if not column.null_count and len(column.unique()) == len(column):
                 return column
     return None
-
-
-class _Known(NamedTuple):
-    suffix: str
-    training: bool
-    size: int | None
-    dataset_id: int
-    # It keeps the dataset alive, so `dataset_id` is valid for as long as this is.
-    user: weakref.ref[Any]
-
-
-class Datasets:
-    """Tells the datasets of one run apart, since each has an item 17 of its own."""
-
-    def __init__(self) -> None:
-        self._known: list[_Known] = []
-
-    def suffix_for(self, dataset: Any, training: bool, user: object) -> str:
-        """It is the same in the next run, and for a dataset that is made anew in each epoch."""
-        size = length_of(dataset)
-        peers = [each for each in self._known if each.training == training]
-        for each in peers:
-            if each.user() is not None and each.dataset_id == id(dataset):
-                return each.suffix
-        gone = next((each for each in peers if each.user() is None and each.size == size), None)
-        if gone is not None:
-            self._known.remove(gone)
-            suffix = gone.suffix
-        elif peers:
-            suffix = f" of {'training' if training else 'evaluation'} set {len(peers) + 1}"
-        else:
-            suffix = "" if training else EVALUATION_SET
-        self._known.append(_Known(suffix, training, size, id(dataset), weakref.ref(user)))
-        return suffix
 
 
 def rank_suffix(loader: Any) -> str:

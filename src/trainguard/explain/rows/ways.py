@@ -32,12 +32,15 @@ def ways_for(
     fields: RowFields,
     may_collate: bool = True,
     is_intact: bool = True,
+    is_in_loader: bool = False,
 ) -> Iterator[Way]:
     """`held` are the batch's utterances, if its items have shown which row each is.
 
-    It `is_intact` if it is known to be as its loader gave it.
+    It `is_intact` if it is known to be as its loader gave it. While it `is_in_loader`, it has
+    lost only what failed to load, and so still has all its items.
     """
-    items = info.items() if may_collate and info.items is not None and not info.lost else None
+    may_collate &= is_in_loader or not info.lost
+    items = info.items() if may_collate and info.items is not None else None
     if (
         items is not None
         and len(items.names) > 1

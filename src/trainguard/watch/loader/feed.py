@@ -12,8 +12,9 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from ...batch.cuts.manifests import Manifests
 from ...batch.items.contents import Item
+from ...batch.items.datasets import Datasets
 from ...batch.items.matching import RowOrder, by_loading_alone
-from ...batch.items.names import Datasets, ItemNames, rank_suffix
+from ...batch.items.names import ItemNames, rank_suffix
 from ...explain.batch.load_errors import LoadErrors
 from ...failures import unless_fatal
 from ...incidents.findings import Utterance

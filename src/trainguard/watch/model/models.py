@@ -70,7 +70,8 @@ class ModelGuard:
         self._devices: tuple[list[Any], list[torch.device]] = [], []
         self.statistics = Statistics([])
 
-    def add(self, model: nn.Module, shapes: Mapping[str, str] | None) -> None:
+    def add(self, model: nn.Module, shapes: Mapping[str, str] | None) -> bool:
+        """Returns whether it is new to the guard."""
         if not isinstance(model, nn.Module):
             raise UsageError(f"guard.model takes a torch.nn.Module, not a {type(model).__name__}.")
         if unwrap(model) is not model:
@@ -78,7 +79,7 @@ class ModelGuard:
         model = unwrap(model)
         names = [name for name, _ in model.named_modules()]
         declared = declare({} if shapes is None else shapes, names)
-        if model not in self._declared:
+        if is_new := model not in self._declared:
             self.references = [*map(weakref.ref, self.alive()), weakref.ref(model)]
             self.loads += 1
             if not isinstance(model, torch.jit.ScriptModule):
@@ -88,6 +89,7 @@ class ModelGuard:
             weakref.finalize(model, _on_model_freed, weakref.ref(self)).atexit = False
         self._declared.setdefault(model, {}).update(declared)
         self._start_afresh()
+        return is_new
 
     def __iter__(self) -> Iterator[nn.Module]:
         return iter(self.alive())
