@@ -8,7 +8,7 @@ import torch
 
 from trainguard import GuardError, quarantined
 
-from ..helpers import NAN, finite, same, seed, seen, state
+from ..helpers import NAN, finite, quarantine, same, seed, seen, state
 
 sb = pytest.importorskip("speechbrain")
 from speechbrain.dataio.batch import PaddedBatch  # noqa: E402
@@ -286,3 +286,14 @@ def test_a_batch_that_takes_a_lost_ones_turn_is_in_no_training_metric(guard, tmp
     guard_brain(brain, guard)
     fit(brain, dataset(u5="nan"), size=1, epochs=1)
     assert brain.metric.ids == [f"u{number}" for number in range(8) if number != 5]
+
+
+def test_a_nan_in_the_clean_speech_is_quarantined_too(guard):
+    seed(0)
+    rows = {
+        f"u{n}": {"sig": torch.randn(99 + n), "clean_sig": torch.randn(99 + n)} for n in range(8)
+    }
+    rows["u5"]["clean_sig"][9] = NAN
+    data = sb.dataio.dataset.DynamicItemDataset(rows, output_keys=["id", "sig", "clean_sig"])
+    list(guard.loader(sb.dataio.dataloader.make_dataloader(data, batch_size=4)))
+    assert quarantine(guard) == {"u5"} and "random" not in guard.incidents[0].message

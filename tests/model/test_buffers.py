@@ -231,12 +231,17 @@ class WritesThroughData(nn.Module):
         return x - self.codes
 
 
-def test_a_write_through_data_outside_the_loss_function_keeps_no_nan(guard):
+@pytest.mark.parametrize("has_critic", [False, True])
+def test_a_write_through_data_outside_the_loss_function_keeps_no_nan(guard, has_critic):
     model = guard.model(net(norm=False, middle=WritesThroughData()))
     optimizer = guard.optimizer(torch.optim.SGD(model.parameters(), 0.1))
     criterion = guard.loss(lambda scores: scores.square().mean())
+    critic = guard.loss(lambda scores: scores.mean())
     for number, batch in enumerate(guard.loader(batches(6))):
-        criterion(model(batch[0] * (NAN if number == 2 else 1))).backward()
+        scores = model(batch[0] * (NAN if number == 2 else 1))
+        if has_critic:
+            critic(scores.detach().requires_grad_()).backward()
+        criterion(scores).backward()
         optimizer.step()
         optimizer.zero_grad()
     assert finite(model) and guard.summary().lost == 4

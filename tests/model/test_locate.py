@@ -221,3 +221,11 @@ def test_a_batch_scaled_in_place_is_rerun_as_it_came(guard):
 
     train(batches(3), guard, loss=loss)
     assert len(inputs) == 4 and same(inputs[3], inputs[2])
+
+
+@pytest.mark.skips
+def test_a_bad_loss_that_is_given_to_a_metric_is_no_bad_input(guard):
+    model = net()
+    model.metric = nn.Identity()
+    train(batches(1), guard, model, loss=lambda m, batch: m.metric(compute_loss(m, batch) * NAN))
+    assert only(guard).code == "non-finite-loss" and "bad input" not in only(guard).message

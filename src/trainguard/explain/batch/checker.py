@@ -79,8 +79,7 @@ class Checker:
         if options.origin and info.items is None:
             # Its layout had seemed to be known.
             self._reporter.tracker.note_items(info, options.origin().to_collate_again())
-        is_in_loader = options.origin is not None
-        ways = ways_for(given.batch, info, given.utterances, plan.fields, is_in_loader=is_in_loader)
+        ways = ways_for(given.batch, info, given.utterances, plan.fields)
         for way in ways if options.can_drop else ():
             # A dataset may open its files only in a worker, and a collator may refuse one item.
             split = unless_fatal(_split_by_nan, way)

@@ -11,7 +11,7 @@ from ...watch.loader.checked import Origin
 from ...watch.loader.feed import Feed
 from ...watch.loader.fetch import Fetcher
 from ...watch.loader.notes import Notes, Sealed
-from ...watch.loader.screen import has_nan, in_range
+from ...watch.loader.screen import has_nan, inputs_in_range
 
 
 class LoadedItems(Origin):
@@ -52,7 +52,7 @@ class LoadedItems(Origin):
             # A batch's own ids come before the names of its items.
             own = view.utterances[0]
             names.append(own if own.id and not own.is_index else item.name)
-            sources += [] if in_range(view.inputs, policy.limits.max_abs) else names[-1:]
+            sources += [] if inputs_in_range(batch, view, policy.limits.max_abs) else names[-1:]
         if not sources and not rows[1:]:
             return None
         if not sources:

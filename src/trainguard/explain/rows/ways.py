@@ -32,24 +32,25 @@ def ways_for(
     fields: RowFields,
     may_collate: bool = True,
     is_intact: bool = True,
-    is_in_loader: bool = False,
 ) -> Iterator[Way]:
     """`held` are the batch's utterances, if its items have shown which row each is.
 
-    It `is_intact` if it is known to be as its loader gave it. While it `is_in_loader`, it has
-    lost only what failed to load, and so still has all its items.
+    It `is_intact` if it is known to be as its loader gave it.
     """
-    may_collate &= is_in_loader or not info.lost
     items = info.items() if may_collate and info.items is not None else None
+    rows = len(held) or count_rows(batch)
     if (
         items is not None
         and len(items.names) > 1
+        # A file that failed to load, or a row that another function dropped, leaves it whole.
+        and (not info.lost or len(items.names) == rows)
         and (is_intact or unless_fatal(_loads_alike, items, batch))
     ):
-        yield Way(items.names, lambda keep: _collated_again(items.load(keep), held, batch), False)
+        keyed = _with_keys(items.names, held)
+        yield Way(keyed, lambda keep: _collated_again(items.load(keep), held, batch), False)
         is_intact = True
     in_order = [each.row for each in held] == list(range(len(held)))
-    slicer = Slicer(batch, len(held) or count_rows(batch), fields.samples)
+    slicer = Slicer(batch, rows, fields.samples)
     tensors = (
         pair for pair in tree.find_tensors(batch) if pair[1].dim() > 1 or _is_in_list(pair[0])
     )
@@ -101,9 +102,13 @@ def _collated_again(loaded: Checked, held: Sequence[Utterance], like: Any) -> Ch
     for path, tensor in new.items():
         moved: Tensor = tensor.to(old[path].device, old[path].dtype) if path in old else tensor
         batch = tree.with_value(batch, path, tree.pinned_like(moved, old.get(path, moved)))
+    return Checked(batch, Utterances.of(_with_keys(loaded.utterances, held)))
+
+
+def _with_keys(named: Sequence[Utterance], held: Sequence[Utterance]) -> list[Utterance]:
+    """By its key, a row that two functions drop is lost once."""
     keys = {each.id: each.key for each in held}
-    rows = (each._replace(key=keys.get(each.id)) for each in loaded.utterances)
-    return Checked(batch, Utterances.of(rows))
+    return [each._replace(key=keys.get(each.id)) for each in named]
 
 
 def _field_of(path: tree.Path) -> tree.Path:

@@ -58,6 +58,9 @@ def diagnose(tracer: Tracer) -> Diagnosis | None:
         return Diagnosis("computation", found, None, _rows(sighting), moved)
     place = f"{describe_module(visit.name)} ({type(visit.module).__name__})"
     rows = _rows(sighting)
+    if sighting.arrived and not sighting.values.shape:
+        # The function has made it itself, and has given its loss to a module such as a metric.
+        return None
     if sighting.arrived:
         found = f"The cause is bad input: it was already there on entry to {place}."
         return Diagnosis(BAD_INPUT, found, None, rows, moved)

@@ -44,7 +44,7 @@ from .cuts import CutLoader
 from .exclusion import Doubts, Request, held_by
 from .notes import NO_NOTES, Fetched, Held, Loading, Notes, Sealed
 from .options import FetchOptions
-from .screen import has_nan, in_range, screen
+from .screen import has_nan, in_range, inputs_in_range, screen
 
 # A bad draw that is rare enough to train with hardly comes so often in a row.
 _DRAWS = 8
@@ -194,6 +194,9 @@ class Fetcher(Dataset[Fetched]):
         def holds(evidence: Evidence) -> bool:
             if evidence.code == "non-finite-input":
                 return is_bad()
+            # In evaluation an inf in an unknown layout shows only in the loss.
+            if evidence.code == "non-finite-loss" and is_bad():
+                return True
             is_judged = evidence.values is None
             return is_judged and evidence.fits(item.as_utterance(), self._options.setup)
 
@@ -210,7 +213,7 @@ class Fetcher(Dataset[Fetched]):
         view = read_view(batch, self._options.layout)
         if view is None or view.malformed:
             return has_nan(batch)
-        return not in_range(view.inputs, self._options.max_abs)
+        return not inputs_in_range(batch, view, self._options.max_abs)
 
     def _without_known_failures(self, notes: Notes, doubts: Mapping[str, Doubts]) -> Notes:
         """What is quarantined for failing, and has failed again, is excluded and not lost."""

@@ -64,6 +64,12 @@ def in_range(values: Tensor, max_abs: float) -> bool:
     return all(math.isfinite(each) and abs(each) <= max_abs for each in extremes_of(values) or ())
 
 
+def inputs_in_range(batch: Any, view: BatchView, max_abs: float) -> bool:
+    """With the further inputs, such as the clean speech beside the noisy."""
+    others = (tree.get(batch, path) for path in view.other_inputs)
+    return all(in_range(each, max_abs) for each in (view.inputs, *others))
+
+
 def has_nan(batch: Any) -> bool:
     """For an unknown batch, in which inf may be a mask, and NaN in a small field "no label"."""
     floats = []

@@ -146,7 +146,8 @@ class _GuardedLoss:
             if self._policy.settings.run_dir is not None:
                 reporter.note_in_flight(batches[-1].info, certain_utterances(batches))
             given = (*args, *kwargs.values(), self._function)
-            call.statistics, call.order = self._models.before_forward(given), next_order()
+            call.statistics = self._models.before_forward(given, self._plan.key)
+            call.order = next_order()
             self._keep(call)
             guard.backward.watch()
             if call.expected.training:

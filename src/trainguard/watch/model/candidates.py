@@ -66,32 +66,25 @@ class Candidates:
         self._comparisons = [0] * len(self.slots)
         self._due = set(range(len(self.slots)))
         self._copies: dict[int, Tensor] = {}
-        # The copies of those that the first pass has left alone, until the next pass begins.
+        # The copies of those that the first pass has left alone, until the next round begins.
         self._unchanged: dict[int, Tensor] = {}
         self._before: tuple[list[Any], list[int]] = [], []
         self._after: tuple[list[Any], list[int]] = [], []
-        # Those that were changed between the last two passes.
-        self._between: set[int] = set()
+        # A round lasts until a function is called again, since a GAN has two for each batch.
+        self._callers: set[object] = set()
+        # Those that were changed outside any pass, in the last round and in this one.
+        self._between: tuple[set[int], set[int]] = set(), set()
         self._modules = list(map(weakref.ref, modules)) if self.slots else []
         self._flags: list[tuple[dict[str, Any], str, Any]] = []
 
-    def before_forward(self) -> list[tuple[Slot, Tensor]]:
+    def before_forward(self, caller: object) -> list[tuple[Slot, Tensor]]:
         """Those that the loop itself updates between its calls, each with its finite value."""
         (earlier, writes), (buffers, now) = self._after, self._look()
-        self._before, self._after, adopted = (buffers, now), ([], []), []
-        is_same = not earlier or (all(map(is_, earlier, buffers)) and writes == now)
-        touched = set() if is_same else _touched(earlier, writes, buffers, now)
-        # Loading a checkpoint writes to every buffer, but not before two calls in a row.
-        for at in touched & self._between:
-            is_open = self._comparisons[at] < _MOST_COMPARISONS and _may_count(buffers[at])
-            if is_open and buffers[at].isfinite().all():
-                self._comparisons[at] = _MOST_COMPARISONS
-                adopted.append((self.slots[at], buffers[at].clone()))
-        self._between = touched
-        if self._unchanged:
-            # The loop may run the model outside the loss function, and write through `.data`.
-            self._copies, self._unchanged = self._unchanged, {}
-            adopted += self._compare(buffers, in_pass=False)[0]
+        self._before, self._after = (buffers, now), ([], [])
+        if earlier and not (all(map(is_, earlier, buffers)) and writes == now):
+            self._between[1].update(_touched(earlier, writes, buffers, now))
+        adopted = self._after_round(buffers) if caller in self._callers else []
+        self._callers.add(caller)
         if self._due and torch.is_grad_enabled():
             due = (at for at in self._due if _may_count(buffers[at]) and not buffers[at].is_meta)
             self._copies, self._due = {at: buffers[at].clone() for at in due}, set()
@@ -102,6 +95,21 @@ class Candidates:
                 for name, value in vars(module).items()
                 if isinstance(value, int) and name != "training"
             ]
+        return adopted
+
+    def _after_round(self, buffers: list[Any]) -> list[tuple[Slot, Tensor]]:
+        (earlier, touched), adopted = self._between, []
+        self._between, self._callers = (touched, set()), set()
+        # Loading a checkpoint writes to every buffer, but not in two rounds in a row.
+        for at in touched & earlier:
+            is_open = self._comparisons[at] < _MOST_COMPARISONS and _may_count(buffers[at])
+            if is_open and buffers[at].isfinite().all():
+                self._comparisons[at] = _MOST_COMPARISONS
+                adopted.append((self.slots[at], buffers[at].clone()))
+        if self._unchanged:
+            # The loop may run the model outside the loss function, and write through `.data`.
+            self._copies, self._unchanged = self._unchanged, {}
+            adopted += self._compare(buffers, in_pass=False)[0]
         return adopted
 
     def after_forward(self) -> tuple[list[tuple[Slot, Tensor]], Undo | None]:

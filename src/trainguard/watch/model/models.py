@@ -142,7 +142,7 @@ class ModelGuard:
             for hooks in self._hooks:
                 hooks.attach()
 
-    def before_forward(self, given: Sequence[object] = ()) -> Snapshot:
+    def before_forward(self, given: Sequence[object] = (), caller: object = None) -> Snapshot:
         """Follows any change to the models. Returns the statistics to restore after a bad pass.
 
         Those of any module among the `given` arguments count too.
@@ -155,7 +155,7 @@ class ModelGuard:
             if structure is not None and structure.has_changed():
                 self._follow_changes()
                 break
-        return self.statistics.before_forward()
+        return self.statistics.before_forward(caller)
 
     def enter_loss(self, batches: Sequence[CallBatch], dump: Dumper) -> None:
         self._in_loss, self._batches, self._dump = True, batches, dump

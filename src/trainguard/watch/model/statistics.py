@@ -108,10 +108,13 @@ class Statistics:
     def covers_same_as(self, other: Statistics) -> bool:
         return self._covered == other._covered
 
-    def before_forward(self) -> Snapshot:
-        """The state to restore if the coming forward pass is bad. It is always finite."""
+    def before_forward(self, caller: object = None) -> Snapshot:
+        """The state to restore if the coming forward pass is bad. It is always finite.
+
+        `caller` is the key of the loss function that makes it.
+        """
         if self._candidates.slots:
-            for slot, finite_value in self._candidates.before_forward():
+            for slot, finite_value in self._candidates.before_forward(caller):
                 self._adopt(slot, finite_value)
                 self._shows_writes = False
         if not self._slots:
