@@ -688,10 +688,13 @@ def test_a_nan_is_named_in_an_unknown_batch_that_has_also_lost_a_file(guard):
     assert quarantine(guard) == {"item 1", "item 2"} and guard.summary().lost == 2
 
 
-def vocoder_data(field, value):
+def vocoder_data(frames, samples, value):
     seed(0)
-    data = [{"id": f"u{n}", "mel": torch.randn(4, 8), "wav": torch.randn(99)} for n in range(12)]
-    data[9][field].view(-1)[3] = value
+    data = [
+        {"id": f"u{n}", "mel": torch.randn(frames, 8), "wav": torch.randn(samples)}
+        for n in range(12)
+    ]
+    data[9]["mel"][0, 3] = value
     return DataLoader(data, 4)
 
 
@@ -702,7 +705,7 @@ def of_both_fields(model, batch):
 def test_a_row_that_spoils_two_functions_is_dropped_by_each_and_lost_once(guard):
     model = guard.model(torch.nn.Linear(8, 1))
     losses = [guard.loss(of_both_fields) for _ in range(2)]
-    for batch in guard.loader(vocoder_data("mel", NAN)):
+    for batch in guard.loader(vocoder_data(4, 99, NAN)):
         for loss in losses:
             loss(model, batch).backward()
     assert seen(guard) == [("non-finite-loss", "dropped", "u9")] * 2 and guard.summary().lost == 1
@@ -712,9 +715,7 @@ def test_an_inf_that_only_the_validation_loss_shows_is_excluded_next_time(make_g
     for is_finite in False, True:
         guard, bad = make_guard(run_dir=tmp_path), quarantined(tmp_path, missing_ok=True)
         model, loss = guard.model(torch.nn.Linear(8, 9)).eval(), guard.loss(of_both_fields)
-        data = vocoder_data("mel", float("inf"))
-        for each in data.dataset:
-            each["wav"] = each["wav"][:9]
+        data = vocoder_data(5, 9, float("inf"))
         with torch.no_grad():
             total = sum(loss(model, batch) for batch in guard.loader(data, exclude=bad))
         guard.close()

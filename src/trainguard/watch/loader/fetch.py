@@ -168,8 +168,7 @@ class Fetcher(Dataset[Fetched]):
         """The dataset may also read another field of the cut, such as a target recording."""
         if any(is_out_of_range(track, self._options.max_abs) for track in speech_tracks(cut)):
             return True
-        with RandomState.capture(()).borrowed():
-            return unless_fatal(self.is_sound_at_some_draw, cut) is False
+        return unless_fatal(self.is_sound_at_some_draw, cut) is False
 
     def _items_at_fault(self, indexes: list[Any]) -> dict[int, Held]:
         """What is left out before it is loaded with the others."""
@@ -200,7 +199,10 @@ class Fetcher(Dataset[Fetched]):
             is_judged = evidence.values is None
             return is_judged and evidence.fits(item.as_utterance(), self._options.setup)
 
-        return held_by(doubts, holds)
+        if not doubts:
+            return ()
+        with RandomState.capture(()).borrowed():
+            return held_by(doubts, holds)
 
     def _spoils_inputs(self, item: Any, array: Any) -> bool:
         """The inputs may be made from another of the item's arrays than its largest."""
