@@ -680,6 +680,15 @@ def test_a_dataset_of_the_same_size_is_another_if_its_indexes_differ(guard, is_o
     assert [each.ids for each in guard.incidents] == [("item 1",)] * (2 - is_other)
 
 
+def test_a_dataset_that_has_filled_a_cache_is_still_the_same(guard):
+    data = Files(items())
+    data.missing = {1}
+    for cache in [], ["a.wav"]:
+        data.cache = cache
+        list(guard.loader(loader(data)))
+    assert [each.ids for each in guard.incidents] == [("item 1",)] * 2
+
+
 def test_a_nan_is_named_in_an_unknown_batch_that_has_also_lost_a_file(guard):
     data = Files(items())
     data[2]["audio"][2, 1], data.missing = NAN, {1}

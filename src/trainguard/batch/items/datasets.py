@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,8 @@ class _Known(NamedTuple):
     dataset_id: int
     # It keeps the dataset alive, so `dataset_id` is valid for as long as this is.
     user: weakref.ref[Any]
+    # The dataset outlives its loaders, and a cache that it fills changes its looks.
+    itself: weakref.ref[Any] | None
 
 
 class Datasets:
@@ -40,7 +42,9 @@ class Datasets:
             if each.user() is not None and each.dataset_id == id(dataset):
                 return each.suffix
         looks = length_of(dataset), hash(tuple(_marks(dataset)))
-        gone = next((each for each in peers if each.user() is None and each.looks == looks), None)
+        unused = [each for each in peers if each.user() is None]
+        same = (each for each in unused if each.itself and each.itself() is dataset)
+        gone = next(chain(same, (each for each in unused if each.looks == looks)), None)
         if gone is not None:
             self._known.remove(gone)
             suffix = gone.suffix
@@ -48,7 +52,8 @@ class Datasets:
             suffix = f" of {'training' if training else 'evaluation'} set {len(peers) + 1}"
         else:
             suffix = "" if training else EVALUATION_SET
-        self._known.append(_Known(suffix, training, looks, id(dataset), weakref.ref(user)))
+        itself = weakref.ref(dataset) if hasattr(type(dataset), "__weakref__") else None
+        self._known.append(_Known(suffix, training, looks, id(dataset), weakref.ref(user), itself))
         return suffix
 
 
