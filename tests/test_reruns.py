@@ -494,3 +494,19 @@ def test_a_counter_on_the_decorated_function_counts_no_trial(guard):
     for batch in guard.loader([batch_of(), BAD_LOSS, batch_of()]):
         loss(model, batch).backward()
     assert loss.calls == 3 and len(guard.incidents) == 1
+
+
+def test_a_meter_counts_only_the_last_run_of_a_first_batch_with_two_faults(guard):
+    meter = {"rows": 0, "loss": 0.0}
+
+    def loss(model, batch):
+        if (batch[0][:, 0, 0] == 7).any():
+            raise KeyError("ß")
+        value = compute_loss(model, batch)
+        meter.update(rows=meter["rows"] + len(batch[0]), loss=meter["loss"] + value.item())
+        return value
+
+    batch = with_fault(batch_of(), "nan-loss", 1)
+    batch[0][3, 0, 0] = 7
+    train([batch], guard, loss=loss)
+    assert meter["rows"] == 2 and meter["loss"] > 0 and guard.summary().lost == 2

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import random
 from argparse import Namespace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from lhotse.dataset import (
     CutMix,
     K2SurtDataset,
     PrecomputedFeatures,
+    ReverbWithImpulseResponse,
     SimpleCutSampler,
     ZipSampler,
 )
@@ -322,3 +324,14 @@ def test_a_mixture_goes_by_all_its_speakers_and_stays_out_while_one_is_bad(
     assert [run(), run()] == [(3, [("cut2+cut3",)]), (3, [])]
     soundfile.write(path, sound, rate)
     assert run() == (4, []) and not quarantined(tmp_path / "run")
+
+
+@pytest.mark.parametrize("bad", ["room", "cut3"])
+def test_reverberant_speech_is_blamed_only_if_it_is_nan_by_itself(guard, tmp_path, bad):
+    cuts, room = make_cuts(tmp_path), make_cut(tmp_path, "room", 0.05).recording
+    sound, rate = soundfile.read(tmp_path / f"{bad}.wav")
+    soundfile.write(tmp_path / f"{bad}.wav", sound * float("nan"), rate, "FLOAT")
+    reverb = ReverbWithImpulseResponse([room], p=0.5 + (bad != "room"), randgen=random.Random(0))
+    list(guard.loader(loader_of(cuts, dataset=dataset_of(cut_transforms=[reverb]))))
+    assert guard.summary().lost and quarantine(guard) == {bad} - {"room"}
+    assert ("impulse responses" in guard.incidents[0].message) == (bad == "room")

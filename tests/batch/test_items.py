@@ -730,3 +730,14 @@ def test_an_inf_that_only_the_validation_loss_shows_is_excluded_next_time(make_g
         guard.close()
         assert total.isfinite() == is_finite
     assert guard.summary().excluded == 1 and guard.incidents == []
+
+
+def test_a_missing_noise_file_that_the_collate_function_draws_costs_no_speech(guard):
+    def noisy(batch):
+        if min(random.random() for _ in batch) < 0.05:
+            raise FileNotFoundError("noise.wav")
+        return collate(batch)
+
+    plain = DataLoader(items(480), 8, collate_fn=noisy)
+    assert sum(len(each[0]) for each in guard.loader(plain)) == 480
+    assert guard.incidents and not quarantine(guard)

@@ -69,8 +69,8 @@ class Habits:
                 saved[path], room = each, room - each.size
         return Before(saved)
 
-    def learn(self, before: Before) -> None:
-        """After a call for which it has looked. What has never changed is let go."""
+    def learn(self, before: Before, is_complete: bool) -> None:
+        """After a call for which it has looked. If that `is_complete`, the unchanged is let go."""
         tensors = 0
         for path, each in before.saved.items():
             keys = each.changes()
@@ -84,7 +84,8 @@ class Habits:
         floats.sort(key=lambda pair: pair[1].numel())
         sizes = accumulate(tensor.numel() for _, tensor in floats)
         self._spares = dict(pair for pair, size in zip(floats, sizes) if size <= _MOST_SPARE)
-        before.saved = {path: each for path, each in before.saved.items() if path in self.paths}
+        if is_complete:
+            before.saved = {path: each for path, each in before.saved.items() if path in self.paths}
 
     def use_spares(self, roots: Mapping[Any, Any]) -> None:
         """After a bad loss. A tensor may have taken in its NaN the first time that it changed."""

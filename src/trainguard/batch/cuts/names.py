@@ -6,6 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ _SUFFIX = re.compile(rf"{_ADDED}$")
 # What lhotse's samplers add to a cut that they hand to a second rank. Only lhotse's own suffixes
 # can follow it, so anywhere else it is part of the manifest's id.
 _DUPLICATE = re.compile(rf"_dup\d+(?=(_dup\d+|{_ADDED})*$)")
+_REVERB = "ReverbWithImpulseResponse"
 _RANDOM_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
@@ -183,13 +185,32 @@ def _supervised(cuts: Sequence[Any], rows: Sequence[int]) -> Iterator[tuple[Any,
 
 
 def mixes_of(cuts: Sequence[Any], rows: Sequence[int]) -> dict[int, Mix]:
-    if "MixedCut" not in [type(cut).__name__ for cut in cuts]:
+    """A room's impulse response counts as mixed in too."""
+    is_mixed = "MixedCut" in [type(cut).__name__ for cut in cuts]
+    if not is_mixed and _REVERB not in _transforms_of(cuts):
         return {}
     return {
         index: Mix(track, tuple(each for each in tracks if not each.supervisions))
         for index, (cut, track, _) in enumerate(_supervised(cuts, rows))
-        if len(tracks := tracks_of(cut)) > 1
+        if len(tracks := tracks_of(cut)) > 1 or without_reverb(track) is not track
     }
+
+
+def without_reverb(track: Any) -> Any:
+    names = _transforms_of([track])
+    if _REVERB not in names:
+        return track
+    dry = [each for each, name in zip(track.recording.transforms, names) if name != _REVERB]
+    return replace(track, recording=replace(track.recording, transforms=dry))
+
+
+def _transforms_of(tracks: Sequence[Any]) -> list[str]:
+    """The names of those of their recordings. One that was read from a manifest is a dict."""
+    return [
+        each["name"] if isinstance(each, dict) else type(each).__name__
+        for track in tracks
+        for each in getattr(getattr(track, "recording", None), "transforms", None) or ()
+    ]
 
 
 def rates_of(cuts: Sequence[Any]) -> dict[int, int]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ... import tree
-from ...batch.cuts.names import name_of_track
+from ...batch.cuts.names import name_of_track, without_reverb
 from ...batch.cuts.noise import is_out_of_range
 from ...device import as_array
 from ...incidents.findings import Action, Fault, Finding, Utterance, group_faults, ids_of
@@ -21,6 +21,7 @@ from .pairing import check_pairing, check_spans
 from .rules import Rules
 
 # A fault in padding that belongs to no utterance is given this index.
+_ADDED = "Check the noise and the impulse responses of the dataset."
 _NO_UTTERANCE = -1
 _REPAIRS = {"bad-length": "Clamped the length.", "non-finite-input": "Rewrote the padding."}
 
@@ -160,7 +161,7 @@ def _with_noise_blamed(finding: Finding, view: BatchView, max_abs: float) -> Fin
     speech, noise = [], []
     for index in finding.rows:
         mix = view.mixes.get(index)
-        if mix is None or is_out_of_range(mix.speech, max_abs):
+        if mix is None or is_out_of_range(without_reverb(mix.speech), max_abs):
             speech.append(view.utterances[index])
         if mix is not None:
             noise += [name_of_track(each) for each in mix.noise if is_out_of_range(each, max_abs)]
@@ -169,5 +170,6 @@ def _with_noise_blamed(finding: Finding, view: BatchView, max_abs: float) -> Fin
         found += f" The mixed-in noise {some(ids_of(noise))} is non-finite by itself."
     elif len(speech) < len(finding.rows):
         found += " Some of that speech is finite by itself, so the cause is what was mixed in."
+        finding = finding if speech else replace(finding, fix=_ADDED)
     blamed = (*speech, *noise)
     return replace(finding, found=found, named=blamed, culprits=blamed)

@@ -87,7 +87,9 @@ class Retry:
         if insists and training and last_good:
             done = self._attempt(with_batch(call, last_good.take()), _is_not_fatal, dummy=True)
             if done:
-                self._report(as_skipped([finding if blames_data else _of_remade_batch(finding)]))
+                # A trial that was stopped early has shown nothing about the batch's size.
+                is_by_size = recurs and not blames_data
+                self._report(as_skipped([_of_remade_batch(finding) if is_by_size else finding]))
                 return done
         raise CannotRetry("no part of the batch runs, and no good batch can take its place")
 

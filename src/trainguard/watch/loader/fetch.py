@@ -250,7 +250,8 @@ class Fetcher(Dataset[Fetched]):
     def _load_redrawing(self, divisible: bool, items: Sequence[Any]) -> Loading:
         if self.dataset is None or not self._batched:
             return redrawing(partial(self._load_some, divisible), items)
-        return self._collate_items(list(items), self._read_redrawing(items))
+        # The collate function may draw too, and may have taken the last draw's items apart.
+        return redrawing(lambda own: self._collate_items(own, self._read_redrawing(own)), [*items])
 
     def _read_redrawing(self, indexes: Sequence[Any]) -> Any:
         """Each item draws again by itself, since a whole batch may rarely draw well at once."""

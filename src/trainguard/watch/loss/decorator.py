@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable
 from operator import attrgetter, itemgetter
@@ -243,10 +244,10 @@ class _GuardedLoss:
             # No write count shows such a change, and so none is left that could match.
             call.writes = [-1] * len(call.writes)
         if call.looks and call.before is not None:
-            # Only the first run of a call shows what it changes, and a rerun copies this record.
-            call.looks = False
+            # The first run that returns shows all that a call changes. A rerun copies this record.
+            call.looks = sys.exc_info()[1] is not None
             with self._reporter.log.survives("see what a loss function changes"):
-                self._plan.habits.learn(call.before)
+                self._plan.habits.learn(call.before, is_complete=not call.looks)
 
     def finish(self, call: Call, result: Any) -> Any:
         # On a GPU the host waits for the forward pass here, when it reads the loss.
