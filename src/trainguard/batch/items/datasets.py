@@ -65,7 +65,9 @@ def _marks(value: Any, depth: int = _DEEPEST, is_listed: bool = False) -> Iterat
     if isinstance(value, (str, os.PathLike)) or (is_listed and type(value) is int):
         yield value
     parts: Any = ()
-    is_array = isinstance(value, (np.ndarray, Tensor)) and value.ndim == 1
+    # Reading a tensor on a device would wait for it.
+    is_on_host = isinstance(value, np.ndarray) or (isinstance(value, Tensor) and value.is_cpu)
+    is_array = is_on_host and value.ndim == 1
     if is_list := is_array or type(value) in (list, tuple, range):
         parts = value[:: len(value) // _SAMPLED + 1]
         parts = parts.tolist() if is_array else parts
