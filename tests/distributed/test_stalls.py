@@ -40,7 +40,8 @@ def test_the_awaited_rank_is_named_once(both, what, words):
     if what != "frozen":
         assert both[1][what] == []
     if what in ("loading", "loss", "backward"):
-        assert "wait_for_stall" in incident.details["stack"][-1]
+        # That function polls a folder, so the innermost frame may be one of pathlib.
+        assert any("wait_for_stall" in frame for frame in incident.details["stack"])
 
 
 @pytest.mark.parametrize("what", NO_STALLS)
