@@ -167,7 +167,8 @@ def test_the_model_of_another_thread_is_left_alone(guard, is_given):
     thread = threading.Thread(target=guard.loss(loss), args=(BAD_LOSS, *[other] * is_given))
     thread.start()
     thread.join()
-    assert all(calls) and (len(calls) > 1) == is_given
+    # A trace that finds bad input runs four times.
+    assert calls == [True] * (1 + 4 * is_given)
 
 
 def test_an_interrupt_leaves_the_statistics_as_they_were(guard):

@@ -45,10 +45,12 @@ class Normalizations:
         if skipped and world_size() == 1:
             for (_, module), before in zip(self._modules, self._before_batch):
                 vars(module).update(before)
+        # A batch or a row that is left out takes its statistics with it, and is on record already.
+        if skipped or not spoilt:
+            return
         reporter, tracker = self._reporter, self._reporter.tracker
         infos = [each.info for each in tracker.recently_computed()[-1:]] or [tracker.upcoming(True)]
-        # A batch or a row that is left out takes its statistics with it, and is on record already.
-        if spoilt and not skipped and _ROW_DROPPED not in infos[0].reported:
+        if _ROW_DROPPED not in infos[0].reported:
             found = f"the statistics of {', '.join(spoilt)} are non-finite."
             wording: Any = {"repaired": "Restored the statistics."}
             finding = Finding(_CODE, found, "repaired", wording=wording, module=spoilt[0])

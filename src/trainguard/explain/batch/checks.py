@@ -21,8 +21,8 @@ from .pairing import check_pairing, check_spans
 from .rules import Rules
 
 # A fault in padding that belongs to no utterance is given this index.
-_ADDED = "Check the noise and the impulse responses of the dataset."
 _NO_UTTERANCE = -1
+_ADDED = "Check the noise and the impulse responses of the dataset."
 _REPAIRS = {"bad-length": "Clamped the length.", "non-finite-input": "Rewrote the padding."}
 
 
