@@ -68,6 +68,10 @@ class Utterance(NamedTuple):
     # The id without what `cuts.repeat` has added for this epoch.
     unrepeated: str | None = None
 
+    @property
+    def all_ids(self) -> tuple[str, ...]:
+        return (self.id, *self.aliases)
+
     def named_as(self, other: Utterance) -> Utterance:
         """This span and transcript, with everything that tells which utterance `other` is."""
         return Utterance._make((other.id, *self[1:6], *other[6:]))
@@ -200,7 +204,7 @@ def to_incident(
     if finding.rows:
         details["rows"] = list(finding.rows)
     if culprits := to_quarantine(finding):
-        details["quarantine"] = sorted({n for each in culprits for n in (each.id, *each.aliases)})
+        details["quarantine"] = sorted({n for each in culprits for n in each.all_ids})
     recordings = {each.id: each.recording for each in finding.named if each.recording}
     if recordings:
         details["recordings"] = recordings

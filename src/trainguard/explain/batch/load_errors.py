@@ -90,7 +90,7 @@ class LoadErrors:
                 if self.may_clear([each.id]) or (each.traces and is_random(each.traces.id))
             ]
             for each in info.source.look_up(likely) if info.source else ():
-                loaded.update((each.id, *each.aliases))
+                loaded.update(each.all_ids)
         is_held = self.sightings.is_held
         names = sorted(name for name in self.failing & loaded if not is_held((name, "load-error")))
         every = self._quarantine.all_ids_of(names) & self.failing

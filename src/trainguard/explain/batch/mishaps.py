@@ -51,7 +51,7 @@ class Mishaps:
         recheck = Recheck(batch, view, self._policy, self._reporter.setup.digests(), notes.items)
         out: dict[int, Held] = {}
         for row, found in zip(rows, feed.source.look_up([view.utterances[row] for row in rows])):
-            names = (view.utterances[row].id, found.id, *found.aliases)
+            names = (view.utterances[row].id, *found.all_ids)
             held = self._held(excluded.doubts(names), partial(recheck.holds, row))
             if held or not excluded.ordered.isdisjoint(names):
                 out[row] = held
@@ -67,7 +67,7 @@ class Mishaps:
 
     def release_items(self, batch: Any, notes: Notes) -> None:
         """For an unknown layout, whose worker has left out the items that are still at fault."""
-        names = (name for item in notes.items for name in (item.name.id, *item.name.aliases))
+        names = (name for item in notes.items for name in item.name.all_ids)
         doubts = self._feed.options.exclude.doubts(names)
         if doubts and not has_nan(batch):
             self._held(doubts, lambda evidence: False)

@@ -9,9 +9,9 @@ from ...incidents.findings import Utterance
 from ...layouts import read_view
 from ...watch.loader.checked import Origin
 from ...watch.loader.feed import Feed
-from ...watch.loader.fetch import Fetcher
 from ...watch.loader.notes import Notes, Sealed
 from ...watch.loader.screen import has_nan, inputs_in_range
+from .alone import Alone
 
 
 class LoadedItems(Origin):
@@ -31,7 +31,7 @@ class LoadedItems(Origin):
         could_be = {each.id: self._could_be(each) for each in named}
         ids = set().union(*could_be.values())
         items = [item for item in self.items if item.name.id in ids and item.index is not None]
-        answers = self._feed.each_alone(items, Fetcher.is_sound_at_some_draw) if items else ()
+        answers = self._feed.each_alone(items, Alone.is_sound_at_some_draw) if items else ()
         sound = {item.name.id for item, is_sound in zip(items, answers) if is_sound}
         return {row for row, own in could_be.items() if own and own <= sound}
 
@@ -57,7 +57,7 @@ class LoadedItems(Origin):
             return None
         if not sources:
             # The collate function may have drawn another crop, which misses the bad frames.
-            are_bad = self._feed.each_alone(self.items, Fetcher.is_out_of_range)
+            are_bad = self._feed.each_alone(self.items, Alone.has_spoilt_array)
             sources = [name for name, is_bad in zip(names, are_bad) if is_bad]
         sound = {each.id for each in names} - {each.id for each in sources}
         is_spread = len(rows) > len(sources) or any(each.id in sound for each in rows)

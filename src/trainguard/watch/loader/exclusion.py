@@ -14,11 +14,13 @@ from typing import Any, NamedTuple
 from ...batch.cuts.manifests import Manifests
 from ...batch.cuts.names import is_random, name_of, prefixes, speech_tracks, stored_in
 from ...batch.cuts.sampled import cuts_in, with_cuts
+from ...batch.items.contents import Item
 from ...explain.batch.missing import is_missing
 from ...incidents.evidence import Evidence
 from ...incidents.findings import Utterance
 from ...incidents.quarantine import QuarantinedId
 from ...incidents.record import UsageError
+from ...randomness import RandomState
 from .notes import NO_NOTES, Held, Notes
 
 # The evidence against one utterance, each piece with the id that it is under.
@@ -70,7 +72,7 @@ class Excluded:
         if utterance.among:
             return any(item.name.id in self.ids for item in utterance.among.items)
         if utterance.traces is None:
-            return not self.ids.isdisjoint((utterance.id, *utterance.aliases))
+            return not self.ids.isdisjoint(utterance.all_ids)
         return is_random(utterance.traces.id) or not self.ids.isdisjoint(prefixes(utterance.id))
 
     def doubts(self, names: Iterable[str]) -> Doubts:
@@ -80,6 +82,26 @@ class Excluded:
 
 def held_by(doubts: Doubts, holds: Callable[[Evidence], bool]) -> Held:
     return [(name, evidence.code) for name, evidence in doubts if holds(evidence)]
+
+
+def held_in_item(
+    doubts: Doubts, item: Item, is_bad: Callable[[], bool], setup: Mapping[str, str]
+) -> Held:
+    """These two kinds of evidence need no layout. The others are checked in the batch."""
+
+    def holds(evidence: Evidence) -> bool:
+        if evidence.code == "non-finite-input":
+            return is_bad()
+        # In evaluation an inf in an unknown layout shows only in the loss.
+        if evidence.code == "non-finite-loss" and is_bad():
+            return True
+        is_judged = evidence.values is None
+        return is_judged and evidence.fits(item.as_utterance(), setup)
+
+    if not doubts:
+        return ()
+    with RandomState.capture(()).borrowed():
+        return held_by(doubts, holds)
 
 
 class Exclusion:
@@ -99,7 +121,7 @@ class Exclusion:
             tracks = speech_tracks(cut)
             names = [name for track in tracks for name in self._names_of(name_of(cut, track))]
             # Several utterances in one cut are judged one by one in the batch, and here as a whole.
-            whole = [name_of(cut).id, *name_of(cut).aliases] if tracks[1:] else names
+            whole = name_of(cut).all_ids if tracks[1:] else names
             own = self.excluded.doubts(whole)
             held = held_by(own, lambda evidence: _shows_in_cut(evidence, tracks[0]))  # noqa: B023
             if held or not self.excluded.ordered.isdisjoint((*names, *whole)):
@@ -116,7 +138,7 @@ class Exclusion:
             return utterance.aliases
         # A suffix may be part of the manifest's own id, and only the manifest can tell.
         found = self._manifests.look_up(utterance)
-        return (utterance.id, found.id, *found.aliases)
+        return (utterance.id, *found.all_ids)
 
 
 def _shows_in_cut(evidence: Evidence, track: Any) -> bool:

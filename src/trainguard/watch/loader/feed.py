@@ -15,6 +15,7 @@ from ...batch.items.contents import Item
 from ...batch.items.datasets import Datasets
 from ...batch.items.matching import RowOrder, by_loading_alone
 from ...batch.items.names import ItemNames, rank_suffix
+from ...explain.batch.alone import Alone
 from ...explain.batch.load_errors import LoadErrors
 from ...failures import unless_fatal
 from ...incidents.findings import Utterance
@@ -26,7 +27,6 @@ from ..batch_info import Source
 from .batches import BatchGuard
 from .checked import Checked
 from .exclusion import Excluded, Exclusion
-from .fetch import Fetcher
 from .notes import Notes, Sealed
 from .options import FetchOptions
 from .plan import BatchPlan
@@ -168,7 +168,7 @@ class Feed:
         ]
 
     def each_alone(
-        self, items: Sequence[Item], load: Callable[[Fetcher, Any], Any] = Fetcher.load_alone
+        self, items: Sequence[Item], load: Callable[[Alone, Any], Any] = Alone.batch
     ) -> list[Any]:
         """What `load` gives for each item, or `None` where that cannot be had."""
         fetcher = self.rewiring.fetcher(self.fetch_options())
@@ -178,7 +178,7 @@ class Feed:
         every = unless_fatal(
             partial(reloading, inits=True),
             self.loader,
-            lambda: [unless_fatal(load, fetcher, i.index) for i in items],
+            lambda: [unless_fatal(load, fetcher.alone(), i.index) for i in items],
         )
         return every or [None] * len(items)
 

@@ -30,10 +30,11 @@ from ...compat.loaders import (
 from ...incidents.findings import item_named
 from ...tree import is_cut
 from .exclusion import Excluded, Exclusion, Request
-from .fetch import Fetcher, collate_and_screen
+from .fetch import Fetcher
 from .nemo import NemoCuts
 from .notes import Fetched, Notes, Sealed
 from .options import FetchOptions
+from .sealing import collate_and_screen
 from .started import StartedIterator
 
 

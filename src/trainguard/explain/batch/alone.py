@@ -1,0 +1,60 @@
+"""Loads one item or cut again by itself, to see whether a fault is its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import filterfalse
+from typing import Any
+
+from ...batch.cuts.names import speech_tracks
+from ...batch.cuts.noise import is_out_of_range
+from ...batch.items import contents
+from ...failures import unless_fatal
+from ...tree import is_cut
+from ...watch.loader.items import ItemLoader
+from ...watch.loader.notes import Loading
+from ...watch.loader.options import FetchOptions
+from .spoilt import is_spoilt_array, is_spoilt_batch
+
+# A bad draw that is rare enough to train with hardly comes so often in a row.
+_DRAWS = 8
+
+
+class Alone:
+    """Its methods raise whatever the dataset raises. An `index` may be a cut."""
+
+    def __init__(
+        self, load: Callable[[Sequence[Any]], Loading], items: ItemLoader, options: FetchOptions
+    ) -> None:
+        self._load, self._items, self._options = load, items, options
+        self._is_spoilt = partial(is_spoilt_batch, options=options)
+
+    def batch(self, index: Any) -> Any:
+        """A NaN that a random draw has brought proves nothing of the item, so it is drawn again."""
+        draws = (self._load([index]).batch for _ in range(1 + _DRAWS))
+        first = next(draws)
+        is_suspect = not is_cut(index) and self._is_spoilt(first)
+        if is_suspect and unless_fatal(self.is_sound_at_some_draw, index):
+            return next(filterfalse(self._is_spoilt, draws), None)
+        return first
+
+    def has_spoilt_array(self, index: Any) -> bool:
+        """Of an item's own array, before any collate function."""
+        return is_spoilt_array(self._with_array(index)[1], self._options)
+
+    def is_sound_at_some_draw(self, index: Any) -> bool:
+        """Whether the dataset can give this item with no NaN, and so has drawn that at random."""
+        if is_cut(index):
+            return not all(self._is_spoilt(self.batch(index)) for _ in range(_DRAWS))
+        return not all(self._items.spoils_inputs(*self._with_array(index)) for _ in range(_DRAWS))
+
+    def is_bad_cut(self, cut: Any) -> bool:
+        """The dataset may also read another field of the cut, such as a target recording."""
+        if any(is_out_of_range(track, self._options.max_abs) for track in speech_tracks(cut)):
+            return True
+        return unless_fatal(self.is_sound_at_some_draw, cut) is False
+
+    def _with_array(self, index: Any) -> tuple[Any, Any]:
+        item = self._items.read([index])[0]
+        return item, contents.of_item(index, self._options.names.by_index(index), item)[1]
