@@ -122,8 +122,26 @@ def scenario(rank, fault, places, setup="", guard=None, steps=STEPS):
     return result
 
 
+def sharded_under_join(rank, mode, places):
+    """Rank 0 runs out of batches two steps before rank 1."""
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    with trainguard.Guard(mode) as guard:
+        ddp = guard.model(DistributedDataParallel(net()))
+        optimizer = guard.optimizer(ZeroRedundancyOptimizer(ddp.parameters(), torch.optim.Adam))
+        batches = DataLoader(Batches(rank, "all-nan", places, 2 + 2 * rank), batch_size=None)
+        with Join([ddp, optimizer]):
+            for batch in guard.loader(batches):
+                guard.loss(compute_loss)(ddp, batch).backward()
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=False)
+        return {"model": state(ddp.module)[0], "skipped": guard.summary().skipped_steps}
+
+
 def many(rank, folder):
     results = {}
+    for mode, places in (("off", []), ("strict", []), ("repair", [(1, 2)])):
+        results["zero", mode] = sharded_under_join(rank, mode, places)
     for fault, place in itertools.product(FAULTS, PLACES):
         results[fault, place] = scenario(rank, fault, PLACES[place])
     for setup in ["", *SETUPS]:

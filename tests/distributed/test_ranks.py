@@ -224,3 +224,9 @@ def test_when_one_rank_raises_the_job_ends_with_its_message(tmp_path, job, launc
     # The process group would wait 600 s, far past this test's limit.
     finished = launch(job, tmp_path, launcher)
     assert finished.returncode != 0 and words in finished.stderr
+
+
+def test_a_sharded_optimizer_under_join_is_unchanged_and_can_skip_after_a_rank_has_joined(both):
+    assert same(both("zero", "strict"), both("zero", "off"))
+    assert_equal_and_finite(both("zero", "repair"))
+    assert [each["skipped"] for each in both("zero", "repair")] == [0, 1]

@@ -46,7 +46,7 @@ def test_accelerate_shards_a_guarded_loader(both, before):
     assert second["quarantine"] == {"item 5", "item 7"}
 
 
-@pytest.mark.parametrize("trainer", ["wav2vec2", "whisper", "lightning"])
+@pytest.mark.parametrize("trainer", ["wav2vec2", "whisper", "lightning", "gather"])
 def test_a_clean_run_is_bit_identical(both, trainer):
     for plain, guarded in zip(both((trainer, "off")), both((trainer, "strict"))):
         assert same(guarded, plain) and guarded["incidents"] == []
@@ -69,3 +69,12 @@ def test_lightning_survives_with_collectives_in_both_steps(both):
     assert first["rows"] == second["rows"] == both(("lightning", "off"))[0]["rows"]
     assert first["quarantine"] | second["quarantine"] == in_both_sets(5, 7, 8, 9, 10, 11)
     assert 0 < first["loss"] == second["loss"] < math.inf
+
+
+@pytest.mark.parametrize("lost", [1, 5], ids=["a row", "a row and a batch"])
+def test_lightning_gathers_exactly_the_rows_that_are_left_at_the_end_of_an_epoch(both, lost):
+    for rank in both(("gather", lost)):
+        for name in ("rows", "batches", "in a dict"):
+            assert sorted(rank[name].flatten().tolist()) == rank["sound"]
+        assert rank["counts"].sum() == len(rank["sound"]) == 16 - lost
+        assert rank["even"].shape == (2, 3, 3) and rank["name"] == "dev" and rank["is_restored"]

@@ -154,6 +154,41 @@ def with_lightning(faulty, mode):
     )
 
 
+def gathering_at_the_end(faulty, mode):
+    import lightning
+
+    from trainguard.integrations.lightning import GuardCallback
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.lengths = net(), []
+
+        def validation_step(self, batch, batch_idx):
+            self.lengths.append(batch[1])
+
+        def on_validation_epoch_end(self):
+            every, counts = torch.cat(self.lengths), [len(each) for each in self.lengths]
+            self.gathered = {
+                "rows": self.all_gather(every).flatten(),
+                "batches": torch.cat(self.all_gather(self.lengths), 1).flatten(),
+                "counts": torch.cat(self.all_gather(counts)),
+                **self.all_gather({"in a dict": every, "even": torch.eye(3), "name": "dev"}),
+            }
+
+    data = Files(items(16))
+    data.missing = faulty
+    callback, task, before = GuardCallback(mode=mode), Task(), Task.all_gather
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=2, strategy="ddp", callbacks=[callback], **quiet
+    )
+    trainer.validate(task, loader(data, shuffle=False))
+    sound = sorted(len(each["audio"]) for n, each in enumerate(items(16)) if n not in faulty)
+    is_restored = Task.all_gather is before
+    return outcome(callback.guard, task, sound=sound, is_restored=is_restored, **task.gathered)
+
+
 def main(folder):
     dist.init_process_group("gloo")
     results = {"resuming": resuming(folder)}
@@ -168,6 +203,9 @@ def main(folder):
             )
     if importlib.util.find_spec("lightning"):
         results.update({("lightning", mode): with_lightning(bad, mode) for bad, mode in runs})
+        results.update({("gather", mode): gathering_at_the_end((), mode) for _, mode in runs[:2]})
+        for lost in ((5,), (2, 8, 10, 12, 14)):
+            results["gather", len(lost)] = gathering_at_the_end(lost, "repair")
     torch.save(results, folder / f"rank{dist.get_rank()}.pt")
     dist.barrier()
     dist.destroy_process_group()

@@ -38,8 +38,19 @@ def obeys_found_inf(optimizer: Any) -> bool:
     )
 
 
+def steps_for_joined_ranks(optimizer: Any) -> bool:
+    """Under `Join`, ZeRO steps and sends its shards also on a rank that has run out of batches."""
+    is_zero = hasattr(optimizer, "_sync_params") and hasattr(optimizer, "_join_config")
+    return is_zero and bool(optimizer._join_config.enable)
+
+
 def note_skipped_step(optimizer: Any) -> None:
-    """Keep LR schedulers from warning that `step` was never called."""
+    """Keep LR schedulers from warning that `step` was never called, and ranks from waiting."""
+    if steps_for_joined_ranks(optimizer):
+        from torch.distributed.algorithms.join import Join
+
+        Join.notify_join_context(optimizer)
+        optimizer._sync_params()
     if hasattr(optimizer.step, "_wrapped_by_lr_sched"):
         optimizer._opt_called = True
     if hasattr(optimizer.step, "_with_counter"):

@@ -131,7 +131,7 @@ CODES: dict[str, Code] = {
     "non-finite-grad": Code(
         "The gradients are NaN or infinite, or their float32 norm is.",
         "skipped; a row that has caused it twice is dropped",
-        "Look for sqrt, log or a division at zero, and for NaN in padding.",
+        "Look for NaN or inf in the inputs or padding, and for sqrt, log or a division at zero.",
     ),
     "skipped-step": Code(
         "The loop or the trainer cleared the gradients without an optimizer step.",

@@ -16,6 +16,7 @@ from ..watch.loss.results import find_losses
 from ..watch.loss.running import in_trial, running
 from .common import guard_from
 from .launcher.run import Run
+from .lightning_gathers import gather_unevenly
 from .lightning_logs import HeldLogs, uncounted, unlogged, untrained
 from .nemo import is_nemo, write_to_log_files
 
@@ -57,6 +58,7 @@ class Guarding:
         if not internals.reporter.policy.active:
             return
         process, internals.batches.strips = strategy.process_dataloader, True
+        self._undo.append(gather_unevenly(pl_module))
 
         def process_dataloader(loader: object) -> object:
             loader, training = process(loader), not (trainer.evaluating or trainer.sanity_checking)
@@ -107,6 +109,9 @@ class Guarding:
         Internals(self.guard).tell_summary()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._unpatch(trainer)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._unpatch(trainer)
 
     def state_dict(self) -> dict[str, Any]:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ...compat.devices import world_size
+from ...compat.optimizers import steps_for_joined_ranks
 from ...device import HostQueue, Values, any_of, read_lists
 from ...explain.step.report import report_step
 from ...explain.step.skipped import report_skipped, skipped_by_trainer
@@ -233,7 +234,8 @@ class StepGuard:
         accumulated = step.inputs.accumulated
         masked = accumulated is not None and accumulated.grad_masked
         # Ranks cannot tell each other what they masked. That all did shows as a norm of zero.
-        masked = self._policy.repairs if world_size() > 1 else masked
+        has_joined = accumulated is None and steps_for_joined_ranks(step.optimizer)
+        masked = self._policy.repairs if world_size() > 1 and not has_joined else masked
         if not isinstance(squares, Tensor):
             masked = not any(squares) and bool(masked)
         decision = decide_step(squares, largest, masked, self._policy)
