@@ -1,5 +1,7 @@
 """Evaluation never gets a better score than it earned, and training is known by what happens."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -220,3 +222,43 @@ def test_a_score_with_a_divisor_of_its_own_is_that_of_the_other_rows(guard):
         expected = ctc(model(inputs[:2]), texts[:2], frames[:2], reduction="sum") / 2
     assert torch.allclose(actual[0], expected) and actual[1] == {"letters": len("".join(texts[:2]))}
     assert torch.equal(actual[2], inputs[:, 0]) and calls == [3]
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_a_row_that_zero_infinity_takes_is_named_and_stays_in_the_evaluation_set(guard, reduction):
+    model, loss = guard.model(steady_net()).eval(), guard.loss(plain_loss)
+    with torch.no_grad():
+        loss(model, named("a", long=1), reduction=reduction, zero_infinity=True)
+    assert [(i.code, *i.ids) for i in guard.incidents] == [("unalignable", "a1")]
+    assert quarantine(guard) == set()
+
+
+def test_a_loss_that_an_unalignable_row_makes_infinite_gets_that_rows_advice(guard):
+    model = guard.model(steady_net()).eval()
+    loss = guard.loss(lambda model, batch: plain_loss(model, batch, reduction="none").sum())
+    with torch.no_grad():
+        assert loss(model, named("a", long=1)) == INF
+    row, total = guard.incidents
+    assert (total.code, total.ids) == ("non-finite-loss", ("a1",))
+    assert total.details["fix"] == row.details["fix"]
+
+
+@pytest.mark.parametrize("has_rows", [False, True])
+def test_a_batch_that_fails_once_a_row_is_dropped_adds_to_no_total(guard, has_rows):
+    model, optimizer = guarded(guard)
+    scored = []
+
+    @guard.loss
+    def needs_pairs(model, batch):
+        inputs, texts, _ = parts(batch)
+        scored.extend(texts)
+        total, extra = plain_loss(model, batch), 0 / (len(inputs) - 1)
+        return total, {"utterances": len(inputs), "more": texts if has_rows else extra}
+
+    step(optimizer, needs_pairs(model, named("a"))[0])
+    scored.clear()
+    (batch,) = guard.loader([named("b", frames=(24, 20), nan=1)], training=False)
+    model.eval()
+    with torch.no_grad(), pytest.raises(ZeroDivisionError) if has_rows else nullcontext():
+        loss, info = needs_pairs(model, batch)
+        assert (loss, info["utterances"], scored, guard.summary().lost) == (0, 0, [], 2)

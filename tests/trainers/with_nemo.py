@@ -92,6 +92,14 @@ def test_faults_go_by_their_paths_and_stay_out_while_at_fault(
     assert second.incidents == [] and second.summary().excluded == first.summary().lost
 
 
+def test_a_file_that_a_filling_shuffle_buffer_skips_many_times_is_lost_once(guard, tmp_path):
+    data, names = data_of(tmp_path, "tarred lhotse", {1: "corrupt"}, sampling_rate=RATE)
+    data.update(shuffle=True, shuffle_buffer_size=10 * COUNT)
+    run(tmp_path, data, guard, limit_val_batches=0, limit_train_batches=1)
+    assert [(i.code, i.ids) for i in guard.incidents] == [("load-error", (names[1],))]
+    assert guard.summary().lost == 1
+
+
 @pytest.mark.parametrize("dataset", ["default", "lhotse"])
 def test_a_part_of_a_file_goes_by_its_offset(guard, tmp_path, dataset):
     data, names = data_of(tmp_path, dataset, {5: "long"}, offset=0.05)

@@ -210,7 +210,8 @@ CODES: dict[str, Code] = {
     "duplicate-batch": Code(
         "Batches come twice in one pass, or two ranks train on the same ones.",
         "logged once",
-        "Each worker runs the whole of an iterable dataset, so split it with get_worker_info().",
+        "Each worker runs the whole of an iterable dataset, so split it with get_worker_info(), "
+        "or give each worker its own seed.",
     ),
     "input-scale": Code(
         "Much of an utterance lies above the usual peak of the inputs.",

@@ -128,8 +128,7 @@ class Reporter:
                 causes = [(each.lost, "lost"), (each.excluded, "excluded")]
                 why = ", ".join(f"{number} {word}" for number, word in causes if number)
                 scored, every = each.seen - each.lost, each.seen + each.excluded
-                whose = f"rank {self._rank} has" if world_size() > 1 else "this evaluation"
-                self.log.warn(f"{whose} scored {scored} of {every} utterances: {why}.")
+                self.log.warn(f"this evaluation scored {scored} of {every} utterances: {why}.")
 
     def advise(self, finding: Finding, step: int) -> None:
         """For a monitor, on any thread. It is only ever logged, and belongs to no batch."""

@@ -17,6 +17,7 @@ from ...watch.loader.replacement import LastGoodBatch
 from ...watch.loss.call import Call
 from ..loss.groups import NEEDS_WHOLE_BATCHES
 from ..loss.kept import dump_call, with_batch
+from ..loss.scores import is_only_totals
 from ..rerun import CannotRetry, require_repeatable, rewind, run_again
 from ..rows.culprits import Culprits, Trials, has_rows
 from ..rows.findings import for_exception
@@ -84,9 +85,12 @@ class Retry:
                 found = for_exception(call, finding, culprits, explained.is_bad_index)
                 self._report(found, culprits.smaller)
                 return done
-        if insists and training and last_good:
+        if insists and last_good and (training or info.is_remade):
             done = self._attempt(with_batch(call, last_good.take()), _is_not_fatal, dummy=True)
-            if done:
+            # An evaluation loop would pair another batch's predictions with its own references.
+            if done and (training or is_only_totals(done[1])):
+                if not training and call.before is not None:
+                    call.before.restore()
                 # A trial that was stopped early has shown nothing about the batch's size.
                 is_by_size = recurs and not blames_data
                 self._report(as_skipped([_of_remade_batch(finding) if is_by_size else finding]))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from ...device import Values, read
-from ...incidents.findings import Finding
+from ...incidents.findings import Finding, fix_of
 from ...losses.screened import LossRows
 from ...policy import Policy
 from ...watch.loss.call import Call
@@ -56,14 +57,30 @@ def explain_call(
     if bad is not None and not policy.ignores(bad.code):
         # An infinite row that was not left out is no second incident.
         found = [each for each in found if each.code != bad.code or _is_left_out(each, policy)]
-        found += locate(call, bad, backward=False) or findings.with_diagnosis(
-            bad, call.batches, None
+        found += (
+            _from_unalignable_rows(call, bad, found, totals)
+            or locate(call, bad, backward=False)
+            or findings.with_diagnosis(bad, call.batches, None)
         )
     # A skipped batch takes its statistics with it, and that is no second incident either.
     skipped = bad is not None and training and policy.intervenes(bad.code)
     if not skipped and not statistics_are_finite(largest):
         found.append(bad_statistics(statistics))
     return found, bad is None
+
+
+def _from_unalignable_rows(
+    call: Call, bad: Finding, found: Sequence[Finding], totals: Sequence[float]
+) -> list[Finding]:
+    """An unalignable row that was left in has an infinite loss, and a trace would blame the CTC."""
+    left_in = [
+        f for f in found if f.code == "unalignable" and not _is_left_out(f, call.plan.policy)
+    ]
+    if not left_in or sum(totals) != math.inf:
+        return []
+    named = (*bad.named, *(each for finding in left_in for each in finding.named))
+    explained = replace(bad, named=named, fix=fix_of(left_in[0]))
+    return findings.with_diagnosis(explained, call.batches, None)
 
 
 def _is_left_out(finding: Finding, policy: Policy) -> bool:

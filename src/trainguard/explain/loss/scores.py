@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from ..batch.select import take
 
 # The label that torch and Hugging Face ignore.
 NO_TOKEN = -100
+_NUMBERS = (int, float, type(None))
 _SUBSAMPLING = (1, 2, 3, 4, 6, 8)
 _FRAME_KEYS, _ROW_KEYS = ("frame", "length"), ("row", "utterance", "utts", "size", "samples")
 
@@ -79,6 +80,17 @@ def of_dummy(result: Any, lengths: Sequence[int], rows: int, mean: float | None)
         # With no count to divide by, the loop averages over batches, and zero would flatter it.
         result = with_loss(result, path, loss.nan_to_num(0, 0, 0) * 0 + (mean or 0.0))
     return with_blanks(result, range(rows), rows, is_filled=True) if rows else result
+
+
+def is_only_totals(result: Any) -> bool:
+    """Whether it is a loss and single numbers, with nothing for each row."""
+
+    def is_total(node: Any) -> bool:
+        if isinstance(node, (tuple, Mapping)):
+            return all(is_total(child) for _, child in tree.children(node) or ())
+        return node.numel() == 1 if isinstance(node, Tensor) else isinstance(node, _NUMBERS)
+
+    return bool(find_losses(result)) and is_total(result)
 
 
 def _counts(

@@ -75,7 +75,9 @@ class NemoCuts:
         if not self._skipped:
             return request
         request = request if isinstance(request, Request) else Request(request)
-        failures = tuple(self._skipped.popleft() for _ in range(len(self._skipped)))
+        # A shuffle buffer that is larger than the corpus meets one file many times as it fills.
+        skipped = [self._skipped.popleft() for _ in range(len(self._skipped))]
+        failures = tuple(dict.fromkeys(skipped))
         return request._replace(notes=replace(request.notes, failures=failures))
 
 
