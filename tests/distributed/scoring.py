@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from trainguard import Guard
 from trainguard.guard import Internals
 
-from ..helpers import same
+from ..helpers import net, same
 from ..loops import named, parts, plain_loss, steady_net
 
 
@@ -74,6 +74,26 @@ def moves_in_a_dummys_turn():
     return not same(*states)
 
 
+def statistics_after(first):
+    """The ranks have trained on other batches, and DDP's first evaluation sends rank 0's."""
+
+    def score(model, batch):
+        if parts(batch)[2].eq(21).any():
+            raise KeyError("no such word")
+        return plain_loss(model, batch)
+
+    with Guard() as guard:
+        model, loss = guard.model(nn.parallel.DistributedDataParallel(net())), guard.loss(score)
+        loss(model, named("ab"[dist.get_rank()], (24, 20, 16 + dist.get_rank()))).backward()
+        with torch.no_grad():
+            for batch in guard.loader(
+                [named("c", first if dist.get_rank() else (24, 20, 16)), named("d")],
+                training=False,
+            ):
+                loss(model.eval(), batch)
+        return [each.clone() for each in model.buffers()], guard.summary().lost
+
+
 def main(folder):
     dist.init_process_group("gloo")
     rank = dist.get_rank()
@@ -82,6 +102,7 @@ def main(folder):
         "expected": expected_totals(),
         "varying": rows_where_sizes_vary(rank),
         "moves": moves_in_a_dummys_turn(),
+        "statistics": [statistics_after(first) for first in ((4, 4, 4), (24, 21, 16))],
     }
     torch.save(results, folder / f"rank{rank}.pt")
     guard = Guard(run_dir=folder / "run")

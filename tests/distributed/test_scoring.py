@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from ..helpers import same
 from .test_ranks import run_on_two_ranks
 
 pytestmark = pytest.mark.xdist_group("scoring")
@@ -30,3 +31,9 @@ def test_a_dummy_trains_nothing_without_a_guarded_loss(job):
 def test_ranks_that_share_a_folder_give_one_summary(job):
     lines = [line for line in job[1].splitlines() if "utterances seen" in line]
     assert lines == ["3 steps, 18 utterances seen, 4 lost"] and "trainguard, 2 ranks:" in job[1]
+
+
+@pytest.mark.parametrize("case", [0, 1], ids=["a stand-in", "a rerun"])
+def test_a_fault_in_the_first_evaluation_leaves_the_statistics_that_ddp_has_sent(job, case):
+    (sent, _), (own, lost) = (each["statistics"][case] for each in job[0])
+    assert same(own, sent) and lost == (3, 1)[case]

@@ -166,6 +166,7 @@ def gathering_at_the_end(faulty, mode):
 
         def validation_step(self, batch, batch_idx):
             self.lengths.append(batch[1])
+            self.log("one", 1.0, sync_dist=True, batch_size=len(batch[1]))
 
         def on_validation_epoch_end(self):
             every, counts = torch.cat(self.lengths), [len(each) for each in self.lengths]
@@ -183,7 +184,8 @@ def gathering_at_the_end(faulty, mode):
     trainer = lightning.Trainer(
         accelerator="cpu", devices=2, strategy="ddp", callbacks=[callback], **quiet
     )
-    trainer.validate(task, loader(data, shuffle=False))
+    (logged,) = trainer.validate(task, loader(data, shuffle=False))
+    task.gathered.update(logged)
     sound = sorted(len(each["audio"]) for n, each in enumerate(items(16)) if n not in faulty)
     is_restored = Task.all_gather is before
     return outcome(callback.guard, task, sound=sound, is_restored=is_restored, **task.gathered)

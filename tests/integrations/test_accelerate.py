@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..batch.test_items import Files, items, loader
-from ..helpers import NAN, batch_of, compute_loss, finite, net, quarantine, same, state
+from ..helpers import NAN, batch_of, compute_loss, finite, net, quarantine, same, state, with_fault
 
 accelerate = pytest.importorskip("accelerate")
 
@@ -73,3 +73,13 @@ def test_a_moved_batch_is_not_taken_for_the_one_that_was_read_ahead(guard):
     for batch in batches:
         loss(model, batch).backward()
     assert [(each.step, each.action) for each in guard.incidents] == [(2, "dropped")]
+
+
+def test_a_pass_is_summed_up_only_when_its_last_batch_has_been_scored(guard, caplog):
+    data = [batch_of(0), with_fault(batch_of(1), "unalignable")]
+    prepared = accelerate.Accelerator(cpu=True).prepare(DataLoader(data, None))
+    model, loss = guard.model(net()).eval(), guard.loss(compute_loss)
+    with torch.no_grad():
+        for batch in guard.loader(prepared):
+            loss(model, batch)
+    assert caplog.text.count("this evaluation scored") == 1 and "7 of 8" in caplog.text

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import tree
 from ..compat.autograd import unseen_by_checkpointing
-from ..compat.devices import in_process_group, rnn_dropout_untouched
+from ..compat.devices import in_process_group, rnn_dropout_untouched, world_size
 from ..effects.outlets import muted
 from ..parallel import ddp, fsdp
 from ..reach import within_reach
@@ -58,9 +58,17 @@ def rewind(call: Call) -> None:
     if call.model_state is not None:
         call.model_state.restore()
     else:
-        call.plan.models.statistics.restore(call.statistics)
+        take_back_statistics(call)
     if call.random_state is not None:
         call.random_state.restore()
+
+
+def take_back_statistics(call: Call) -> None:
+    """BatchNorm in evaluation changes nothing, and what DDP has just sent from rank 0 must stay."""
+    statistics = call.plan.models.statistics
+    parts = (part for module in call.all_modules() for part in module.modules())
+    if world_size() == 1 or statistics.has_others or any(part.training for part in parts):
+        statistics.restore(call.statistics)
 
 
 def side_effects_of(call: Call) -> SideEffects:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from ..batch.items.names import length_of
+from ..compat.devices import world_size
 from ..guard import Guard, Internals
 from ..watch.loader.exclusion import Excluded
 from ..watch.loader.feed import LoaderOptions
@@ -16,7 +17,7 @@ from ..watch.loss.results import find_losses
 from ..watch.loss.running import in_trial, running
 from .common import guard_from
 from .launcher.run import Run
-from .lightning_gathers import gather_unevenly
+from .lightning_gathers import patches_for
 from .lightning_logs import HeldLogs, uncounted, unlogged, untrained
 from .nemo import is_nemo, write_to_log_files
 
@@ -58,7 +59,10 @@ class Guarding:
         if not internals.reporter.policy.active:
             return
         process, internals.batches.strips = strategy.process_dataloader, True
-        self._undo.append(gather_unevenly(pl_module))
+        if world_size() > 1:
+            for patch in patches_for(trainer, pl_module, internals.reporter.tracker):
+                patch.install()
+                self._undo.append(patch.remove)
 
         def process_dataloader(loader: object) -> object:
             loader, training = process(loader), not (trainer.evaluating or trainer.sanity_checking)

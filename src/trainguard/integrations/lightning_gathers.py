@@ -1,10 +1,11 @@
-"""Lets a module gather an epoch's results when its ranks have lost different numbers of rows.
+"""Lets Lightning gather and average an epoch's results when some ranks have lost rows.
 
 An `all_gather` of uneven sizes returns uninitialised memory, ends the process, or hangs.
 """
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,21 +17,35 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from .. import tree
-from ..compat.devices import world_size
 from ..patching import Patch
+from ..watch.tracker import BatchTracker
 
 _NUMBERS = (Tensor, np.ndarray, int, float)
 # A step's own gather has all its rows, and would wait for the device if sizes were compared there.
 _HOOKS = ("epoch_end", "on_train_end", "on_validation_end", "on_test_end")
 
 
-def gather_unevenly(module: Any) -> Callable[[], None]:
-    """Returns what undoes this. Lightning's class is patched, so that the module still pickles."""
-    *_, lightnings = (kind for kind in type(module).__mro__ if "all_gather" in vars(kind))
-    patch = Patch(lightnings, "all_gather", _all_gather)
-    if world_size() > 1:
-        patch.install()
-    return patch.remove
+def patches_for(trainer: Any, module: Any, tracker: BatchTracker) -> list[Patch]:
+    """Lightning's classes are patched, so that the user's module can still be pickled."""
+    *_, base = (kind for kind in type(module).__mro__ if "all_gather" in vars(kind))
+    results = sys.modules[type(trainer.test_loop._results).__module__]
+    return [
+        Patch(base, "all_gather", _all_gather),
+        Patch(results._ResultMetric, "compute", partial(_compute, tracker)),
+    ]
+
+
+def _compute(tracker: BatchTracker, plain: Callable[[Any], Any], logged: Any) -> Any:
+    """Lightning divides an epoch's sum by the ranks' mean count of rows, which it rounds down.
+
+    A run that has lost nothing keeps Lightning's own numbers.
+    """
+    sync = logged.meta.sync
+    is_mean = logged.is_tensor and logged.meta.is_mean_reduction
+    is_synced = is_mean and sync.should and not sync.rank_zero_only
+    if is_synced and any(_of_each_rank(tracker.lost + tracker.excluded, sync.group)):
+        logged.cumulated_batch_size = logged.cumulated_batch_size.float()
+    return plain(logged)
 
 
 def _all_gather(

@@ -119,6 +119,11 @@ class Handouts(Generic[Info]):
         self._ended.add(source)
         self._drop(self._done_with(source))
 
+    def is_over(self, source: Any) -> bool:
+        """Whether a loader that reads ahead has ended, and its last batch has been used."""
+        waits = any(each.source is source and not each.used_by for each in self.in_flight)
+        return source is not None and source.is_read_ahead and source in self._ended and not waits
+
     def use(self, info: Info, function: int, certain: bool) -> None:
         in_flight = self.in_flight
         for place, handout in enumerate(in_flight):

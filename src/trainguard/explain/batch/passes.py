@@ -23,8 +23,8 @@ def sum_up_pass(feed: Feed, loaded: int, handed_out: int, failed: int, failure: 
     """
     reporter, source = feed.parts.reporter, feed.source
     training = not source.evaluates if loaded else feed.expects_training()
-    # A trainer reads ahead, so its last batch is still to be scored.
-    if feed.options.before_loading is None:
+    # A trainer reads ahead, as Accelerate does, so its last batch is still to be scored.
+    if feed.options.before_loading is None and not source.is_read_ahead:
         reporter.tell_scored(source)
     found: list[Finding] = []
     if not loaded:

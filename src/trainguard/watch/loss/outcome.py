@@ -20,6 +20,7 @@ from ...explain.loss.groups import cut_across
 from ...explain.loss.kept import dump_call
 from ...explain.loss.report import explain_call
 from ...explain.loss.samples import take_samples
+from ...explain.rerun import take_back_statistics
 from ...explain.rows.findings import repair_loss
 from ...incidents.findings import Finding
 from ...incidents.reporter import Reporter
@@ -77,7 +78,7 @@ class LossGuard:
         is_dummy = call.dummy
         if is_dummy:
             decision = SKIP
-            statistics.restore(call.statistics)
+            take_back_statistics(call)
         else:
             call.losses = losses
             decision, found = self._decide(call, losses, after)
@@ -106,6 +107,10 @@ class LossGuard:
             self.reporter.report(
                 [each.info for each in call.batches], found, partial(dump_call, call)
             )
+        if not call.training and self._tracker.handouts.is_over(
+            source := call.batches[0].info.source
+        ):
+            self.reporter.tell_scored(source)
         if self._tracker.budget.is_unchecked:
             self.reporter.enforce_budget(call.batches[-1].info)
 

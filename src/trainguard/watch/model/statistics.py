@@ -88,10 +88,9 @@ class Statistics:
             for key in (own if isinstance(own, dict) else ())
             if key not in _INITIAL or "running_var" not in own
         ]
-        self._candidates, self._has_others = (
-            Candidates(others, (module for _, module, _ in named)),
-            False,
-        )
+        self._candidates = Candidates(others, (module for _, module, _ in named))
+        # Whether a forward pass has been seen to change any buffer but BatchNorm's.
+        self.has_others = False
         self._covered = [(n, id(own), key) for n, own, key in (*self._slots, *others)]
         # What the slots held, the plain tensors among that, and those that count their writes.
         self._found: list[Any] = [_UNSEEN] * len(self._slots)
@@ -125,7 +124,7 @@ class Statistics:
         is_same = all(map(is_, buffers, self._found))
         if not is_same or list(map(Tensor.data_ptr, self._buffers)) != self._addresses:
             self._regroup(buffers)
-        for group in self._groups if self._has_others else ():
+        for group in self._groups if self.has_others else ():
             group.follow_replacements()
         snapshot = _BeforePass(zip(self._groups, map(torch.cat, map(_views_of, self._groups))))
         if snapshot and not (self._shows_writes and self._seen_writes == self.write_count()):
@@ -152,7 +151,7 @@ class Statistics:
                 self._adopt(slot, before)
         if not self._slots:
             return {}
-        for group in self._groups if self._has_others else ():
+        for group in self._groups if self.has_others else ():
             group.follow_replacements()
         floats = list(filter(_is_float, self._groups))
         self._seen = dict(zip(floats, map(torch.cat, map(_views_of, floats))))
@@ -165,7 +164,7 @@ class Statistics:
         if not self._shows_writes or self._seen_writes != self.write_count():
             self._seen = {}
         for group, old in snapshot.items():
-            if self._has_others:
+            if self.has_others:
                 group.follow_replacements(to_write=True)
             flat, parts = group.staging
             if isinstance(when, Tensor):
@@ -194,7 +193,7 @@ class Statistics:
 
     def _adopt(self, slot: Slot, before: Tensor) -> None:
         """The snapshot of the pass that has just run gets it too, since that pass may be bad."""
-        group, self._has_others = _Group([slot]), True
+        group, self.has_others = _Group([slot]), True
         self._slots.append(slot)
         self._getters.append(_getter(slot))
         self._groups.append(group)
