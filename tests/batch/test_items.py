@@ -14,7 +14,19 @@ from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, Subset
 from trainguard import GuardError, Limits, quarantined
 from trainguard.incidents import scores
 
-from ..helpers import FEATURES, NAN, Calls, compute_loss, quarantine, same, seed, seen, state, train
+from ..helpers import (
+    DEVICE,
+    FEATURES,
+    NAN,
+    Calls,
+    compute_loss,
+    quarantine,
+    same,
+    seed,
+    seen,
+    state,
+    train,
+)
 from ..loops import collector_off
 
 
@@ -169,6 +181,26 @@ def test_a_dataset_that_takes_a_list_of_indexes(guard):
     sampler = BatchSampler(SequentialSampler(data), 4, False)
     list(guard.loader(DataLoader(data, None, sampler=sampler)))
     assert quarantine(guard) == {"item 5"}
+
+
+@pytest.mark.parametrize("reverses", [False, True])
+def test_computed_rows_are_named_by_a_list_of_lengths_that_are_halved_already(guard, reverses):
+    """As in the DeepSpeech2 tutorial. The counts of tokens come first, and are no lengths."""
+    data = [(torch.randn(10 * n), "ab" * size) for n, size in ((30, 2), (22, 9), (40, 3), (34, 10))]
+
+    def collate(batch):
+        batch = batch[::-1] if reverses else batch
+        inputs = [audio.view(-1, 10)[:, :6].tanh() for audio, _ in batch]
+        targets = [torch.tensor([1.0, 2.0] * (len(text) // 2)) for _, text in batch]
+        padded = [torch.nn.utils.rnn.pad_sequence(each, True) for each in (inputs, targets)]
+        return *padded, list(map(len, targets)), [len(each) // 2 for each in inputs]
+
+    def loss(model, batch):
+        scores = model(batch[0].to(DEVICE)).transpose(0, 1)
+        return torch.nn.functional.ctc_loss(scores, batch[1].long().to(DEVICE), batch[3], batch[2])
+
+    train(DataLoader(data, 4, collate_fn=collate), guard, loss=loss)
+    assert quarantine(guard) == {"item 1", "item 3"}
 
 
 def test_an_unknown_layout_names_its_items_too(guard):

@@ -23,7 +23,7 @@ from ..helpers import (
     train,
     with_fault,
 )
-from ..loops import LONG, ctc, guarded, named, parts, plain_loss, steady_net, step
+from ..loops import LONG, ctc, guarded, named, parts, plain_loss, rows_of, steady_net, step
 
 SYNC = pytest.mark.parametrize("sync", [True, False])
 
@@ -221,7 +221,7 @@ def test_a_score_with_a_divisor_of_its_own_is_that_of_the_other_rows(guard):
         inputs, texts, frames = parts(data[0])
         expected = ctc(model(inputs[:2]), texts[:2], frames[:2], reduction="sum") / 2
     assert torch.allclose(actual[0], expected) and actual[1] == {"letters": len("".join(texts[:2]))}
-    assert torch.equal(actual[2], inputs[:, 0]) and calls == [3]
+    assert torch.equal(actual[2], inputs[:, 0]) and calls == [2]
 
 
 @pytest.mark.parametrize("reduction", ["sum", "none"])
@@ -262,3 +262,54 @@ def test_a_batch_that_fails_once_a_row_is_dropped_adds_to_no_total(guard, has_ro
     with torch.no_grad(), pytest.raises(ZeroDivisionError) if has_rows else nullcontext():
         loss, info = needs_pairs(model, batch)
         assert (loss, info["utterances"], scored, guard.summary().lost) == (0, 0, [], 2)
+
+
+def test_a_meter_that_the_function_keeps_leaves_an_unalignable_row_out(guard):
+    def kept_for(batch, wrap):
+        meter = {"loss": 0.0, "rows": 0, "frames": torch.zeros(()), "each": [], "texts": []}
+
+        def validate(model, batch):
+            loss, (_, texts, frames) = plain_loss(model, batch), parts(batch)
+            meter["loss"] += loss.item()
+            meter["rows"] += len(texts)
+            meter["frames"].add_(frames.sum().cpu())
+            meter["each"].append((loss.item(), len(texts)))
+            meter["texts"].extend(texts)
+            return loss
+
+        validate = wrap(validate)
+        with torch.no_grad():
+            for each in (named("a"), named("b"), batch):
+                validate(model, each)
+        return meter
+
+    model, batch = guard.model(steady_net()).eval(), named("c", long=1)
+    actual, expected = kept_for(batch, guard.loss), kept_for(rows_of(batch, [0, 2]), lambda f: f)
+    assert actual == expected
+
+
+def test_on_request_a_row_that_raises_alone_in_its_batch_keeps_its_place(make_guard):
+    guard = make_guard(overrides={"exception": "repair"})
+    model = guard.model(steady_net()).eval()
+
+    @guard.loss
+    def decode(model, batch):
+        return plain_loss(model, batch), [{"ab": "AB"}[text] for text in parts(batch)[1]]
+
+    data = [named(name, (24,), texts=[text]) for name, text in zip("abc", ("ab", "cd", "ab"))]
+    with torch.no_grad():
+        assert [decode(model, each)[1] for each in guard.loader(data)] == [["AB"], [None], ["AB"]]
+    assert guard.summary().lost == 1
+
+
+def test_a_row_that_holds_inf_in_an_unknown_layout_is_left_out_of_the_score(guard):
+    model, inputs = guard.model(steady_net()).eval(), batch_of()[0]
+    inputs[2, 2, 0] = INF
+
+    def score(model, batch):
+        return model(batch["x"].to(DEVICE)).mean()
+
+    with torch.no_grad():
+        actual = guard.loss(score)(model, {"x": inputs, "id": list("abcd")})
+        assert actual == score(model, {"x": inputs[[0, 1, 3]]})
+    assert seen(guard) == [("non-finite-input", "dropped", "c")] and quarantine(guard) == {"c"}

@@ -39,6 +39,11 @@ class Before:
         for each in [each for each in self._own() if each.is_spoilt()]:
             each.restore()
 
+    def as_now(self) -> Before:
+        """The same objects, saved as they are now."""
+        pairs = ((path, save(each.holder, None)) for path, each in self.saved.items())
+        return Before({path: each for path, each in pairs if each})
+
     def _own(self) -> list[Saved]:
         # To put these back would undo the work of another thread.
         shared = of_other_threads()

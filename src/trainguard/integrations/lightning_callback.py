@@ -160,17 +160,27 @@ class Guarding:
         return training_step
 
     def _validation_step(self, step: Callable[..., Any], module: Any) -> Callable[..., Any]:
+        logs = HeldLogs(module)
+
         def counted(*args: Any, **kwargs: Any) -> Any:
             if in_trial():
                 with unlogged(module):
                     return step(*args, **kwargs)
             if not _is_dummy():
-                return step(*args, **kwargs)
+                with logs.holding():
+                    return step(*args, **kwargs)
             # The step must run, since the other ranks may wait for a collective in it.
             with uncounted(module):
                 return step(*args, **kwargs)
 
-        return self._guarded(counted)
+        guarded = self._guarded(counted)
+
+        def validation_step(*args: Any, **kwargs: Any) -> Any:
+            result = guarded(*args, **kwargs)
+            logs.release(skipped=False)
+            return result
+
+        return validation_step
 
     def _guarded(self, step: Callable[..., Any]) -> Callable[..., Any]:
         def run(batch: Any, *args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +12,8 @@ from ... import tree
 from ...incidents.findings import Utterance
 from .contents import Item, fields_of
 from .matching import Candidates, RowOrder, by_lengths, pairs, places_by_value
+
+_STRIDES = 2, 4
 
 
 def without_layout(
@@ -36,13 +39,11 @@ def _by_fields(batch: Any, items: Sequence[Item], order: RowOrder) -> Candidates
     if inputs is None or count not in inputs.shape[:2]:
         return []
     whole = [t for t in tensors if t.shape[:1] == (count,) and not t.is_floating_point()]
-    # Only a vector that reaches an axis of the inputs is known to hold their lengths.
-    vectors = (each.tolist() for each in whole if each.dim() == 1)
-    lengths = next(
-        (each for each in vectors if max(each) in inputs.shape and max(each) > count), []
-    )
+    vectors = [each.tolist() for each in whole if each.dim() == 1]
+    vectors += [list(value) for _, value in fields_of(batch) if _is_column(value, count, int)]
+    lengths = _lengths_among(vectors, inputs, [t for t in tensors if t is not inputs])
     tokens = [list(map(tuple, each.tolist())) for each in whole if each.dim() == 2]
-    texts = [value for _, value in fields_of(batch) if _are_texts(value, count)]
+    texts = [value for _, value in fields_of(batch) if _is_column(value, count, str)]
     shown = [by_lengths(lengths, items) if lengths else [], *_by_texts(tokens, texts, items)]
     shown = list(filter(None, shown))
     if not shown:
@@ -51,9 +52,22 @@ def _by_fields(batch: Any, items: Sequence[Item], order: RowOrder) -> Candidates
     return order.settle(candidates, lengths) if all(candidates) else []
 
 
-def _are_texts(value: Any, count: int) -> bool:
-    is_column = isinstance(value, (list, tuple)) and len(value) == count
-    return is_column and all(isinstance(each, str) for each in value)
+def _lengths_among(vectors: list[list[int]], inputs: Tensor, others: Sequence[Tensor]) -> list[int]:
+    """Only a vector that reaches an axis of the inputs is known to hold their lengths.
+
+    It may be divided by the model's stride, but then there must be targets that it does not fit.
+    """
+    vectors = [each for each in vectors if max(each) > len(each)]
+    widths = {each.shape[-1] for each in others if each.dim()}
+    strided = {size // stride for size in inputs.shape for stride in _STRIDES}
+    exact = (each for each in vectors if max(each) in inputs.shape)
+    divided = (v for v in vectors if max(v) in strided and widths.isdisjoint((max(v), sum(v))))
+    return next(chain(exact, divided if widths - {len(inputs)} else ()), [])
+
+
+def _is_column(value: Any, count: int, kind: type) -> bool:
+    has_rows = isinstance(value, (list, tuple)) and len(value) == count
+    return has_rows and all(isinstance(each, kind) for each in value)
 
 
 def _by_texts(

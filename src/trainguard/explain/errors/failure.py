@@ -99,7 +99,8 @@ class Failures(NamedTuple):
             if explained.out_of_memory:
                 done = retry.with_less_memory(explained.finding, self.errors.sizes.advice())
             else:
-                last_good = self.last_good.of(call.function, call.batches[0].path or ())
+                path = call.batches[0].path or ()
+                last_good = self.last_good.of(call.function, path, call.expected.training)
                 done = retry.without_culprits(explained, last_good)
             errors.clear()
             return done

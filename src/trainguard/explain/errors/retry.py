@@ -85,10 +85,12 @@ class Retry:
                 found = for_exception(call, finding, culprits, explained.is_bad_index)
                 self._report(found, culprits.smaller)
                 return done
-        if insists and last_good and (training or info.is_remade):
-            done = self._attempt(with_batch(call, last_good.take()), _is_not_fatal, dummy=True)
-            # An evaluation loop would pair another batch's predictions with its own references.
-            if done and (training or is_only_totals(done[1])):
+        if insists and last_good:
+            good = last_good.take()
+            done = self._attempt(with_batch(call, good), _is_not_fatal, dummy=True)
+            # An evaluation loop pairs a blank for each row of that batch with its own references.
+            fits = 0 < len(good.utterances) == len(call.batches[0].utterances)
+            if done and (training or fits or is_only_totals(done[1])):
                 if not training and call.before is not None:
                     call.before.restore()
                 # A trial that was stopped early has shown nothing about the batch's size.

@@ -24,7 +24,7 @@ from .scores import numbers_beside
 
 
 def rescored(call: Call, result: Any, rows: Collection[int]) -> Any | None:
-    """What has an entry for each row stays as it is. `None` says that no rerun was possible."""
+    """What it returns for each row stays as it is. `None` says that no rerun was possible."""
     if call.is_filled or not call.plan.policy.settings.locate or why_not_again(call):
         return None
     others = unless_fatal(_result_without, call, rows)
@@ -37,11 +37,13 @@ def rescored(call: Call, result: Any, rows: Collection[int]) -> Any | None:
         return None
     for path, value in numbers.items():
         result = with_loss(result, path, value)
+    for kept in others[1:]:
+        kept.restore()
     return result
 
 
 def _result_without(call: Call, rows: Collection[int]) -> list[Any]:
-    """The list is empty if the function cannot be run to its end."""
+    """The result, and any meters as that run leaves them. It is empty if no run gets to its end."""
     results: list[Any] = []
     for smaller in islice(without_rows(call, rows), 1):
         with (
@@ -49,7 +51,7 @@ def _result_without(call: Call, rows: Collection[int]) -> list[Any]:
             compilation_paused(),
             trial(smaller, on_result=results.append),
         ):
-            pass
+            results += [] if call.before is None else [call.before.as_now()]
     return results
 
 

@@ -184,7 +184,10 @@ class Trials:
             )
             try:
                 with trial(call, hooks, undo) as losses:
-                    return _has_bad_numbers(running()[-1], losses if self._numbers else None)
+                    # Beside a bad index, a score that is not finite is the model's own.
+                    counts = call.expected.may_train or not self._call.has_bad_index
+                    own = losses if self._numbers and counts else None
+                    return _has_bad_numbers(running()[-1], own)
             except (CollectiveRefused, BackwardInRerun) as stop:
                 if self._numbers:
                     raise CannotRetry("the function cannot be run to its end again") from None
@@ -212,7 +215,7 @@ def _shapes(call: Call) -> list[torch.Size]:
 def _has_bad_numbers(call: Call, losses: Sequence[torch.Tensor] | None) -> bool:
     if any(map(any, read_lists(call.bad_indexes))):
         return True
-    if losses is None or not call.expected.may_train:
+    if losses is None:
         return False
     rows = [each.numbers[0] for each in call.row_losses if each.purpose is not Purpose.SCORING]
     flags = [each.detach().isnan().any() for each in rows]

@@ -42,15 +42,20 @@ def repair_loss(call: Call, found: list[Finding]) -> Culprits | None:
     """If some rows cause the bad loss or index, puts them on record, and returns them."""
     plan = call.plan
     code = BAD_INDEX.code if call.has_bad_index else "non-finite-loss"
-    bad = next((f for f in found if f.code == code and f.action in ("skipped", "raised")), None)
+    # A score that the model has earned stays, so evaluation loses only rows that hold inf.
+    is_score = not (call.training or call.has_bad_index)
+    actions = ("logged",) if is_score else ("skipped", "raised")
+    bad = next((f for f in found if f.code == code and f.action in actions), None)
     if bad is None or not plan.policy.drops_rows(code) or call.repairs >= _MOST_REPAIRS:
+        return None
+    if is_score and not _may_drop_inf(call):
         return None
     try:
         trials = Trials(call, numbers=True) if has_rows(call) else None
         culprits = trials.culprits(bad.named) if trials and trials.recurs() else None
     except CannotRetry:
         return None
-    if culprits is None:
+    if culprits is None or (is_score and not _is_only_inf(culprits)):
         return None
     findings = _for_loss(bad, [each for each in found if each.code == "bad-mask"], culprits, call)
     plan.reporter.report([culprits.smaller.batches[0].info], findings, partial(dump_call, call))
@@ -100,6 +105,16 @@ def _dropped(finding: Finding, found: str, culprits: Culprits) -> Finding:
         rows=culprits.rows,
         details={key: value for key, value in finding.details.items() if key != "batch"},
     )
+
+
+def _may_drop_inf(call: Call) -> bool:
+    plan, source = call.plan, call.batches[0].info.source
+    is_wanted = plan.policy.drops_rows("non-finite-input") and not call.expected.training
+    return is_wanted and not plan.batches.gathers(False, source) and _holds_inf(call)
+
+
+def _is_only_inf(culprits: Culprits) -> bool:
+    return all(_holds_inf(alone()) for alone in culprits.alone) and not _holds_inf(culprits.smaller)
 
 
 def _holds_inf(call: Call) -> bool:

@@ -42,26 +42,29 @@ class LastGoodBatch:
 
 
 class LastGoodArguments:
-    """The last good batches of the loss function that trained last, by their argument."""
+    """The last good batches of the function that trained last, and of the one that evaluated."""
 
     def __init__(self, log: Log) -> None:
         self._log = log
-        self._function: int | None = None
-        self._batches: dict[tree.Path, Checked] = {}
+        # By whether it trained: the `id` of the function, and its batches by their argument.
+        self._kept: dict[bool, tuple[int, dict[tree.Path, Checked]]] = {}
 
-    def of(self, function: object, path: tree.Path) -> LastGoodBatch:
+    def of(self, function: object, path: tree.Path, training: bool = True) -> LastGoodBatch:
         """Another function, or another argument, may take batches of another kind."""
         last_good = LastGoodBatch(self._log)
-        if id(function) == self._function and path in self._batches:
-            last_good.keep(self._batches[path])
+        for owner, batches in filter(None, map(self._kept.get, (True, training))):
+            if owner == id(function) and path in batches:
+                last_good.keep(batches[path])
         return last_good
 
-    def keep(self, function: object, arguments: Any, batches: Sequence[CallBatch]) -> None:
-        if id(function) != self._function:
-            self._function, self._batches = id(function), {}
+    def keep(
+        self, function: object, arguments: Any, batches: Sequence[CallBatch], training: bool
+    ) -> None:
+        if training not in self._kept or self._kept[training][0] != id(function):
+            self._kept[training] = id(function), {}
         for _, utterances, path, _, _ in batches:
             if path is not None:
-                self._batches[path] = Checked(tree.get(arguments, path), utterances)
+                self._kept[training][1][path] = Checked(tree.get(arguments, path), utterances)
 
     def forget(self) -> None:
-        self._batches = {}
+        self._kept = {}

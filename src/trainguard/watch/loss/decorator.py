@@ -274,8 +274,10 @@ class _GuardedLoss:
             if isinstance(result, Culprits):
                 return result
             plan.has_worked.add(call.expected.training)
-            if call.training and is_good and not call.dummy and call.function is not None:
-                self._guard.last_good.keep(self._function, call.kept, call.batches)
+            trains = bool(call.training)
+            is_needed = trains or self._policy.retries_exceptions
+            if is_needed and is_good and not call.dummy and call.function is not None:
+                self._guard.last_good.keep(self._function, call.kept, call.batches, trains)
             if call.gaps or call.places:
                 self._guard.latest_gaps = call.gaps
                 return stand_ins.in_their_places(call, result)

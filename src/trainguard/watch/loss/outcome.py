@@ -85,7 +85,7 @@ class LossGuard:
             if decision.skip is True and call.function is not None:
                 with self.reporter.log.survives("take a NaN out of what the function keeps"):
                     call.plan.habits.use_spares(call.roots(call.function, call.arguments))
-            if found and (call.has_bad_index or (decision.skip is True and call.training)):
+            if found and (call.has_bad_index or decision.skip is True or not call.training):
                 with self.reporter.log.survives("find the rows that cause a bad loss"):
                     if (culprits := repair_loss(call, found)) is not None:
                         culprits.smaller.shapes = call.shapes or stand_ins.shapes_in(result)
