@@ -186,7 +186,7 @@ def test_a_dataset_that_takes_a_list_of_indexes(guard):
 @pytest.mark.parametrize("reverses", [False, True])
 def test_computed_rows_are_named_by_a_list_of_lengths_that_are_halved_already(guard, reverses):
     """As in the DeepSpeech2 tutorial. The counts of tokens come first, and are no lengths."""
-    data = [(torch.randn(10 * n), "ab" * size) for n, size in ((30, 2), (22, 9), (40, 3), (34, 10))]
+    data = [(torch.randn(10 * n), "ab" * size) for n, size in ((30, 2), (22, 9), (40, 3), (34, 11))]
 
     def collate(batch):
         batch = batch[::-1] if reverses else batch
@@ -753,14 +753,14 @@ def test_a_row_that_spoils_two_functions_is_dropped_by_each_and_lost_once(guard)
 
 
 def test_an_inf_that_only_the_validation_loss_shows_is_excluded_next_time(make_guard, tmp_path):
-    for is_finite in False, True:
+    for is_known in False, True:
         guard, bad = make_guard(run_dir=tmp_path), quarantined(tmp_path, missing_ok=True)
         model, loss = guard.model(torch.nn.Linear(8, 9)).eval(), guard.loss(of_both_fields)
         data = vocoder_data(5, 9, float("inf"))
         with torch.no_grad():
             total = sum(loss(model, batch) for batch in guard.loader(data, exclude=bad))
         guard.close()
-        assert total.isfinite() == is_finite
+        assert total.isfinite() and guard.summary().lost == (not is_known)
     assert guard.summary().excluded == 1 and guard.incidents == []
 
 

@@ -69,6 +69,8 @@ def test_lightning_survives_with_collectives_in_both_steps(both):
     assert first["rows"] == second["rows"] == both(("lightning", "off"))[0]["rows"]
     assert first["quarantine"] | second["quarantine"] == in_both_sets(5, 7, 8, 9, 10, 11)
     assert 0 < first["loss"] == second["loss"] < math.inf
+    # The step that first meets its gather with a row missing runs again, and logs once.
+    assert first["scored"] == 16
 
 
 @pytest.mark.parametrize("lost", [1, 5], ids=["a row", "a row and a batch"])
@@ -76,5 +78,6 @@ def test_lightning_gathers_exactly_the_rows_that_are_left_at_the_end_of_an_epoch
     for rank in both(("gather", lost)):
         for name in ("rows", "batches", "in a dict"):
             assert sorted(rank[name].flatten().tolist()) == rank["sound"]
-        assert rank["counts"].sum() == len(rank["sound"]) == 16 - lost and rank["one"] == 1
+        assert rank["counts"].sum() == len(rank["sound"]) == 16 - lost
+        assert (rank["one"], rank["sum"]) == (1, 16 - lost)
         assert rank["even"].shape == (2, 3, 3) and rank["name"] == "dev" and rank["is_restored"]

@@ -134,6 +134,7 @@ def with_lightning(faulty, mode):
             return loss
 
         def validation_step(self, batch, batch_idx):
+            self.log("scored", float(len(batch[1])), sync_dist=True, reduce_fx="sum")
             self.rows += self.all_gather(batch[1]).numel()
             self.log("valid", compute_loss(self.net, batch), sync_dist=True, batch_size=4)
 
@@ -149,9 +150,9 @@ def with_lightning(faulty, mode):
         accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, callbacks=[callback], **quiet
     )
     trainer.fit(task, loader(data), loader(data, shuffle=False))
-    return outcome(
-        callback.guard, task, rows=task.rows, loss=trainer.callback_metrics["loss_epoch"]
-    )
+    logged = trainer.callback_metrics
+    more = {"rows": task.rows, "loss": logged["loss_epoch"], "scored": logged["scored"]}
+    return outcome(callback.guard, task, **more)
 
 
 def gathering_at_the_end(faulty, mode):
@@ -167,6 +168,7 @@ def gathering_at_the_end(faulty, mode):
         def validation_step(self, batch, batch_idx):
             self.lengths.append(batch[1])
             self.log("one", 1.0, sync_dist=True, batch_size=len(batch[1]))
+            self.log("sum", float(len(batch[1])), sync_dist=True, reduce_fx="sum")
 
         def on_validation_epoch_end(self):
             every, counts = torch.cat(self.lengths), [len(each) for each in self.lengths]

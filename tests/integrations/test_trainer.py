@@ -131,11 +131,12 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize(("size", "workers"), [(1, 0), (2, 0), (2, 1)])
 @pytest.mark.parametrize(("kind", "fault", "code"), FAULTS)
-def test_a_fault_loses_its_item_alone(guard, tmp_path, clips, kind, fault, code, size):
+def test_a_fault_loses_its_item_alone(guard, tmp_path, clips, kind, fault, code, size, workers):
     data = Clips(kind, clips, break_clip(clips, fault))
-    trainer = trainer_of(kind, data, tmp_path, per_device_train_batch_size=size)
+    options = {"per_device_train_batch_size": size, "dataloader_num_workers": workers}
+    trainer = trainer_of(kind, data, tmp_path, **options)
     guard_trainer(trainer, guard, run_dir=tmp_path / "run")
     trainer.train()
     assert finite(trainer.model) and trainer.state.global_step == 8 // size

@@ -67,6 +67,8 @@ class HeldLogs:
                 earlier = torch.as_tensor(
                     self._last_good.get(name, value if self._holds_all else 0)
                 ).to(value)
+                # A mean weighs it by its `batch_size`, and a sum takes it as it is.
+                earlier = torch.zeros_like(earlier) if _is_summed(args, kwargs) else earlier
                 value = earlier if skipped is True else torch.where(skipped, earlier, value)
                 kwargs = (
                     {**kwargs, "batch_size": 0} if skipped is True and len(args) < 10 else kwargs
@@ -106,6 +108,11 @@ class HeldLogs:
 
 def _is_number(value: Any, kwargs: dict[str, Any]) -> bool:
     return isinstance(value, (Tensor, float, int)) and not kwargs.get("enable_graph")
+
+
+def _is_summed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    reduce_fx = args[4] if args[4:] else kwargs.get("reduce_fx")
+    return reduce_fx in ("sum", torch.sum)
 
 
 def _is_finite(value: Any) -> bool:

@@ -51,7 +51,7 @@ class ModelLimits(Monitor):
 
     def on_batch(self, view: BatchView, info: BatchInfo, peak: float | None) -> list[Finding]:
         config = getattr(self._model(), "config", None)
-        if view.kind is not HUGGING_FACE or config is None:
+        if view.kind != HUGGING_FACE or config is None:
             return []
         faults = list(self._faults(view, config))
         return [
