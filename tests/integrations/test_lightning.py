@@ -384,3 +384,35 @@ def test_fabrics_loader_survives_a_missing_file_and_still_sets_its_epoch(guard):
     data.missing = {5}
     assert [sum(len(b[0]) for b in each) for each in run(data, guard.loader)] == [11, 11]
     assert quarantine(guard) == {"item 5"}
+
+
+@pytest.mark.parametrize("place", [0, 2])
+@pytest.mark.parametrize("fault", ["unalignable", "inf"])
+def test_a_step_that_returns_nothing_logs_and_collects_only_the_other_rows(fault, place):
+    class Scored(Task):
+        def __init__(self):
+            super().__init__()
+            self.frames, self.lengths = SumMetric(), []
+
+        def validation_step(self, batch, batch_idx):
+            batch = list(batch.values()) if fault == "inf" else batch
+            lengths = batch[1]
+            self.frames(lengths.sum())
+            self.lengths += lengths.tolist()
+            self.log_dict({"frames": self.frames, "rows": float(len(lengths))}, reduce_fx="sum")
+            self.log("loss", compute_loss(self.net, batch), batch_size=len(lengths))
+
+    def scores(data, *callbacks):
+        # In an unknown layout only the loss shows an inf.
+        task, data = Scored(), [dict(enumerate(e)) for e in data] if fault == "inf" else data
+        trainer = lightning.Trainer(accelerator="cpu", logger=False, callbacks=list(callbacks))
+        return trainer.validate(task, DataLoader(data, None), verbose=False)[0], task.lengths
+
+    faulty, rest = batches(3), batches(3)
+    rest[place] = [part[[0, 2, 3]] for part in rest[place]]
+    if fault == "inf":
+        faulty[place][0][1, 2] = float("inf")
+    else:
+        faulty[place] = with_fault(faulty[place], fault)
+    (logged, lengths), expected = scores(faulty, GuardCallback()), scores(rest)
+    assert (pytest.approx(logged), lengths) == expected

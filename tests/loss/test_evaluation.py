@@ -313,3 +313,15 @@ def test_a_row_that_holds_inf_in_an_unknown_layout_is_left_out_of_the_score(guar
         actual = guard.loss(score)(model, {"x": inputs, "id": list("abcd")})
         assert actual == score(model, {"x": inputs[[0, 1, 3]]})
     assert seen(guard) == [("non-finite-input", "dropped", "c")] and quarantine(guard) == {"c"}
+
+
+@pytest.mark.parametrize("as_pair", [False, True])
+def test_a_loss_that_is_returned_as_a_float_is_that_of_the_other_rows(guard, as_pair):
+    def score(model, batch):
+        rows = len(parts(batch)[1])
+        loss = plain_loss(model, batch).item() / rows
+        return (loss, rows) if as_pair else loss
+
+    model, batch = guard.model(steady_net()).eval(), named("a", long=1)
+    with torch.no_grad():
+        assert guard.loss(score)(model, batch) == score(model, rows_of(batch, [0, 2]))

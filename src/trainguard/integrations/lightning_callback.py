@@ -163,7 +163,8 @@ class Guarding:
         logs = HeldLogs(module)
 
         def counted(*args: Any, **kwargs: Any) -> Any:
-            if in_trial():
+            # The run without an unalignable row gives the scores, and so the logs.
+            if in_trial() and not running()[-1].is_rescoring:
                 with unlogged(module):
                     return step(*args, **kwargs)
             if not _is_dummy():

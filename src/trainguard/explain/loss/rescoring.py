@@ -31,7 +31,7 @@ def rescored(call: Call, result: Any, rows: Collection[int]) -> Any | None:
     if not others:
         return None
     numbers = dict(_scalars(others[0]))
-    if not numbers or numbers.keys() != dict(_scalars(result)).keys():
+    if numbers.keys() != dict(_scalars(result)).keys():
         return None
     if not all(torch.isfinite(loss).all() for _, loss in find_losses(others[0])):
         return None
@@ -46,6 +46,7 @@ def _result_without(call: Call, rows: Collection[int]) -> list[Any]:
     """The result, and any meters as that run leaves them. It is empty if no run gets to its end."""
     results: list[Any] = []
     for smaller in islice(without_rows(call, rows), 1):
+        smaller.is_rescoring = True
         with (
             suppress(CollectiveRefused, BackwardInRerun),
             compilation_paused(),
@@ -56,5 +57,9 @@ def _result_without(call: Call, rows: Collection[int]) -> list[Any]:
 
 
 def _scalars(result: Any) -> list[tuple[Any, Any]]:
+    if isinstance(result, float):
+        return [((), result)]
     losses = [(path, loss) for path, loss in find_losses(result) if loss.numel() == 1]
-    return [*losses, *numbers_beside(result)] if losses else []
+    # A list of numbers, or what stands beside a loss for each row, is about all the rows.
+    has_totals = losses or not (find_losses(result) or isinstance(result, list))
+    return [*losses, *numbers_beside(result)] if has_totals else []

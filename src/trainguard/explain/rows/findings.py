@@ -108,9 +108,8 @@ def _dropped(finding: Finding, found: str, culprits: Culprits) -> Finding:
 
 
 def _may_drop_inf(call: Call) -> bool:
-    plan, source = call.plan, call.batches[0].info.source
-    is_wanted = plan.policy.drops_rows("non-finite-input") and not call.expected.training
-    return is_wanted and not plan.batches.gathers(False, source) and _holds_inf(call)
+    is_wanted = call.plan.policy.drops_rows("non-finite-input") and not call.expected.training
+    return is_wanted and _holds_inf(call)
 
 
 def _is_only_inf(culprits: Culprits) -> bool:

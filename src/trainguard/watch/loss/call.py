@@ -128,6 +128,8 @@ class Call:
     is_silent = False
     # A trial must not train. It is stopped where the function calls `backward` or anything steps.
     is_trial = False
+    # This trial lacks the rows that a loss left out, and its numbers replace the first run's.
+    is_rescoring = False
     # The function has returned, and the backward pass that follows is the trial's own.
     may_run_backward = False
 
