@@ -416,3 +416,24 @@ def test_a_step_that_returns_nothing_logs_and_collects_only_the_other_rows(fault
         faulty[place] = with_fault(faulty[place], fault)
     (logged, lengths), expected = scores(faulty, GuardCallback()), scores(rest)
     assert (pytest.approx(logged), lengths) == expected
+
+
+class Noisy:
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        inputs, *rest = batch_of(index)
+        return inputs + torch.randn_like(inputs), *rest
+
+
+@pytest.mark.parametrize("exclude", [(), ["item 9"]])
+def test_persistent_workers_end_with_a_fit_and_start_anew_for_the_next(exclude):
+    def twice(*callbacks):
+        task, data = Task(), DataLoader(Noisy(), None, num_workers=1, persistent_workers=True)
+        for _ in range(2):
+            quiet = {"logger": False, "enable_checkpointing": False, "accelerator": "cpu"}
+            lightning.Trainer(max_epochs=1, callbacks=list(callbacks), **quiet).fit(task, data)
+        return state(task)
+
+    assert same(twice(GuardCallback(exclude=exclude)), twice())

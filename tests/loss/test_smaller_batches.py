@@ -19,6 +19,7 @@ from ..helpers import (
     train,
     with_fault,
 )
+from ..loops import named, parts, plain_loss
 
 
 def test_a_function_that_needs_pairs_loses_the_batch_and_not_the_run(guard):
@@ -182,3 +183,16 @@ def test_no_row_trains_with_a_strangers_partner(guard, pairs, fault):
     assert trained[-1] <= trained[0]
     named = {name for each in guard.incidents for name in each.ids}
     assert named == {"batch 2 row 1", "batch 2 row 6"}
+
+
+def test_a_bad_row_that_a_drop_has_left_alone_is_not_taken_for_a_need_of_whole_batches(guard):
+    def spelled(model, batch):
+        return plain_loss(model, batch) + sum({"ab": 0}[text] for text in parts(batch)[1])
+
+    data = [
+        named("a", (24, 20), texts=["ab", "ab"]),
+        named("b", (24, 20), nan=0, texts=["ab", "c"]),
+    ]
+    train(data, guard, loss=spelled)
+    assert seen(guard)[1] == ("exception", "skipped", "b1")
+    assert "full size" not in guard.incidents[1].message

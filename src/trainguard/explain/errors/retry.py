@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ...failures import is_fatal, is_out_of_memory
+from ...failures import is_fatal, is_out_of_memory, unless_fatal
 from ...incidents.findings import Action, Finding
 from ...incidents.text import describe_error
 from ...parallel.collectives import CollectiveRefused
@@ -19,7 +19,7 @@ from ..loss.groups import NEEDS_WHOLE_BATCHES
 from ..loss.kept import dump_call, with_batch
 from ..loss.scores import is_only_totals
 from ..rerun import CannotRetry, require_repeatable, rewind, run_again
-from ..rows.culprits import Culprits, Trials, has_rows
+from ..rows.culprits import Culprits, Trials, has_rows, without_rows
 from ..rows.findings import for_exception
 from . import memory
 from .notes import Explained
@@ -86,6 +86,8 @@ class Retry:
                 self._report(found, culprits.smaller)
                 return done
         if insists and last_good:
+            # A trial that was stopped early has shown nothing about the batch's size.
+            is_by_size = recurs and not blames_data and _fails_as_small(trials, call, last_good)
             good = last_good.take()
             done = self._attempt(with_batch(call, good), _is_not_fatal, dummy=True)
             # An evaluation loop pairs a blank for each row of that batch with its own references.
@@ -93,8 +95,6 @@ class Retry:
             if done and (training or fits or is_only_totals(done[1])):
                 if not training and call.before is not None:
                     call.before.restore()
-                # A trial that was stopped early has shown nothing about the batch's size.
-                is_by_size = recurs and not blames_data
                 self._report(as_skipped([_of_remade_batch(finding) if is_by_size else finding]))
                 return done
         raise CannotRetry("no part of the batch runs, and no good batch can take its place")
@@ -153,6 +153,16 @@ class Retry:
         finally:
             self._leave(attempt)
             attempt.model_inputs = ()
+
+
+def _fails_as_small(trials: Trials, call: Call, last_good: LastGoodBatch) -> bool:
+    """Whether good rows fail too when they are as few. If that cannot be tried, they may."""
+    good, rows = last_good.take(), len(call.batches[0].utterances)
+    if not rows:
+        return True
+    extra = range(rows, len(good.utterances))
+    smaller = unless_fatal(next, without_rows(with_batch(call, good), extra))
+    return smaller is None or trials.fails(smaller)
 
 
 def _of_remade_batch(finding: Finding) -> Finding:

@@ -46,6 +46,8 @@ class GuardedLoader:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._feed.loader, name, value)
+        if name == "_iterator" and value is None:
+            self._feed.rewiring.forget_workers()
 
     def __copy__(self) -> Any:
         twin = object.__new__(type(self))

@@ -121,6 +121,10 @@ class Rewiring:
         has_none_yet = self._keeps_workers and self._workers.loader is None
         return has_none_yet and type(iterator_of(self._loader)) not in (type(None), _Lent)
 
+    def forget_workers(self) -> None:
+        """A loader's workers end when its `_iterator` is set to `None`, as after a `fit`."""
+        self._workers.loader = None
+
     def fetcher(self, options: FetchOptions) -> Fetcher | None:
         """It loads in this process. An iterable dataset cannot be asked for an item."""
         loader = self._loader
@@ -146,6 +150,8 @@ class Rewiring:
         )
         if changes and not self.is_in_place:
             workers = self._workers
+            if not workers.excluded and iterator_of(self._loader) is None:
+                self.forget_workers()
             workers.loader = altered_loader(self._loader, workers.loader, **changes)
             if self._keeps_workers:
                 # These workers leave out what is excluded, which the user's own loader must not.
