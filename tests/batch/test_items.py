@@ -20,6 +20,7 @@ from ..helpers import (
     NAN,
     Calls,
     compute_loss,
+    net,
     quarantine,
     same,
     seed,
@@ -201,6 +202,39 @@ def test_computed_rows_are_named_by_a_list_of_lengths_that_are_halved_already(gu
 
     train(DataLoader(data, 4, collate_fn=collate), guard, loss=loss)
     assert quarantine(guard) == {"item 1", "item 3"}
+
+
+@pytest.mark.parametrize(("bad", "name"), [(1, "item 1"), (2, "evaluation batch 1 row 2")])
+def test_computed_rows_that_tie_cost_no_other_row_its_name(guard, bad, name):
+    """Items 2 and 3 have as many frames, and the tokens show nothing of their texts."""
+    data = [
+        (torch.randn(n), "long" if at == bad else "ok")
+        for at, n in enumerate((400, 300, 203, 207, 100))
+    ]
+
+    def collate(batch):
+        batch = sorted(batch, key=lambda item: -(len(item[0]) // 10))
+        inputs = [audio.unfold(0, 10, 10)[:, :6].tanh() for audio, _ in batch]
+        targets = [torch.tensor([1, 2] * (15 if text == "long" else 1)) for _, text in batch]
+        padded = [torch.nn.utils.rnn.pad_sequence(each, True) for each in (inputs, targets)]
+        return *padded, list(map(len, inputs)), list(map(len, targets))
+
+    @guard.loss
+    def loss(model, batch):
+        scores, frames = model(batch[0].to(DEVICE)).transpose(0, 1), [n // 2 for n in batch[2]]
+        return torch.nn.functional.ctc_loss(scores, batch[1].to(DEVICE), frames, batch[3]), len(
+            frames
+        )
+
+    model = guard.model(net()).eval()
+    with torch.no_grad():
+        assert [
+            loss(model, b)[1] for b in guard.loader(DataLoader(data, 5, collate_fn=collate))
+        ] == [4]
+    assert [each.ids[0].removesuffix(" of the evaluation set") for each in guard.incidents] == [
+        name
+    ]
+    assert len(quarantine(guard)) == (bad == 1)
 
 
 def test_an_unknown_layout_names_its_items_too(guard):

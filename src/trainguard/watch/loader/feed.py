@@ -153,7 +153,9 @@ class Feed:
             raise LookupError("an iterable dataset cannot be asked for an item")
         load = partial(fetcher.load_together, [items[at].index for at in keep])
         batch, notes = reloading(self.loader, load)
-        return Checked(batch, notes.without_layout(batch, self.row_order))
+        named = notes.without_layout(batch, self.row_order)
+        # A place in this batch is none in the one that the loader gave.
+        return Checked(batch, named) if all(each.id for each in named) else Checked(batch)
 
     def _look_up(self, utterances: Sequence[Utterance]) -> Sequence[Utterance]:
         if not any(each.among for each in utterances):
