@@ -78,6 +78,6 @@ def test_lightning_gathers_exactly_the_rows_that_are_left_at_the_end_of_an_epoch
     for rank in both(("gather", lost)):
         for name in ("rows", "batches", "in a dict"):
             assert sorted(rank[name].flatten().tolist()) == rank["sound"]
-        assert rank["counts"].sum() == len(rank["sound"]) == 16 - lost
+        assert rank["counts"].sum() == rank["counted"] == len(rank["sound"]) == 16 - lost
         assert (rank["one"], rank["sum"]) == (1, 16 - lost)
         assert rank["even"].shape == (2, 3, 3) and rank["name"] == "dev" and rank["is_restored"]

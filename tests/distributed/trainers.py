@@ -163,16 +163,18 @@ def gathering_at_the_end(faulty, mode):
     class Task(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.net, self.lengths = net(), []
+            self.net, self.lengths, self.rows = net(), [], 0
 
         def validation_step(self, batch, batch_idx):
             self.lengths.append(batch[1])
+            self.rows += len(batch[1])
             self.log("one", 1.0, sync_dist=True, batch_size=len(batch[1]))
             self.log("sum", float(len(batch[1])), sync_dist=True, reduce_fx="sum")
 
         def on_validation_epoch_end(self):
             every, counts = torch.cat(self.lengths), [len(each) for each in self.lengths]
             self.gathered = {
+                "counted": self.all_gather(self.rows).sum(),
                 "rows": self.all_gather(every).flatten(),
                 "batches": torch.cat(self.all_gather(self.lengths), 1).flatten(),
                 "counts": torch.cat(self.all_gather(counts)),

@@ -400,7 +400,11 @@ def test_a_step_that_returns_nothing_logs_and_collects_only_the_other_rows(fault
             self.frames(lengths.sum())
             self.lengths += lengths.tolist()
             self.log_dict({"frames": self.frames, "rows": float(len(lengths))}, reduce_fx="sum")
-            self.log("loss", compute_loss(self.net, batch), batch_size=len(lengths))
+            loss = self.net(batch[0]).mean() if fault == "inf" else compute_loss(self.net, batch)
+            self.log("val_loss", loss, batch_size=len(lengths))
+
+        def on_validation_batch_end(self, outputs, *args):
+            assert outputs is None
 
     def scores(data, *callbacks):
         # In an unknown layout only the loss shows an inf.

@@ -325,3 +325,20 @@ def test_a_loss_that_is_returned_as_a_float_is_that_of_the_other_rows(guard, as_
     model, batch = guard.model(steady_net()).eval(), named("a", long=1)
     with torch.no_grad():
         assert guard.loss(score)(model, batch) == score(model, rows_of(batch, [0, 2]))
+
+
+def test_the_ids_of_a_batch_that_comes_in_every_pass_lose_their_row_too(guard):
+    model, pairs = guard.model(steady_net()).eval(), []
+    data = [dict(zip(("w", "x", "y", "z", "id"), (*batch_of(), list("abcd"))))]
+    data[0]["w"][1, 2] = INF
+
+    @guard.loss
+    def score(model, batch):
+        pairs.extend(zip(batch["id"], batch["x"].tolist()))
+        return model(batch["w"].to(DEVICE)).mean()
+
+    batches = guard.loader(data)
+    with torch.no_grad():
+        for _ in range(4):
+            score(model, *batches)
+    assert pairs == [("a", 24), ("c", 16), ("d", 12)] * 4

@@ -18,7 +18,7 @@ from ..watch.loss.running import in_trial, running
 from .common import guard_from
 from .launcher.run import Run
 from .lightning_gathers import patches_for
-from .lightning_logs import HeldLogs, uncounted, unlogged, untrained
+from .lightning_logs import HeldLogs, LoggedLoss, uncounted, unlogged, untrained
 from .nemo import is_nemo, write_to_log_files
 
 _PATCHED = ("training_step", "validation_step", "test_step", "process_dataloader")
@@ -163,23 +163,22 @@ class Guarding:
         logs = HeldLogs(module)
 
         def counted(*args: Any, **kwargs: Any) -> Any:
+            if _is_dummy() and not in_trial():
+                # The step must run, since the other ranks may wait for a collective in it.
+                with uncounted(module):
+                    return step(*args, **kwargs)
             # The run without an unalignable row gives the scores, and so the logs.
-            if in_trial() and not running()[-1].is_rescoring:
-                with unlogged(module):
-                    return step(*args, **kwargs)
-            if not _is_dummy():
-                with logs.holding():
-                    return step(*args, **kwargs)
-            # The step must run, since the other ranks may wait for a collective in it.
-            with uncounted(module):
-                return step(*args, **kwargs)
+            counts = not in_trial() or running()[-1].is_rescoring
+            own = logs if counts else HeldLogs(module, holds_all=True)
+            with own.holding():
+                return own.or_loss(step(*args, **kwargs))
 
         guarded = self._guarded(counted)
 
         def validation_step(*args: Any, **kwargs: Any) -> Any:
             result = guarded(*args, **kwargs)
             logs.release(skipped=False)
-            return result
+            return None if isinstance(result, LoggedLoss) else result
 
         return validation_step
 

@@ -22,6 +22,10 @@ class _Entry(NamedTuple):
     kwargs: dict[str, Any]
 
 
+class LoggedLoss(dict[str, Any]):
+    """It stands for a result of `None`."""
+
+
 class HeldLogs:
     """Only when the step has returned is it known whether its batch trains."""
 
@@ -33,12 +37,13 @@ class HeldLogs:
         # The names that this run of the step has passed on at once, and that earlier runs have.
         self._early: list[str] = []
         self._logged_before: set[str] = set()
+        self._loss: Tensor | None = None
         self._log, self._hold = module.log, eager(self._collect)
 
     @contextmanager
     def holding(self) -> Iterator[None]:
         """Only what the last run of a step has logged is released, so nothing counts twice."""
-        attributes, self._collected = vars(self._module), []
+        attributes, self._collected, self._loss = vars(self._module), [], None
         self._logged_before, self._early = {*self._logged_before, *self._early}, []
         own, self._log = attributes.get("log"), self._module.log
         try:
@@ -48,6 +53,10 @@ class HeldLogs:
         finally:
             del attributes["log"]
             attributes.update({} if own is None else {"log": own})
+
+    def or_loss(self, result: Any) -> Any:
+        """A validation step may return nothing, and then the guard is shown the loss it logged."""
+        return LoggedLoss(loss=self._loss) if result is None and self._loss is not None else result
 
     def release(self, skipped: Flag) -> None:
         entries, self._held, self._early, self._logged_before = self._held, [], [], set()
@@ -85,6 +94,8 @@ class HeldLogs:
         # The step may go on to change the tensor in place.
         copy = value.detach().clone() if isinstance(value, Tensor) else value
         entry = _Entry(name, copy, args, kwargs)
+        if self._loss is None and "loss" in name.lower() and isinstance(copy, Tensor):
+            self._loss = copy
         is_new = not (self._holds_all or name in self._last_good or kwargs.get("sync_dist"))
         if is_new and _is_finite(value):
             # The step may read a new name back from `callback_metrics` at once.

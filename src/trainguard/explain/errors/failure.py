@@ -116,6 +116,8 @@ class Failures(NamedTuple):
         self, call: Call, error: Exception, explained: Explained, why_not: str | None
     ) -> None:
         could_drop = has_one_batch(call) and call.expected.training in call.plan.has_worked
+        # For a batch that has lost rows, the guard has tried all that the override would.
+        could_drop &= not call.batches[0].info.is_remade
         why_not = why_not if _is_requested(call, explained) else None
         dump = partial(dump_call, call)
         self.errors.report(error, explained, call.batches, dump, could_drop, why_not)

@@ -93,8 +93,6 @@ class Retry:
             # An evaluation loop pairs a blank for each row of that batch with its own references.
             fits = 0 < len(good.utterances) == len(call.batches[0].utterances)
             if done and (training or fits or is_only_totals(done[1])):
-                if not training and call.before is not None:
-                    call.before.restore()
                 self._report(as_skipped([_of_remade_batch(finding) if is_by_size else finding]))
                 return done
         raise CannotRetry("no part of the batch runs, and no good batch can take its place")

@@ -189,7 +189,18 @@ class Slicer:
         is_table = len(set(values)) > 1 and not all(type(each) is int for each in values)
         # Relative lengths may repeat too, and the longest of those is 1.
         is_table &= not (all(type(each) is float for each in values) and max(values or [0]) == 1)
-        return is_table and len(others) > 1 and all(own.values == values for _, own in others)
+        is_table &= len(others) > 1 and all(own.values == values for _, own in others)
+        return is_table and not self._is_repeated()
+
+    def _is_repeated(self) -> bool:
+        """Whether one batch has come again and again, as a small validation set does.
+
+        Its lengths, labels or ids then never change either.
+        """
+        columns = (f.values for f in self._own.fields.values() if f.shape == (self.rows,))
+        varied = (each for each in columns if each and len(set(each)) > 1)
+        has_own = any(type(each[0]) is not float for each in varied)
+        return has_own and all(each.fields == self._own.fields for each in self._earlier)
 
     def _lengths(self) -> Iterator[tuple[tree.Path, Sequence[int]]]:
         for path in self.axes:

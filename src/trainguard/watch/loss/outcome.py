@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ... import tree
+from ...compat.devices import world_size
 from ...compat.versions import TORCH_2
 from ...device import Flag, HostQueue, Values, all_of
 from ...explain.errors.notes import Errors
@@ -79,6 +80,10 @@ class LossGuard:
         if is_dummy:
             decision = SKIP
             take_back_statistics(call)
+            # The ranks of a plain loop may gather their lists, which must then stay even.
+            may_be_uneven = self.batches.strips or self.batches.never_gathers or world_size() == 1
+            if call.before is not None and may_be_uneven and not call.expected.training:
+                call.before.restore()
         else:
             call.losses = losses
             decision, found = self._decide(call, losses, after)
