@@ -394,7 +394,9 @@ def test_a_step_that_returns_nothing_logs_and_collects_only_the_other_rows(fault
             super().__init__()
             self.frames, self.lengths = SumMetric(), []
 
-        def validation_step(self, batch, batch_idx):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            if dataloader_idx:
+                return
             batch = list(batch.values()) if fault == "inf" else batch
             lengths = batch[1]
             self.frames(lengths.sum())
@@ -410,7 +412,9 @@ def test_a_step_that_returns_nothing_logs_and_collects_only_the_other_rows(fault
         # In an unknown layout only the loss shows an inf.
         task, data = Scored(), [dict(enumerate(e)) for e in data] if fault == "inf" else data
         trainer = lightning.Trainer(accelerator="cpu", logger=False, callbacks=list(callbacks))
-        return trainer.validate(task, DataLoader(data, None), verbose=False)[0], task.lengths
+        return trainer.validate(
+            task, [DataLoader(data, None), DataLoader(batches(1), None)], verbose=False
+        )[0], task.lengths
 
     faulty, rest = batches(3), batches(3)
     rest[place] = [part[[0, 2, 3]] for part in rest[place]]

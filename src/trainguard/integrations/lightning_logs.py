@@ -109,7 +109,10 @@ class HeldLogs:
         module = self._module
         self._logged_before.remove(name)
         del self._last_good[name]
-        if (result := module.trainer._results.get(f"{module._current_fx_name}.{name}")) is not None:
+        results, key = module.trainer._results, f"{module._current_fx_name}.{name}"
+        # With several loaders, Lightning adds the loader's number to the key.
+        result = results.get(f"{key}.{results.dataloader_idx}", results.get(key))
+        if result is not None:
             result.reset()
 
     def _pass_on(self, entry: _Entry) -> None:
