@@ -445,3 +445,18 @@ def test_persistent_workers_end_with_a_fit_and_start_anew_for_the_next(exclude):
         return state(task)
 
     assert same(twice(GuardCallback(exclude=exclude)), twice())
+
+
+def test_a_validation_step_reads_back_what_it_logs_and_catches_what_lightning_refuses():
+    class Reading(Task):
+        def validation_step(self, batch, batch_idx):
+            self.log("index", float(batch_idx), on_step=True, on_epoch=False, prog_bar=True)
+            assert self.trainer.progress_bar_metrics["index"] == batch_idx
+            with pytest.raises(ValueError, match="single element"):
+                self.log("several", torch.ones(2))
+            self.validated += 1
+
+    task = Reading()
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=[GuardCallback()], logger=False)
+    trainer.validate(task, DataLoader(batches(3), None), verbose=False)
+    assert task.validated == 3

@@ -342,3 +342,18 @@ def test_the_ids_of_a_batch_that_comes_in_every_pass_lose_their_row_too(guard):
         for _ in range(4):
             score(model, *batches)
     assert pairs == [("a", 24), ("c", 16), ("d", 12)] * 4
+
+
+def test_a_baseline_with_other_rows_transcripts_gets_no_row_named(guard):
+    def with_baseline(model, batch):
+        inputs, texts, frames = parts(batch)
+        scores = model(inputs)
+        return ctc(scores, texts, frames), ctc(scores, texts[1:] + texts[:1], frames).item()
+
+    model, batch = (
+        guard.model(steady_net()).eval(),
+        named("a", (24, 20, 10), texts=["abcdefg", "ab", "a"]),
+    )
+    with torch.no_grad():
+        assert guard.loss(with_baseline)(model, batch)[0] == plain_loss(model, batch)
+    assert [each.ids for each in guard.incidents] == [()] and quarantine(guard) == set()

@@ -18,7 +18,8 @@ from ..watch.loss.running import in_trial, running
 from .common import guard_from
 from .launcher.run import Run
 from .lightning_gathers import patches_for
-from .lightning_logs import HeldLogs, LoggedLoss, uncounted, unlogged, untrained
+from .lightning_logs import HeldLogs, uncounted, unlogged, untrained
+from .lightning_scores import ScoreLogs
 from .nemo import is_nemo, write_to_log_files
 
 _PATCHED = ("training_step", "validation_step", "test_step", "process_dataloader")
@@ -160,25 +161,28 @@ class Guarding:
         return training_step
 
     def _validation_step(self, step: Callable[..., Any], module: Any) -> Callable[..., Any]:
-        logs = HeldLogs(module)
+        # It holds the logs of the batch that is being scored.
+        under_way: list[ScoreLogs] = []
 
         def counted(*args: Any, **kwargs: Any) -> Any:
-            if _is_dummy() and not in_trial():
-                # The step must run, since the other ranks may wait for a collective in it.
-                with uncounted(module):
-                    return step(*args, **kwargs)
-            # The run without an unalignable row gives the scores, and so the logs.
-            counts = not in_trial() or running()[-1].is_rescoring
-            own = logs if counts else HeldLogs(module, holds_all=True)
-            with own.holding():
-                return own.or_loss(step(*args, **kwargs))
+            logs, run = under_way[-1], partial(step, *args, **kwargs)
+            if in_trial():
+                return logs.trial(run, running()[-1].is_rescoring)
+            if not _is_dummy():
+                return logs.run(run)
+            logs.take_back()
+            # The step must run, since the other ranks may wait for a collective in it.
+            with uncounted(module):
+                return run()
 
         guarded = self._guarded(counted)
 
         def validation_step(*args: Any, **kwargs: Any) -> Any:
-            result = guarded(*args, **kwargs)
-            logs.release(skipped=False)
-            return None if isinstance(result, LoggedLoss) else result
+            under_way.append(logs := ScoreLogs(module))
+            try:
+                return logs.finish(guarded(*args, **kwargs))
+            finally:
+                under_way.pop()
 
         return validation_step
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
@@ -15,15 +15,11 @@ from ..device import Flag, to_device_of
 from .collected import is_metric, uncollected
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     name: str
     value: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-
-
-class LoggedLoss(dict[str, Any]):
-    """It stands for a result of `None`."""
 
 
 class HeldLogs:
@@ -31,32 +27,22 @@ class HeldLogs:
 
     def __init__(self, module: Any, holds_all: bool = False) -> None:
         self._module, self._holds_all = module, holds_all
-        self._collected: list[_Entry] = []
-        self._held: list[_Entry] = []
+        self._collected: list[Entry] = []
+        self._held: list[Entry] = []
         self._last_good: dict[str, Any] = {}
         # The names that this run of the step has passed on at once, and that earlier runs have.
         self._early: list[str] = []
         self._logged_before: set[str] = set()
-        self._loss: Tensor | None = None
         self._log, self._hold = module.log, eager(self._collect)
 
     @contextmanager
     def holding(self) -> Iterator[None]:
         """Only what the last run of a step has logged is released, so nothing counts twice."""
-        attributes, self._collected, self._loss = vars(self._module), [], None
+        self._collected, self._log = [], self._module.log
         self._logged_before, self._early = {*self._logged_before, *self._early}, []
-        own, self._log = attributes.get("log"), self._module.log
-        try:
-            attributes["log"] = self._hold
+        with log_replaced(self._module, self._hold):
             yield
-            self._held = self._collected
-        finally:
-            del attributes["log"]
-            attributes.update({} if own is None else {"log": own})
-
-    def or_loss(self, result: Any) -> Any:
-        """A validation step may return nothing, and then the guard is shown the loss it logged."""
-        return LoggedLoss(loss=self._loss) if result is None and self._loss is not None else result
+        self._held = self._collected
 
     def release(self, skipped: Flag) -> None:
         entries, self._held, self._early, self._logged_before = self._held, [], [], set()
@@ -82,7 +68,7 @@ class HeldLogs:
                 kwargs = (
                     {**kwargs, "batch_size": 0} if skipped is True and len(args) < 10 else kwargs
                 )
-            self._pass_on(_Entry(name, value, args, kwargs))
+            self._pass_on(Entry(name, value, args, kwargs))
 
     def _collect(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         if name in self._logged_before:
@@ -93,9 +79,7 @@ class HeldLogs:
             return
         # The step may go on to change the tensor in place.
         copy = value.detach().clone() if isinstance(value, Tensor) else value
-        entry = _Entry(name, copy, args, kwargs)
-        if self._loss is None and "loss" in name.lower() and isinstance(copy, Tensor):
-            self._loss = copy
+        entry = Entry(name, copy, args, kwargs)
         is_new = not (self._holds_all or name in self._last_good or kwargs.get("sync_dist"))
         if is_new and _is_finite(value):
             # The step may read a new name back from `callback_metrics` at once.
@@ -109,15 +93,24 @@ class HeldLogs:
         module = self._module
         self._logged_before.remove(name)
         del self._last_good[name]
-        results, key = module.trainer._results, f"{module._current_fx_name}.{name}"
-        # With several loaders, Lightning adds the loader's number to the key.
-        result = results.get(f"{key}.{results.dataloader_idx}", results.get(key))
-        if result is not None:
+        if (result := module.trainer._results.get(f"{module._current_fx_name}.{name}")) is not None:
             result.reset()
 
-    def _pass_on(self, entry: _Entry) -> None:
+    def _pass_on(self, entry: Entry) -> None:
         self._last_good[entry.name] = entry.value
         self._log(entry.name, entry.value, *entry.args, **entry.kwargs)
+
+
+@contextmanager
+def log_replaced(module: Any, log: Callable[..., None]) -> Iterator[None]:
+    attributes = vars(module)
+    own = attributes.get("log")
+    try:
+        attributes["log"] = log
+        yield
+    finally:
+        del attributes["log"]
+        attributes.update({} if own is None else {"log": own})
 
 
 def _is_number(value: Any, kwargs: dict[str, Any]) -> bool:

@@ -243,8 +243,9 @@ def settle(batch: CallBatch, losses: Sequence[LossRows]) -> CallBatch:
 
 
 def _contents(rows: LossRows) -> tuple[object, ...]:
-    tokens = map(tuple, rows.tokens()) if rows.tokens else ()
-    return tuple(sorted(rows.frames)), tuple(sorted(tokens))
+    """Frames and tokens go in pairs, since a loss may give each row another's transcript."""
+    tokens = map(tuple, rows.tokens()) if rows.tokens else [()] * len(rows.frames)
+    return tuple(sorted(zip(rows.frames, tokens)))
 
 
 def _orders_of(batches: list[Sequence[Utterance]]) -> list[Sequence[Utterance]]:
