@@ -121,8 +121,9 @@ class Handouts(Generic[Info]):
 
     def is_over(self, source: Any) -> bool:
         """Whether a loader that reads ahead has ended, and its last batch has been used."""
-        waits = any(each.source is source and not each.used_by for each in self.in_flight)
-        return source is not None and source.is_read_ahead and source in self._ended and not waits
+        if source is None or not source.is_read_ahead or source not in self._ended:
+            return False
+        return all(each.used_by for each in self.in_flight if each.source is source)
 
     def use(self, info: Info, function: int, certain: bool) -> None:
         in_flight = self.in_flight

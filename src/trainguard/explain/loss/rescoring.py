@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ...compat.compiling import compilation_paused
+from ...effects.habits import Before
 from ...failures import unless_fatal
 from ...parallel.collectives import CollectiveRefused
 from ...watch.loss.call import Call
@@ -27,23 +28,24 @@ def rescored(call: Call, result: Any, rows: Collection[int]) -> Any | None:
     """What it returns for each row stays as it is. `None` says that no rerun was possible."""
     if call.is_filled or not call.plan.policy.settings.locate or why_not_again(call):
         return None
-    others = unless_fatal(_result_without, call, rows)
-    if not others:
+    rerun = unless_fatal(_run_without, call, rows)
+    if rerun is None:
         return None
-    numbers = dict(_scalars(others[0]))
+    other, meters = rerun
+    numbers = dict(_scalars(other))
     if numbers.keys() != dict(_scalars(result)).keys():
         return None
-    if not all(torch.isfinite(loss).all() for _, loss in find_losses(others[0])):
+    if not all(torch.isfinite(loss).all() for _, loss in find_losses(other)):
         return None
     for path, value in numbers.items():
         result = with_loss(result, path, value)
-    for kept in others[1:]:
-        kept.restore()
+    if meters is not None:
+        meters.restore()
     return result
 
 
-def _result_without(call: Call, rows: Collection[int]) -> list[Any]:
-    """The result, and any meters as that run leaves them. It is empty if no run gets to its end."""
+def _run_without(call: Call, rows: Collection[int]) -> tuple[Any, Before | None] | None:
+    """The result, and any meters as that run leaves them. `None` if no run gets to its end."""
     results: list[Any] = []
     for smaller in islice(without_rows(call, rows), 1):
         smaller.is_rescoring = True
@@ -52,8 +54,8 @@ def _result_without(call: Call, rows: Collection[int]) -> list[Any]:
             compilation_paused(),
             trial(smaller, on_result=results.append),
         ):
-            results += [] if call.before is None else [call.before.as_now()]
-    return results
+            return results[0], None if call.before is None else call.before.as_now()
+    return None
 
 
 def _scalars(result: Any) -> list[tuple[Any, Any]]:

@@ -176,11 +176,12 @@ class Feed:
         fetcher = self.rewiring.fetcher(self.fetch_options())
         if fetcher is None:
             return [None] * len(items)
+        alone = fetcher.alone()
         # With spawned workers no item can be loaded again.
         every = unless_fatal(
             partial(reloading, inits=True),
             self.loader,
-            lambda: [unless_fatal(load, fetcher.alone(), i.index) for i in items],
+            lambda: [unless_fatal(load, alone, i.index) for i in items],
         )
         return every or [None] * len(items)
 

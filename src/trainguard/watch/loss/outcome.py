@@ -112,9 +112,8 @@ class LossGuard:
             self.reporter.report(
                 [each.info for each in call.batches], found, partial(dump_call, call)
             )
-        if not call.training and self._tracker.handouts.is_over(
-            source := call.batches[0].info.source
-        ):
+        source = call.batches[0].info.source
+        if not call.training and self._tracker.handouts.is_over(source):
             self.reporter.tell_scored(source)
         if self._tracker.budget.is_unchecked:
             self.reporter.enforce_budget(call.batches[-1].info)
