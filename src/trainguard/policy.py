@@ -31,7 +31,8 @@ class Policy:
         self.ignores = _codes_in(modes_of, "ignore", "off")
         # Whether a fault of this kind is kept from reaching the weights.
         self.intervenes = _codes_in(modes_of, "repair", "skip", "strict")
-        # Whether a fault of this kind costs its whole batch.
+        # Whether a fault of this kind costs only its own rows, or else its whole batch.
+        self.mends = _codes_in(modes_of, "repair")
         self.skips = _codes_in(modes_of, "skip")
         # Whether rows that cause a fault of this kind are looked for, by running the call again.
         by_default = (

@@ -359,7 +359,7 @@ def test_rows_to_which_the_collate_function_spreads_a_nan_are_not_blamed(
     train(loader(data, spreading, num_workers=workers), guard)
     assert [each.ids for each in guard.incidents] == [("item 5",)]
     assert quarantine(guard) == {"item 5"}
-    assert guard.summary().lost == (4 if kind == "normalises" else 2)
+    assert guard.summary().lost == 1
     guard.close()
     second = make_guard()
     train(second.loader(loader(data, spreading), exclude=quarantined(tmp_path)), second)
@@ -372,7 +372,7 @@ def test_an_item_is_excluded_for_a_nan_that_is_not_in_its_largest_array(make_gua
         return SPREADS["normalises"](inputs), *rest
 
     data = items(lengths=range(14, 26), samples=lambda _: torch.randn(999))
-    for value, lost, excluded in [(NAN, 4, 0), (NAN, 0, 1), (1.0, 0, 0)]:
+    for value, lost, excluded in [(NAN, 1, 0), (NAN, 0, 1), (1.0, 0, 0)]:
         data[5]["audio"][2, 1] = value
         guard, exclude = make_guard(run_dir=tmp_path), quarantined(tmp_path)
         train(guard.loader(loader(data, spreading), exclude=exclude), guard)
@@ -431,7 +431,7 @@ def test_no_good_row_is_blamed_when_another_crop_misses_the_nan(guard, crops_in)
     assert [set(each.ids) for each in guard.incidents] == [blamed] and quarantine(guard) == blamed
 
 
-def test_rows_that_an_infinite_peak_has_zeroed_neither_train_nor_are_blamed(guard):
+def test_rows_that_an_infinite_peak_has_zeroed_are_collated_again(guard):
     def by_peak(batch):
         inputs, *rest = collate(batch)
         return inputs / inputs.abs().max(), *rest
@@ -439,8 +439,40 @@ def test_rows_that_an_infinite_peak_has_zeroed_neither_train_nor_are_blamed(guar
     data = items(lengths=range(14, 26))
     data[5]["audio"][2, 1] = float("inf")
     train(loader(data, by_peak), guard)
-    assert seen(guard) == [("non-finite-input", "skipped", "item 5")]
-    assert guard.summary().lost == 4 and quarantine(guard) == {"item 5"}
+    assert seen(guard) == [("non-finite-input", "dropped", "item 5")]
+    assert guard.summary().lost == 1 and quarantine(guard) == {"item 5"}
+
+
+def longest_first(batch):
+    return normalised(*collate(sorted(batch, key=lambda item: -len(item["audio"]))))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_batch_that_is_collated_again_is_that_of_the_other_items(guard, workers):
+    data = items(4, lengths=(14, 20, 16, 18))
+    data[1]["audio"][2, 1] = NAN
+    (batch,) = guard.loader(loader(data, longest_first, num_workers=workers, shuffle=False))
+    expected = longest_first([data[0], *data[2:]])
+    assert len(batch) == len(expected) and all(map(torch.equal, batch, expected))
+
+
+def test_a_second_fault_in_a_batch_that_is_collated_again_is_named(guard):
+    data = items(4, lengths=(14, 20, 16, 18))
+    data[1]["audio"][2, 1], data[2]["audio"] = NAN, data[2]["audio"][:0]
+    train(loader(data, longest_first, shuffle=False), guard)
+    assert seen(guard) == [
+        ("non-finite-input", "dropped", "item 1"),
+        ("bad-length", "dropped", "item 2"),
+    ]
+    assert (guard.summary().seen, guard.summary().lost) == (4, 2)
+
+
+def test_skip_mode_collates_nothing_again(guard):
+    data = items(4)
+    data[1]["audio"][2, 1] = NAN
+    guard.configure(mode="skip")
+    assert len(list(guard.loader(loader(data + items(4), longest_first, shuffle=False)))) == 1
+    assert seen(guard) == [("non-finite-input", "skipped", "item 1")]
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ...batch.gaps import nearest_rows, places_left
+from ...batch.gaps import more_gaps, nearest_rows, places_left
 from ...batch.utterances import Utterances
 from ...failures import unless_fatal
 from ...incidents.dumps import Dump
-from ...incidents.findings import Finding, Utterance, ids_of, sentence_for
+from ...incidents.findings import Action, Finding, Utterance, ids_of, sentence_for
 from ...incidents.reporter import Reporter
 from ...incidents.text import some
 from ...layouts import read_view
@@ -18,11 +18,11 @@ from ...layouts.view import BatchView
 from ...policy import as_logged, as_skipped
 from ...randomness import RandomState
 from ...watch.batch_info import BatchInfo
-from ...watch.loader.checked import NOTHING, Checked, Options
+from ...watch.loader.checked import NOTHING, Checked, Options, Origin
 from ...watch.loader.plan import BatchPlan
-from ...watch.loader.screen import has_nan
+from ...watch.loader.screen import extremes_of, has_nan
 from ..rows.slicing import UnknownOrder
-from ..rows.ways import Way, ways_for
+from ..rows.ways import Way, placed_like, ways_for
 from .checks import check
 from .repair import Repair, plan_repair, rebuild
 from .rules import Rules
@@ -31,6 +31,7 @@ from .spread import confirmed, traced
 from .truncation import advice_on, is_cut_short, lengths_past_width
 
 FILLED = "A copy of a good row holds the place of each, and a guarded loss leaves that out."
+_COLLATED_AGAIN: dict[Action, str] = {"dropped": "Dropped it, and collated the others again."}
 
 
 class Checker:
@@ -50,18 +51,32 @@ class Checker:
         advice: list[Finding],
     ) -> Checked:
         """With no `view`, the screen has seen a NaN. `advice` is what the monitors have found."""
-        checked, findings = given, list[Finding]()
+        checked, findings, remade = given, list[Finding](), None
         with self._reporter.log.survives("check a batch"):
             if view is None:
                 checked, findings = self._without_nan(given, info, plan, options)
             elif found := self._find(given.batch, view, extremes, info, plan, options) + advice:
-                decided = self._decide(traced(found, view, options), info, options)
-                checked, findings = self._apply(given, view, decided, plan, options)
+                found, spread, sources = traced(found, view, options)
+                if spread and (remade := self._without_sources(view, sources, options)):
+                    alone = replace(spread, drops=(), lost=len(sources), wording=_COLLATED_AGAIN)
+                    findings = self._decide([alone], info, options)
+                else:
+                    decided = self._decide(found, info, options)
+                    checked, findings = self._apply(given, view, decided, plan, options)
             findings = [confirmed(each, options) for each in findings]
         if checked.gaps:
             self._reporter.tracker.note_remade(info)
         self._reporter.report([info], findings, lambda _: dump_of(given.batch, view))
-        return checked
+        if remade is None:
+            return checked
+        # The new batch may have other faults, and has drawn anew.
+        batch, view, origin = remade
+        self._reporter.tracker.note_remade(info)
+        view.utterances = self._reporter.tracker.identify(info, view.utterances)
+        given = Checked(placed_like(batch, given.batch), view.utterances)
+        options = options._replace(origin=lambda: origin)
+        checked = self.check(given, view, extremes_of(view.inputs), info, plan, options, [])
+        return checked._replace(gaps=more_gaps(sources, checked.gaps))
 
     def rebuilt(self, batch: Any, view: BatchView, repair: Repair, plan: BatchPlan) -> Checked:
         repaired = rebuild(batch, view, repair, plan)
@@ -71,6 +86,17 @@ class Checker:
         names = (view.utterances[index] for index in repair.keep)
         renamed = map(Utterance.named_as, after.utterances, names)
         return Checked(repaired, Utterances.of(renamed, after.utterances.columns))
+
+    def _without_sources(
+        self, view: BatchView, sources: tuple[int, ...], options: Options
+    ) -> tuple[Any, BatchView, Origin] | None:
+        """The rows that have taken in another's NaN are sound in a batch without that one."""
+        code, policy = "non-finite-input", self._policy
+        may_drop = options.can_drop and not options.gathers and policy.mends(code)
+        origin = options.origin() if options.origin and may_drop else None
+        if origin is None or not len(sources) < len(origin.items) == len(view.utterances):
+            return None
+        return unless_fatal(origin.without, sources)
 
     def _without_nan(
         self, given: Checked, info: BatchInfo, plan: BatchPlan, options: Options

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from ...incidents.findings import Utterance
 from ...layouts import read_view
+from ...layouts.view import BatchView
 from ...watch.loader.checked import Origin
 from ...watch.loader.feed import Feed
 from ...watch.loader.notes import Notes, Sealed
@@ -40,11 +41,11 @@ class LoadedItems(Origin):
             return {row.id}
         return {item.name.id for item in (row.among.items if row.among else self.items)}
 
-    def sources_of_nan(self, rows: Sequence[Utterance]) -> list[Utterance] | None:
+    def sources_of_nan(self, rows: Sequence[Utterance]) -> dict[int, Utterance] | None:
         # Rows that show their items' own values were not mixed.
         if not self.items[1:] or (self._notes.by_values and not rows[1:]):
             return None
-        policy, names, sources = self._feed.parts.reporter.policy, [], []
+        policy, names, are_bad = self._feed.parts.reporter.policy, [], []
         for item, batch in zip(self.items, self._feed.each_alone(self.items)):
             view = None if batch is None else read_view(batch, policy.settings.layout)
             if view is None or view.malformed or len(view.utterances) != 1:
@@ -52,13 +53,24 @@ class LoadedItems(Origin):
             # A batch's own ids come before the names of its items.
             own = view.utterances[0]
             names.append(own if own.id and not own.is_index else item.name)
-            sources += [] if inputs_in_range(batch, view, policy.limits.max_abs) else names[-1:]
-        if not sources and not rows[1:]:
+            are_bad.append(not inputs_in_range(batch, view, policy.limits.max_abs))
+        if not any(are_bad) and not rows[1:]:
             return None
-        if not sources:
+        if not any(are_bad):
             # The collate function may have drawn another crop, which misses the bad frames.
             are_bad = self._feed.each_alone(self.items, Alone.has_spoilt_array)
-            sources = [name for name, is_bad in zip(names, are_bad) if is_bad]
-        sound = {each.id for each in names} - {each.id for each in sources}
+        sources = {at: name for at, name in enumerate(names) if are_bad[at]}
+        sound = {each.id for each in names} - {each.id for each in sources.values()}
         is_spread = len(rows) > len(sources) or any(each.id in sound for each in rows)
         return sources if is_spread else None
+
+    def without(self, places: Collection[int]) -> tuple[Any, BatchView, Origin] | None:
+        feed, policy = self._feed, self._feed.parts.reporter.policy
+        rest = [item for at, item in enumerate(self.items) if at not in places]
+        batch, notes = feed.load_again(rest)
+        view = feed.parts.batches.read(batch, feed.plan, notes.provenance)
+        if view is None or view.malformed or len(view.utterances) != len(rest):
+            return None
+        view.utterances = notes.named(view, feed.row_order, feed.names.suffix)
+        is_sound = inputs_in_range(batch, view, policy.limits.max_abs)
+        return (batch, view, LoadedItems(feed, notes)) if is_sound else None

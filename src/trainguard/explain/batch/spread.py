@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
-from ...incidents.findings import Finding, ids_of
+from ...incidents.findings import Finding, Utterance, ids_of
 from ...incidents.text import some
 from ...layouts.view import BatchView
 from ...watch.loader.checked import Options
@@ -14,18 +15,30 @@ _TOGETHER = "Check the collate function, and the random augmentations of the dat
 _IN_THE_LOOP = "Check the augmentations and the features that your loop computes."
 
 
-def traced(findings: list[Finding], view: BatchView, options: Options) -> list[Finding]:
-    """The findings, with no row blamed for what another has done to it."""
+class Traced(NamedTuple):
+    # No row is blamed in them for what another has done to it.
+    findings: list[Finding]
+    # If the collate function has spread a NaN: that finding, and the places of the items at fault.
+    spread: Finding | None = None
+    sources: tuple[int, ...] = ()
+
+
+def traced(findings: list[Finding], view: BatchView, options: Options) -> Traced:
     bad = next((f for f in findings if f.code == "non-finite-input" and f.culprits), None)
     if bad is None:
-        return findings
+        return Traced(findings)
     flat = next((each for each in findings if each.code == "constant-input"), None)
-    blamed, every = _with_sources(bad, options), range(len(view.utterances))
-    if flat is not None and flat.rows[1:] and {*bad.rows, *flat.rows} == set(every):
+    every = range(len(view.utterances))
+    is_zeroed = flat is not None and bool(flat.rows[1:]) and {*bad.rows, *flat.rows} == set(every)
+    spoilt = view.utterances if is_zeroed else bad.culprits
+    sources = options.origin().sources_of_nan(spoilt) if options.origin else None
+    blamed = bad if sources is None else _with_sources(bad, list(sources.values()))
+    if is_zeroed:
         found = f"{blamed.found} All other rows are constant, as after a division by that."
         blamed = replace(blamed, found=found, rows=tuple(every), drops=tuple(view.utterances))
         findings = [each for each in findings if each is not flat]
-    return [blamed if each is bad else each for each in findings]
+    findings = [blamed if each is bad else each for each in findings]
+    return Traced(findings, blamed, tuple(sources)) if sources else Traced(findings)
 
 
 def confirmed(finding: Finding, options: Options) -> Finding:
@@ -47,10 +60,7 @@ def confirmed(finding: Finding, options: Options) -> Finding:
     return replace(finding, found=f"{found}{cause}.", fix=fix, named=named, culprits=guilty)
 
 
-def _with_sources(finding: Finding, options: Options) -> Finding:
-    sources = options.origin().sources_of_nan(finding.culprits) if options.origin else None
-    if sources is None:
-        return finding
+def _with_sources(finding: Finding, sources: list[Utterance]) -> Finding:
     rows = len(finding.culprits)
     if sources:
         found = f"{some(ids_of(sources))} gives NaN, inf or a huge value when loaded alone, and "

@@ -94,15 +94,20 @@ def _loads_alike(items: Any, batch: Any) -> bool:
 
 
 def _collated_again(loaded: Checked, held: Sequence[Utterance], like: Any) -> Checked:
-    """The loop may have moved or cast its batch, and the new one goes the same way."""
-    batch, old = loaded.batch, dict(tree.find_tensors(like))
-    new = dict(tree.find_tensors(batch))
-    if type(batch) is not type(like) or not {*map(_field_of, old)} <= {*map(_field_of, new)}:
+    old, new = ({_field_of(at) for at, _ in tree.find_tensors(b)} for b in (like, loaded.batch))
+    if type(loaded.batch) is not type(like) or not old <= new:
         raise LookupError("the loop has changed this batch")
-    for path, tensor in new.items():
+    named = Utterances.of(_with_keys(loaded.utterances, held))
+    return Checked(placed_like(loaded.batch, like), named)
+
+
+def placed_like(batch: Any, like: Any) -> Any:
+    """A batch may have been pinned, moved or cast, and one that replaces it goes the same way."""
+    old = dict(tree.find_tensors(like))
+    for path, tensor in list(tree.find_tensors(batch)):
         moved: Tensor = tensor.to(old[path].device, old[path].dtype) if path in old else tensor
         batch = tree.with_value(batch, path, tree.pinned_like(moved, old.get(path, moved)))
-    return Checked(batch, Utterances.of(_with_keys(loaded.utterances, held)))
+    return batch
 
 
 def _with_keys(named: Sequence[Utterance], held: Sequence[Utterance]) -> list[Utterance]:

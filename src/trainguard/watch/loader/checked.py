@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ...batch.items.contents import Item
 from ...batch.utterances import NO_UTTERANCES, Utterances
 from ...incidents.findings import Utterance
+from ...layouts.view import BatchView
 from ..batch_info import BatchInfo
 
 # It stands for a batch of which nothing is left, since `None` could be a user's batch.
@@ -36,8 +37,11 @@ class Origin(Protocol):
     def sound_again(self, named: Sequence[Utterance]) -> set[str]:
         """The ids of those among them that hold no NaN when they are loaded again."""
 
-    def sources_of_nan(self, rows: Sequence[Utterance]) -> list[Utterance] | None:
-        """The items whose NaN the collate function has spread to these rows, or else `None`."""
+    def sources_of_nan(self, rows: Sequence[Utterance]) -> dict[int, Utterance] | None:
+        """By their places, the items whose NaN the collate function has spread to these rows."""
+
+    def without(self, places: Collection[int]) -> tuple[Any, BatchView, Origin] | None:
+        """The other items in a batch of their own, if its layout is known and it holds no NaN."""
 
 
 class Options(NamedTuple):

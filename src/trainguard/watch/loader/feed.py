@@ -27,7 +27,7 @@ from ..batch_info import Source
 from .batches import BatchGuard
 from .checked import Checked
 from .exclusion import Excluded, Exclusion
-from .notes import Notes, Sealed
+from .notes import Loading, Notes, Sealed
 from .options import FetchOptions
 from .plan import BatchPlan
 from .reloading import reloading
@@ -147,12 +147,14 @@ class Feed:
         """What loads some of a batch's items again. It keeps neither the loader nor the batch."""
         return partial(_items_of, weakref.ref(self), notes)
 
-    def collate_again(self, items: Sequence[Item], keep: list[int]) -> Checked:
+    def load_again(self, items: Sequence[Item]) -> Loading:
         fetcher = self.rewiring.fetcher(self.fetch_options()._replace(exclude=Excluded()))
         if fetcher is None:
             raise LookupError("an iterable dataset cannot be asked for an item")
-        load = partial(fetcher.load_together, [items[at].index for at in keep])
-        batch, notes = reloading(self.loader, load)
+        return reloading(self.loader, partial(fetcher.load_together, [i.index for i in items]))
+
+    def collate_again(self, items: Sequence[Item], keep: list[int]) -> Checked:
+        batch, notes = self.load_again([items[at] for at in keep])
         named = notes.without_layout(batch, self.row_order)
         # A place in this batch is none in the one that the loader gave.
         return Checked(batch, named) if all(each.id for each in named) else Checked(batch)
