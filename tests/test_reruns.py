@@ -329,6 +329,47 @@ def test_a_skipped_batch_leaves_no_nan_in_a_bank_or_a_sum(guard, place):
     assert bank.isfinite().all() and total == total and steps == 7 and guard.summary().lost == 4
 
 
+class Meter:
+    def __init__(self, in_place):
+        self.in_place, self.sum, self.count = in_place, torch.zeros(()), torch.zeros((), dtype=int)
+
+    def add(self, value):
+        if self.in_place:
+            self.sum += value
+            self.count += 1
+        else:
+            self.sum, self.count = self.sum + value, self.count + 1
+
+
+@pytest.mark.skips
+@pytest.mark.parametrize("steps_inside", [False, True])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_sum_that_took_in_a_nan_goes_back_with_its_count(guard, in_place, steps_inside):
+    model, meter = guard.model(net()), Meter(in_place)
+    optimizer = guard.optimizer(torch.optim.SGD(model.parameters(), 0.01))
+    bank, log = {"features": [], "labels": []}, {"steps": [], "losses": [], "sum": 0.0}
+
+    def update(loss):
+        optimizer.zero_grad(), loss.backward(), optimizer.step()
+
+    @guard.loss
+    def step(model, batch, number):
+        loss = compute_loss(model, batch)
+        meter.add(loss.detach())
+        bank["features"].append(loss.detach()[None]), bank["labels"].append(number)
+        log["steps"].append(number), log["losses"].append(loss.item())
+        log["sum"] += loss.item()
+        return update(loss) if steps_inside else loss
+
+    for number, batch in enumerate([*batches(5), BAD_LOSS, *batches(1)]):
+        loss = step(model, batch, number)
+        steps_inside or update(loss)
+    good = [*log["losses"][:5], log["losses"][6]]
+    assert [float(meter.sum), log["sum"]] == pytest.approx([sum(good)] * 2) and meter.count == 6
+    assert bank["labels"] == [0, 1, 2, 3, 4, 6] and torch.cat(bank["features"]).tolist() == good
+    assert log["steps"] == list(range(7)) and guard.summary().lost == 4
+
+
 def test_a_trial_writes_to_no_log_and_no_progress_bar(guard, caplog, capsys):
     bar = pytest.importorskip("tqdm").tqdm(file=io.StringIO())
 

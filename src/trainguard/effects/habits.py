@@ -31,23 +31,37 @@ class Before:
         self.saved = saved
 
     def restore(self) -> None:
-        for each in self._own():
+        for each in self._own().values():
             each.restore()
 
     def take_back_nan(self) -> None:
-        """For a skipped call, whose NaN would spoil a running sum or a memory bank for good."""
-        for each in [each for each in self._own() if each.is_spoilt()]:
-            each.restore()
+        """For a skipped call, whose NaN would spoil a running sum or a memory bank for good.
+
+        A sum has its count beside it, and features their labels, so what one object holds goes
+        back together. Lists of numbers alone are a log, which is to show a NaN.
+        """
+        own = [(_owner(path, each), each) for path, each in self._own().items()]
+        spoilt = {owner for owner, each in own if each.is_spoilt()}
+        memories = {owner for owner, each in own if owner in spoilt and each.has_new_arrays()}
+        for owner, each in own:
+            is_due = owner in (memories if each.kind == "list" else spoilt)
+            # The same draw of a generator would bring the same NaN.
+            if is_due and each.kind != "generator":
+                each.restore()
 
     def as_now(self) -> Before:
         """The same objects, saved as they are now."""
         pairs = ((path, save(each.holder, None)) for path, each in self.saved.items())
         return Before({path: each for path, each in pairs if each})
 
-    def _own(self) -> list[Saved]:
+    def _own(self) -> dict[Path, Saved]:
         # To put these back would undo the work of another thread.
         shared = of_other_threads()
-        return [each for each in self.saved.values() if id(each.holder) not in shared]
+        return {path: each for path, each in self.saved.items() if id(each.holder) not in shared}
+
+
+def _owner(path: Path, saved: Saved) -> Path:
+    return path if saved.kind == "table" else path[:-1]
 
 
 class Habits:
@@ -82,10 +96,9 @@ class Habits:
             tensors += bool(each.size and (keys or path in self.paths))
             if keys and (tensors <= _MOST_TENSORS or not each.size):
                 self.paths.setdefault(path, set()).update(key for key in keys if type(key) is str)
-        spares = (
-            (path, each.tensor) for path, each in before.saved.items() if path not in self.paths
-        )
+        spares = ((path, each.tensor) for path, each in before.saved.items())
         floats = [(path, t) for path, t in spares if t is not None and t.is_floating_point()]
+        floats = [pair for pair in floats if not self._is_followed(pair[0])]
         floats.sort(key=lambda pair: pair[1].numel())
         sizes = accumulate(tensor.numel() for _, tensor in floats)
         self._spares = dict(pair for pair, size in zip(floats, sizes) if size <= _MOST_SPARE)
@@ -100,6 +113,10 @@ class Habits:
             is_state = isinstance(roots.get(path[0]), nn.Module) or path[0] == "function"
             now: Any = holders.at(roots, path, known) if is_state else None
             fits = isinstance(now, Tensor) and not now.requires_grad and now.shape == spare.shape
-            if fits and path not in self.paths and badness([now]) > badness([spare]):
+            if fits and not self._is_followed(path) and badness([now]) > badness([spare]):
                 now.data = spare.to(now, copy=True)
                 self.paths[path] = set()
+
+    def _is_followed(self, path: Path) -> bool:
+        """A tensor that each call replaces is saved with its owner, and a spare would be stale."""
+        return path in self.paths or path[-1] in self.paths.get(path[:-1], ())

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from operator import is_
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -30,6 +30,8 @@ class Saved:
     size = 0
     # The copy, if it is a tensor.
     tensor: Tensor | None = None
+    # A table stands for any object with attributes or keys, which holds the other kinds.
+    kind: Literal["table", "list", "array", "generator"] = "array"
 
     def __init__(self, holder: Any) -> None:
         self.holder = holder
@@ -43,6 +45,10 @@ class Saved:
 
     def is_spoilt(self) -> bool:
         """Whether it has taken in a value that is not finite. It may wait for a device."""
+        return False
+
+    def has_new_arrays(self) -> bool:
+        """For a list: whether more than single numbers have been added to it."""
         return False
 
     def forget_first_run(self) -> bool:
@@ -92,6 +98,8 @@ def save_hooks(table: dict[int, Any]) -> Saved:
 
 
 class _Table(Saved):
+    kind = "table"
+
     def __init__(self, holder: Any, table: Any, is_light: bool, flags: Collection[Any]) -> None:
         self.holder, self._table, self._flags = holder, table, flags
         self._before = entries_of(table)
@@ -146,6 +154,8 @@ class _Hooks(_Table):
 
 
 class _Entries(Saved):
+    kind = "list"
+
     def __init__(self, holder: Any, start: int) -> None:
         self.holder, self._start = holder, start
         self._before = holder[start:] if start else list(holder)
@@ -188,14 +198,20 @@ class _Entries(Saved):
         return True
 
     def is_spoilt(self) -> bool:
-        """A list of losses is a log, which is to show a NaN. One of features is a memory."""
+        return badness(self._new_arrays()) > 0
+
+    def has_new_arrays(self) -> bool:
+        return bool(self._new_arrays())
+
+    def _new_arrays(self) -> list[Any]:
         known = set(map(id, self._before))
-        new = (each for each in self._now() if id(each) not in known)
-        return badness(each for each in new if getattr(each, "ndim", 0)) > 0
+        return [each for each in self._now() if id(each) not in known and _is_array(each)]
 
 
 class _Length(Saved):
     """For a list whose entries are too heavy to hold. What is appended can be taken back."""
+
+    kind = "list"
 
     def __init__(self, holder: list[Any]) -> None:
         self.holder, self._before = holder, len(holder)
@@ -205,6 +221,9 @@ class _Length(Saved):
 
     def restore(self) -> None:
         del self.holder[self._before :]
+
+    def has_new_arrays(self) -> bool:
+        return any(map(_is_array, self.holder[self._before :]))
 
 
 class _Values(Saved):
@@ -247,6 +266,8 @@ class _Array(Saved):
 
 
 class _Stream(Saved):
+    kind = "generator"
+
     def __init__(self, holder: Any, get: Callable[[], Any], put: Callable[[Any], object]) -> None:
         self.holder, self._get, self._put, self._before = holder, get, put, get()
 
@@ -259,6 +280,10 @@ class _Stream(Saved):
 
     def restore(self) -> None:
         self._put(self._before)
+
+
+def _is_array(value: Any) -> bool:
+    return bool(getattr(value, "ndim", 0))
 
 
 def _may_be_repeated(first: Any, second: Any) -> bool:

@@ -92,12 +92,17 @@ def note_no_loss(call: Call) -> None:
     reporter, batches = call.plan.reporter, tuple(batch.info for batch in call.batches)
     if call.ran_backward or call.dummy:
         return
-    with reporter.log.survives("take a NaN out of what the function keeps"):
+    take_back_nan(call)
+    if found := _decided(reporter, batches, [_NO_LOSS]):
+        reporter.report(batches, found)
+
+
+def take_back_nan(call: Call) -> None:
+    """For a call that trains nothing, and has put a NaN into a meter or a memory on the way."""
+    with call.plan.reporter.log.survives("take a NaN out of what the function keeps"):
         call.plan.habits.use_spares(call.roots(call.function, call.arguments))
         if call.before is not None:
             call.before.take_back_nan()
-    if found := _decided(reporter, batches, [_NO_LOSS]):
-        reporter.report(batches, found)
 
 
 def _finding(found: str) -> Finding:

@@ -23,6 +23,7 @@ from ...explain.loss.report import explain_call
 from ...explain.loss.samples import take_samples
 from ...explain.rerun import take_back_statistics
 from ...explain.rows.findings import repair_loss
+from ...explain.step.skipped import take_back_nan
 from ...incidents.findings import Finding
 from ...incidents.reporter import Reporter
 from ...losses.screened import LossRows
@@ -127,12 +128,12 @@ class LossGuard:
             losses = [zeroed(loss, decision.skip) for loss in losses]
             for (path, _), loss in zip(located, losses):
                 result = with_loss(result, path, loss)
-            if decision.skip is True and call.before is not None:
-                with self.reporter.log.survives("take a NaN out of what the function keeps"):
-                    call.before.take_back_nan()
             if decision.skip is True and losses and not isinstance(result, Tensor):
                 with self.reporter.log.survives("clear the numbers beside a skipped loss"):
                     result = without_non_finite(result)
+        was_skipped = call.stepped and any(batch.info.skipped_for for batch in call.batches)
+        if was_skipped or (decision.skip is True and call.training):
+            take_back_nan(call)
         micro_batch = MicroBatch(call.batches, call.order, call.statistics, call.plan.key)
         micro_batch.grad_masked = decision.grad_masked
         if call.ran_backward and not call.stepped:
