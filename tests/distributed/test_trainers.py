@@ -69,6 +69,7 @@ def test_lightning_survives_with_collectives_in_both_steps(both):
     assert first["rows"] == second["rows"] == both(("lightning", "off"))[0]["rows"]
     assert first["quarantine"] | second["quarantine"] == in_both_sets(5, 7, 8, 9, 10, 11)
     assert 0 < first["loss"] == second["loss"] < math.inf
+    assert first["shown"] == second["shown"] and all(map(math.isfinite, first["shown"]))
     # The step that first meets its gather with a row missing runs again, and logs once.
     assert first["scored"] == 16
 

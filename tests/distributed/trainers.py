@@ -126,14 +126,18 @@ def with_lightning(faulty, mode):
     class Task(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.net, self.rows = net(), 0
+            self.net, self.rows, self.shown = net(), 0, []
 
         def training_step(self, batch, batch_idx):
             loss = compute_loss(self.net, batch)
             self.log("loss", loss, sync_dist=True, on_epoch=True, batch_size=4)
             return loss
 
+        def on_train_batch_end(self, *_):
+            self.shown.append(float(self.trainer.callback_metrics["loss_step"]))
+
         def validation_step(self, batch, batch_idx):
+            self.log("index", float(batch_idx), sync_dist=True, on_step=True)
             self.log("scored", float(len(batch[1])), sync_dist=True, reduce_fx="sum")
             self.rows += self.all_gather(batch[1]).numel()
             self.log("valid", compute_loss(self.net, batch), sync_dist=True, batch_size=4)
@@ -152,7 +156,7 @@ def with_lightning(faulty, mode):
     trainer.fit(task, loader(data), loader(data, shuffle=False))
     logged = trainer.callback_metrics
     more = {"rows": task.rows, "loss": logged["loss_epoch"], "scored": logged["scored"]}
-    return outcome(callback.guard, task, **more)
+    return outcome(callback.guard, task, shown=task.shown, **more)
 
 
 def gathering_at_the_end(faulty, mode):

@@ -24,10 +24,10 @@ from ..helpers import (
 
 lightning = pytest.importorskip("lightning")
 from lightning.pytorch.tuner import Tuner  # noqa: E402
-from torchmetrics import AUROC, SumMetric  # noqa: E402
+from torchmetrics import AUROC, MeanSquaredError, SumMetric  # noqa: E402
 
+from trainguard.integrations.collected import uncollected  # noqa: E402
 from trainguard.integrations.lightning import GuardCallback  # noqa: E402
-from trainguard.integrations.lightning_logs import uncounted  # noqa: E402
 
 
 class Task(lightning.LightningModule):
@@ -269,6 +269,7 @@ def test_a_clean_fit_logs_what_it_logs_unguarded(guard, tmp_path, capsys, caplog
     task = logged_fit(tmp_path / "guarded", batches(3), GuardCallback(guard))
     for key in ("loss_step", "loss_epoch", "valid"):
         assert history(tmp_path / "guarded", key) == history(tmp_path / "plain", key)
+    assert task.read_back == task.losses[-1]
     assert history(tmp_path / "guarded", "trainguard/steps") == {0: 1, 1: 2, 2: 3}
     assert (
         "log" not in vars(task) and "trainguard: 3 steps" in capsys.readouterr().err + caplog.text
@@ -288,11 +289,70 @@ def test_a_skipped_batch_is_not_in_the_logged_loss(guard, tmp_path, fault):
     assert guard.incidents[0].details["position"] == {"epoch": 0, "step": 1}
 
 
+@pytest.mark.parametrize("fault", ["all-nan", "nan-loss"])
+def test_a_skipped_first_step_has_its_names_and_is_in_no_sum(guard, fault):
+    class Summing(Task):
+        def training_step(self, batch, batch_idx):
+            loss = compute_loss(self.net, batch)
+            self.log("loss", loss), self.log("n", 4.0, on_epoch=True, reduce_fx="sum")
+            return loss
+
+        def on_train_batch_end(self, *_):
+            self.shown = [*getattr(self, "shown", ()), set(self.trainer.callback_metrics)]
+
+    guard.configure(mode="skip")
+    data = [with_fault(batch_of(), fault), *batches(2)]
+    task, trainer = fit(data, GuardCallback(guard), kind=Summing)
+    assert task.shown == [{"loss", "n", "n_step"}] * 3 and trainer.callback_metrics["n_epoch"] == 8
+
+
+@pytest.mark.parametrize("is_manual", [False, True])
+def test_a_skipped_step_is_in_no_torchmetric(guard, is_manual):
+    class Measuring(Manual if is_manual else Task):
+        def __init__(self):
+            super().__init__()
+            self.called, self.updated = MeanSquaredError(), MeanSquaredError()
+
+        def training_step(self, batch, batch_idx):
+            value = torch.tensor([NAN if batch_idx == 5 else float(batch_idx)])
+            self.called(value, value * 0), self.updated.update(value, value * 0)
+            return super().training_step(batch, batch_idx)
+
+    guard.configure(mode="skip")
+    data = [*batches(5), with_fault(batch_of(), "nan-loss"), batch_of()]
+    task, _ = fit(data, GuardCallback(guard), kind=Measuring)
+    assert task.called.compute() == task.updated.compute() == (1 + 4 + 9 + 16 + 36) / 6
+
+
+def test_no_patch_outlives_a_fit_that_raises(guard):
+    class Failing(Task):
+        def on_train_batch_end(self, *_):
+            type(self).patched = set(vars(self.trainer.strategy)), self.trainer.strategy
+            raise KeyError("mine")
+
+    with pytest.raises(KeyError, match="mine"):
+        fit(batches(1), GuardCallback(guard), kind=Failing)
+    during, strategy = Failing.patched
+    assert "training_step" in during - set(vars(strategy))
+
+
+def test_the_trainer_has_the_users_own_loaders_after_a_fit(guard):
+    trainer = fit(batches(2), GuardCallback(guard))[1]
+    assert type(trainer.train_dataloader) is type(trainer.val_dataloaders) is DataLoader
+
+
 def test_without_a_read_a_skipped_batch_logs_the_last_good_value(guard, tmp_path):
     guard.configure(sync=False)
     data = [batch_of(0), with_fault(batch_of(), "nan-loss")]
     task = logged_fit(tmp_path, data, GuardCallback(guard))
     assert history(tmp_path, "loss_step") == pytest.approx(dict.fromkeys([0, 1], task.losses[0]))
+
+
+def test_without_a_read_a_skipped_batch_is_not_in_the_epochs_mean(guard, tmp_path):
+    guard.configure(sync=False)
+    data = [batch_of(0), with_fault(batch_of(), "nan-loss"), batch_of(1)]
+    task = logged_fit(tmp_path, data, GuardCallback(guard))
+    assert history(tmp_path, "loss_epoch") == {2: pytest.approx(sum(task.losses[::2]) / 2)}
 
 
 def test_items_are_named_and_excluded(guard):
@@ -310,7 +370,7 @@ def test_items_are_named_and_excluded(guard):
 def test_a_stand_in_leaves_nothing_in_the_lists_of_several_loaders():
     task = Task()
     task.outputs = [["first"], []]
-    with uncounted(task):
+    with uncollected([task]):
         task.outputs[1].append("stand-in")
     assert task.outputs == [["first"], []]
 

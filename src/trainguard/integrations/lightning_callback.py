@@ -12,14 +12,15 @@ from ..compat.devices import world_size
 from ..guard import Guard, Internals
 from ..watch.loader.exclusion import Excluded
 from ..watch.loader.feed import LoaderOptions
+from ..watch.loader.loader import feed_of
 from ..watch.loader.nemo import name_tarred_items
 from ..watch.loss.results import find_losses
 from ..watch.loss.running import in_trial, running
+from .collected import is_metric, uncollected
 from .common import guard_from
 from .launcher.run import Run
 from .lightning_gathers import patches_for
-from .lightning_logs import HeldLogs, uncounted, unlogged, untrained
-from .lightning_scores import ScoreLogs
+from .lightning_logs import StepLogs
 from .nemo import is_nemo, write_to_log_files
 
 _PATCHED = ("training_step", "validation_step", "test_step", "process_dataloader")
@@ -77,9 +78,9 @@ class Guarding:
 
         vars(strategy).update(
             process_dataloader=process_dataloader,
-            training_step=self._training_step(strategy.training_step, pl_module),
-            validation_step=self._validation_step(strategy.validation_step, pl_module),
-            test_step=self._validation_step(strategy.test_step, pl_module),
+            training_step=self._step(strategy.training_step, pl_module, training=True),
+            validation_step=self._step(strategy.validation_step, pl_module, training=False),
+            test_step=self._step(strategy.test_step, pl_module, training=False),
         )
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
@@ -115,6 +116,7 @@ class Guarding:
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._unpatch(trainer)
+        _unwrap_loaders(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._unpatch(trainer)
@@ -137,60 +139,40 @@ class Guarding:
             for logger in trainer.loggers:
                 logger.log_metrics(self.guard.metrics(), step)
 
-    def _training_step(self, step: Callable[..., Any], module: Any) -> Callable[..., Any]:
-        logs, losses = HeldLogs(module), Internals(self.guard).losses
+    def _step(self, step: Callable[..., Any], module: Any, training: bool) -> Callable[..., Any]:
+        losses = Internals(self.guard).losses
         tracker = losses.reporter.tracker
+        # It holds the logs of the batch that is being run.
+        under_way: list[StepLogs] = []
 
-        def held(*args: Any, **kwargs: Any) -> Any:
-            logging = unlogged(module) if in_trial() else logs.holding()
-            collecting = untrained(module) if _is_dummy() else nullcontext()
-            with logging, collecting, _untoggled_on_error(module):
-                return step(*args, **kwargs)
+        def run(batch: Any, *args: Any, **kwargs: Any) -> Any:
+            # A bad gradient is traced when its step has returned.
+            logs = under_way[-1] if under_way else StepLogs(module, training)
+            own = partial(step, batch, *args, **kwargs)
+            with _untoggled_on_error(module):
+                if in_trial():
+                    return logs.trial(own, running()[-1].is_rescoring)
+                is_stand_in = any(call.dummy for call in running()[-1:])
+                with uncollected(_collecting(module, training)) if is_stand_in else nullcontext():
+                    return logs.run(own, is_stand_in)
 
-        guarded = self._guarded(held)
+        guarded = self.guard.loss(run)
 
-        def training_step(*args: Any, **kwargs: Any) -> Any:
+        def logged_step(*args: Any, **kwargs: Any) -> Any:
             skipped_before = tracker.skipped_steps
-            result = guarded(*args, **kwargs)
+            under_way.append(logs := StepLogs(module, training))
+            try:
+                result = guarded(*args, **kwargs)
+            finally:
+                under_way.pop()
+            if not training:
+                return logs.finish(result)
             loss = next((each for _, each in find_losses(result)), None)
             # Under manual optimization the step may return no loss, and skip its own updates.
             was_skipped = loss is None and tracker.skipped_steps > skipped_before
-            logs.release(was_skipped or losses.trained_nothing(loss))
-            return result
+            return logs.finish(result, was_skipped or losses.trained_nothing(loss))
 
-        return training_step
-
-    def _validation_step(self, step: Callable[..., Any], module: Any) -> Callable[..., Any]:
-        # It holds the logs of the batch that is being scored.
-        under_way: list[ScoreLogs] = []
-
-        def counted(*args: Any, **kwargs: Any) -> Any:
-            logs, run = under_way[-1], partial(step, *args, **kwargs)
-            if in_trial():
-                return logs.trial(run, running()[-1].is_rescoring)
-            if not _is_dummy():
-                return logs.run(run)
-            logs.take_back()
-            # The step must run, since the other ranks may wait for a collective in it.
-            with uncounted(module):
-                return run()
-
-        guarded = self._guarded(counted)
-
-        def validation_step(*args: Any, **kwargs: Any) -> Any:
-            under_way.append(logs := ScoreLogs(module))
-            try:
-                return logs.finish(guarded(*args, **kwargs))
-            finally:
-                under_way.pop()
-
-        return validation_step
-
-    def _guarded(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        def run(batch: Any, *args: Any, **kwargs: Any) -> Any:
-            return step(batch, *args, **kwargs)
-
-        return self.guard.loss(run)
+        return logged_step
 
     def _unpatch(self, trainer: Any) -> None:
         for name in _PATCHED:
@@ -199,8 +181,19 @@ class Guarding:
             self._undo.pop()()
 
 
-def _is_dummy() -> bool:
-    return any(call.dummy for call in running()[-1:])
+def _collecting(module: Any, training: bool) -> list[Any]:
+    """In training, ranks may stack their own lists and gather them, so those must stay even."""
+    keeps_lists = training and world_size() > 1
+    return [part for part in module.modules() if not keeps_lists or is_metric(part)]
+
+
+def _unwrap_loaders(trainer: Any) -> None:
+    """Lightning would start a wrapper once to try it, if it were given that one again."""
+    fit = trainer.fit_loop
+    for loop in fit, fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop:
+        if (combined := loop._combined_loader) is not None:
+            feeds = ((feed_of(each), each) for each in combined.flattened)
+            combined.flattened = [each if feed is None else feed.loader for feed, each in feeds]
 
 
 @contextmanager

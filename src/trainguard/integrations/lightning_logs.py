@@ -1,9 +1,11 @@
-"""Keeps the values that `training_step` logs for a skipped batch out of Lightning's averages."""
+"""Lets only the last run of a step count in Lightning's logs, and a skipped step not at all.
+
+A value is logged at once, since the step may read it back, and is taken back where it must be.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +14,16 @@ from torch import Tensor
 from ..compat.compiling import eager
 from ..compat.devices import world_size
 from ..device import Flag, to_device_of
-from .collected import is_metric, uncollected
+
+# Lightning assigns new values to these, and changes none in place.
+_SHOWN, _RESET = "_forward_cache", "has_reset"
+_STATE = ("value", "cumulated_batch_size", _SHOWN, _RESET)
+# The arguments of `log` that follow the value.
+_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist")
+
+
+class LoggedLoss(dict[str, Any]):
+    """It shows the guard the loss of an evaluation step that has returned nothing."""
 
 
 class Entry(NamedTuple):
@@ -21,129 +32,142 @@ class Entry(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    def option(self, name: str) -> Any:
+        return {**dict(zip(_OPTIONS, self.args)), **self.kwargs}.get(name)
 
-class HeldLogs:
-    """Only when the step has returned is it known whether its batch trains."""
-
-    def __init__(self, module: Any, holds_all: bool = False) -> None:
-        self._module, self._holds_all = module, holds_all
-        self._collected: list[Entry] = []
-        self._held: list[Entry] = []
-        self._last_good: dict[str, Any] = {}
-        # The names that this run of the step has passed on at once, and that earlier runs have.
-        self._early: list[str] = []
-        self._logged_before: set[str] = set()
-        self._log, self._hold = module.log, eager(self._collect)
-
-    @contextmanager
-    def holding(self) -> Iterator[None]:
-        """Only what the last run of a step has logged is released, so nothing counts twice."""
-        self._collected, self._log = [], self._module.log
-        self._logged_before, self._early = {*self._logged_before, *self._early}, []
-        with log_replaced(self._module, self._hold):
-            yield
-        self._held = self._collected
-
-    def release(self, skipped: Flag) -> None:
-        entries, self._held, self._early, self._logged_before = self._held, [], [], set()
-        for name, value, args, kwargs in entries:
-            if not _is_number(value, kwargs):
-                self._log(name, value, *args, **kwargs)
-                continue
-            if skipped is True and not (kwargs.get("sync_dist") and world_size() > 1):
-                continue
-            if skipped is not False:
-                # Other ranks wait, or the host cannot know, so the last good value is given.
-                value = (
-                    to_device_of(torch.as_tensor(value), skipped)
-                    if isinstance(skipped, Tensor)
-                    else torch.as_tensor(value)
-                )
-                earlier = torch.as_tensor(
-                    self._last_good.get(name, value if self._holds_all else 0)
-                ).to(value)
-                # A mean weighs it by its `batch_size`, and a sum takes it as it is.
-                earlier = torch.zeros_like(earlier) if _is_summed(args, kwargs) else earlier
-                value = earlier if skipped is True else torch.where(skipped, earlier, value)
-                kwargs = (
-                    {**kwargs, "batch_size": 0} if skipped is True and len(args) < 10 else kwargs
-                )
-            self._pass_on(Entry(name, value, args, kwargs))
-
-    def _collect(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        if name in self._logged_before:
-            self._take_back(name)
-        # Ranks reduce their values in the order in which they were first logged.
-        if not (self._holds_all or _is_number(value, kwargs)):
-            self._log(name, value, *args, **kwargs)
-            return
-        # The step may go on to change the tensor in place.
-        copy = value.detach().clone() if isinstance(value, Tensor) else value
-        entry = Entry(name, copy, args, kwargs)
-        is_new = not (self._holds_all or name in self._last_good or kwargs.get("sync_dist"))
-        if is_new and _is_finite(value):
-            # The step may read a new name back from `callback_metrics` at once.
-            self._early.append(name)
-            self._pass_on(entry)
-        else:
-            self._collected.append(entry)
-
-    def _take_back(self, name: str) -> None:
-        """An earlier run of this step has passed on the name's first value, so it has no other."""
-        module = self._module
-        self._logged_before.remove(name)
-        del self._last_good[name]
-        if (result := module.trainer._results.get(f"{module._current_fx_name}.{name}")) is not None:
-            result.reset()
-
-    def _pass_on(self, entry: Entry) -> None:
-        self._last_good[entry.name] = entry.value
-        self._log(entry.name, entry.value, *entry.args, **entry.kwargs)
+    def copied(self) -> Entry:
+        """The step may go on to change its tensor in place."""
+        is_tensor = isinstance(self.value, Tensor)
+        return self._replace(value=self.value.detach().clone()) if is_tensor else self
 
 
-@contextmanager
-def log_replaced(module: Any, log: Callable[..., None]) -> Iterator[None]:
-    attributes = vars(module)
-    own = attributes.get("log")
-    try:
-        attributes["log"] = log
-        yield
-    finally:
-        del attributes["log"]
-        attributes.update({} if own is None else {"log": own})
+class StepLogs:
+    """There is one for each batch, over all runs of its step."""
+
+    def __init__(self, module: Any, training: bool) -> None:
+        self._module, self._results, self._log = module, module.trainer._results, module.log
+        self._training, self._has_run, self._is_stand_in = training, False, False
+        self._before = {
+            key: {name: getattr(each, name) for name in _STATE if hasattr(each, name)}
+            for key, each in self._results.items()
+        }
+        # Other ranks have matched the collective of these names once, and would not again.
+        self._reduced: set[str] = set()
+        # What `finish` is to log.
+        self._waiting: list[Entry] = []
+        self._is_rescored = False
+
+    def run(self, step: Callable[[], Any], is_stand_in: bool) -> Any:
+        """A stand-in logs too, since the other ranks may wait for its collectives."""
+        if self._has_run:
+            self._take_back()
+        self._has_run, self._is_stand_in, self._waiting = True, is_stand_in, []
+        reduced = frozenset(self._reduced)
+
+        def use(entry: Entry) -> None:
+            if self._training and self._is_reduced_at_once(entry):
+                # Whether this step is skipped is not known yet, and its NaN would reach all ranks.
+                self._waiting.append(entry.copied())
+            elif entry.name not in reduced:
+                self._pass_on(entry, is_stand_in)
+
+        return self._run(step, use)
+
+    def trial(self, step: Callable[[], Any], is_rescoring: bool) -> Any:
+        """It logs nothing. If it `is_rescoring`, `finish` puts its values in the others' place."""
+        entries: list[Entry] = []
+        result = self._run(step, lambda entry: entries.append(entry.copied()))
+        if is_rescoring:
+            self._waiting = [each for each in entries if each.name not in self._reduced]
+            self._is_rescored = True
+        return result
+
+    def finish(self, result: Any, skipped: Flag = False) -> Any:
+        skipped = self._is_stand_in or skipped
+        if self._is_rescored:
+            self._take_back()
+        for entry in self._waiting:
+            self._pass_on(entry, skipped)
+        if skipped is not False:
+            self._leave_out(skipped)
+        return None if isinstance(result, LoggedLoss) else result
+
+    def _run(self, step: Callable[[], Any], use: Callable[[Entry], object]) -> Any:
+        losses: list[Tensor] = []
+
+        def log(name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+            use(entry := Entry(name, value, args, kwargs))
+            is_loss = isinstance(value, Tensor) and "loss" in name.lower()
+            if is_loss and not (self._training or losses):
+                losses.append(entry.copied().value)
+
+        attributes = vars(self._module)
+        own = attributes.get("log")
+        try:
+            attributes["log"] = eager(log)
+            result = step()
+        finally:
+            del attributes["log"]
+            attributes.update({} if own is None else {"log": own})
+        return LoggedLoss(loss=losses[0]) if result is None and losses else result
+
+    def _is_reduced_at_once(self, entry: Entry) -> bool:
+        if world_size() == 1 or not isinstance(entry.value, (Tensor, float, int)):
+            return False
+        on_step = entry.option("on_step")
+        is_wanted = self._training if on_step is None else on_step
+        return bool(is_wanted and entry.option("sync_dist") and not entry.option("enable_graph"))
+
+    def _pass_on(self, entry: Entry, skipped: Flag) -> None:
+        name, value, args, kwargs = entry
+        is_reduced = self._is_reduced_at_once(entry)
+        if is_reduced and skipped is not False:
+            value = self._for_other_ranks(entry, skipped)
+        self._log(name, value, *args, **kwargs)
+        # The guard may have refused the collective, and then this line is not reached.
+        self._reduced.update([name] if is_reduced else ())
+
+    def _for_other_ranks(self, entry: Entry, skipped: Flag) -> Any:
+        """A skipped step adds nothing to a sum, and the last good value to anything else."""
+        value = torch.as_tensor(entry.value)
+        value = to_device_of(value, skipped) if isinstance(skipped, Tensor) else value
+        shown = (old.get(_SHOWN) for each, old in self._pairs() if each.meta.name == entry.name)
+        earlier = next((each for each in shown if each is not None), value.nan_to_num(0, 0, 0))
+        if entry.option("reduce_fx") in ("sum", torch.sum):
+            earlier = torch.zeros_like(value)
+        return _either(skipped, earlier, value)
+
+    def _pairs(self) -> Iterator[tuple[Any, dict[str, Any]]]:
+        """Each of Lightning's results, with the state that it had before this batch."""
+        for key, each in self._results.items():
+            yield each, self._before.get(key, {**each._defaults, _RESET: True})
+
+    def _take_back(self) -> None:
+        for each, old in self._pairs():
+            if each.meta.name not in self._reduced:
+                for name, value in _own_state(each, old):
+                    setattr(each, name, value)
+
+    def _leave_out(self, skipped: Flag) -> None:
+        for each, old in self._pairs():
+            # A name must be there for a callback to read, and for the other ranks to reduce.
+            is_first = each.meta.on_step and old.get(_SHOWN) is None
+            is_awaited = each.meta.sync.should and world_size() > 1
+            for name, value in _own_state(each, old):
+                if name == _RESET:
+                    is_gone = skipped is True and not (is_first or is_awaited)
+                    each.has_reset = each.has_reset or (is_gone and value)
+                elif name != _SHOWN or not (is_first or each.meta.name in self._reduced):
+                    setattr(each, name, _either(skipped, value, getattr(each, name)))
 
 
-def _is_number(value: Any, kwargs: dict[str, Any]) -> bool:
-    return isinstance(value, (Tensor, float, int)) and not kwargs.get("enable_graph")
+def _own_state(result: Any, old: dict[str, Any]) -> list[tuple[str, Any]]:
+    """A metric that is an object belongs to the module, and is put back with that."""
+    return [pair for pair in old.items() if result.is_tensor or pair[0] == _SHOWN]
 
 
-def _is_summed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    reduce_fx = args[4] if args[4:] else kwargs.get("reduce_fx")
-    return reduce_fx in ("sum", torch.sum)
-
-
-def _is_finite(value: Any) -> bool:
-    return bool(torch.as_tensor(value).isfinite().all())
-
-
-def unlogged(module: Any) -> AbstractContextManager[None]:
-    """For a trial of a step, of whose values none is released."""
-    return HeldLogs(module, holds_all=True).holding()
-
-
-@contextmanager
-def uncounted(module: Any) -> Iterator[None]:
-    """What a validation step logs meanwhile weighs nothing, and what it collects is taken back."""
-    logs = HeldLogs(module, holds_all=True)
-    with uncollected(module.modules()), logs.holding():
-        yield
-    logs.release(skipped=True)
-
-
-def untrained(module: Any) -> AbstractContextManager[None]:
-    """For a training step that only takes a lost batch's turn.
-
-    Ranks may stack their own lists and gather them, so there only metrics are taken back.
-    """
-    parts = (part for part in module.modules() if world_size() == 1 or is_metric(part))
-    return uncollected(parts)
+def _either(skipped: Flag, old: Any, new: Any) -> Any:
+    if old is new or not (isinstance(old, Tensor) and isinstance(new, Tensor)):
+        return old if skipped is True else new
+    old = old.to(new, non_blocking=True)
+    return torch.where(to_device_of(skipped, new), old, new) if isinstance(skipped, Tensor) else old
