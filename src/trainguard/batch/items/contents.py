@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from ... import tree
 from ...device import as_array
@@ -114,9 +115,13 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def rows_by_values(items: Sequence[Item], arrays: Sequence[Any], batch: Any) -> list[set[int]]:
     """For each row of the batch, the items whose values it shows. It is empty if few rows do."""
+    fields = [value for _, value in fields_of(batch)]
+    if as_they_were := _by_identity(arrays, fields):
+        return as_they_were
+    packed = [pad_packed_sequence(each, True)[0] for each in fields if type(each) is PackedSequence]
     floats = [
         t
-        for _, t in tree.find_tensors(batch)
+        for _, t in tree.find_tensors(packed or batch)
         if _is_plain(t) and t.is_floating_point() and t.dim() > 1
     ]
     inputs = max(floats, key=Tensor.numel, default=None)
@@ -144,6 +149,15 @@ def rows_by_values(items: Sequence[Item], arrays: Sequence[Any], batch: Any) -> 
                     # Rows that an augmentation changed belong to the items that no row shows.
                     rest = set(range(len(items))).difference(*found)
                     return [each or rest for each in found]
+    return []
+
+
+def _by_identity(arrays: Sequence[Any], fields: list[Any]) -> list[set[int]]:
+    """For a collate function that only lists the items' arrays, and leaves padding to the loop."""
+    for field in fields:
+        is_column = isinstance(field, (list, tuple)) and len(field) == len(arrays)
+        if is_column and {*map(id, field)} == {*map(id, arrays)} - {id(None)}:
+            return [{at for at, array in enumerate(arrays) if array is each} for each in field]
     return []
 
 

@@ -6,8 +6,10 @@ A row is named when these fit the batch's order, and rule out a swap with every 
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import chain, combinations, permutations
+from typing import Any
 
 from ...incidents.findings import Utterance
 from ...losses.screened import LossRows
@@ -31,6 +33,9 @@ class _Pairing:
         self.frames = [rows.frames[place] for place in places]
         tokens = rows.tokens() if rows.tokens else None
         self.tokens = [tokens[place] for place in places] if tokens else []
+        self.transcripts = _own_tokens(utterances, self.tokens) or [
+            each.transcript for each in utterances
+        ]
         self.in_step = order.in_step(self.lengths, self.frames)
         self.spelled = bool(self.tokens) and self._spells([(i, i) for i in range(len(places))])
 
@@ -46,7 +51,7 @@ class _Pairing:
             return self.spelled - self._spells([(a, b), (b, a), *others])
         if self.spelled:
             return 1
-        expected = order.compare_sizes(*(self.utterances[i].transcript for i in (a, b)))
+        expected = order.compare_sizes(*(self.transcripts[i] for i in (a, b)))
         counts = len(self.tokens[a]), len(self.tokens[b])
         if expected * (counts[0] - counts[1]) > 0:
             return 1
@@ -65,7 +70,7 @@ class _Pairing:
         )
 
     def could_be_the_targets(self) -> bool:
-        pairs = zip((each.transcript for each in self.utterances), self.tokens)
+        pairs = zip(self.transcripts, self.tokens)
         return all(text is None or order.could_be_tokens_of(text, tokens) for text, tokens in pairs)
 
     def fits_reordered(self, favourite: _Pairing) -> bool:
@@ -74,19 +79,28 @@ class _Pairing:
             return False
         if not order.on_one_line(sorted(self.lengths), sorted(self.frames)):
             return False
-        transcripts = [each.transcript for each in self.utterances]
+        transcripts = self.transcripts
         if not self.tokens or not all(isinstance(each, (str, list)) for each in transcripts):
             return True
         if favourite.spelled:
             counts = sorted(map(len, self.tokens))
-            same = all(each.transcript in transcripts for each in favourite.utterances)
+            same = all(each in transcripts for each in favourite.transcripts)
             return sorted(map(len, transcripts)) == counts and (
                 sum(counts) < _FEWEST_TO_SPELL or same
             )
         return order.could_be_tokens_of(max(transcripts, key=len), max(self.tokens, key=len))
 
     def _spells(self, pairs: list[tuple[int, int]]) -> bool:
-        return order.spells((self.utterances[u].transcript, self.tokens[t]) for u, t in pairs)
+        return order.spells((self.transcripts[u], self.tokens[t]) for u, t in pairs)
+
+
+def _own_tokens(utterances: list[Utterance], tokens: Sequence[Sequence[int]]) -> list[Any]:
+    """In an unknown layout, an item's field is its transcript if the loss holds exactly those."""
+    if not tokens or any(each.texts is None for each in utterances):
+        return []
+    shown = Counter(map(tuple, tokens))
+    fields = ([each.texts.get(key) for each in utterances] for key in utterances[0].texts)
+    return next((list(map(list, own)) for own in fields if Counter(own) == shown), [])
 
 
 class RowNames:
