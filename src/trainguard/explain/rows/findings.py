@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from ... import tree
-from ...incidents.findings import Action, Finding, ids_of
+from ...incidents.findings import Action, Finding, Utterance, ids_of
 from ...incidents.text import some
 from ...policy import as_unavoidable
 from ...watch.loss.call import Call
@@ -55,20 +55,25 @@ def repair_loss(call: Call, found: list[Finding]) -> Culprits | None:
         culprits = trials.culprits(bad.named) if trials and trials.recurs() else None
     except CannotRetry:
         return None
-    if culprits is None or (is_score and not _is_only_inf(culprits)):
+    if culprits is None:
         return None
-    findings = _for_loss(bad, [each for each in found if each.code == "bad-mask"], culprits, call)
+    with_inf = [] if call.has_bad_index else _with_inf(culprits)
+    if is_score and len(with_inf) < len(culprits.named):
+        return None
+    masks = [each for each in found if each.code == "bad-mask"]
+    findings = _for_loss(bad, masks, culprits, with_inf, call)
     plan.reporter.report([culprits.smaller.batches[0].info], findings, partial(dump_call, call))
     return culprits
 
 
-def _for_loss(bad: Finding, masks: list[Finding], culprits: Culprits, call: Call) -> list[Finding]:
+def _for_loss(
+    bad: Finding, masks: list[Finding], culprits: Culprits, with_inf: list[Utterance], call: Call
+) -> list[Finding]:
     bad = replace(bad, found=bad.found.partition(" It affects")[0].partition(" The batch holds")[0])
     if call.has_bad_index:
         dropped = _dropped(bad, bad.found, culprits)
         return as_unavoidable(replace(dropped, culprits=culprits.named, needs_model=True))
-    with_inf = [each for each, alone in zip(culprits.named, culprits.alone) if _holds_inf(alone())]
-    if not with_inf or _holds_inf(culprits.smaller):
+    if not with_inf:
         return [*masks, *_for_values(bad, culprits, call)]
     others = [each for each in culprits.named if each not in with_inf]
     own, found = culprits.without(others), f"{some(ids_of(with_inf))} holds inf."
@@ -112,8 +117,10 @@ def _may_drop_inf(call: Call) -> bool:
     return is_wanted and _holds_inf(call)
 
 
-def _is_only_inf(culprits: Culprits) -> bool:
-    return all(_holds_inf(alone()) for alone in culprits.alone) and not _holds_inf(culprits.smaller)
+def _with_inf(culprits: Culprits) -> list[Utterance]:
+    """An inf that the other rows hold too is a mask, and no fault."""
+    pairs = () if _holds_inf(culprits.smaller) else zip(culprits.named, culprits.alone)
+    return [each for each, alone in pairs if _holds_inf(alone())]
 
 
 def _holds_inf(call: Call) -> bool:
