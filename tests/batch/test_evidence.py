@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader
 from trainguard import Limits, quarantined
 
 from ..helpers import batch_of, net, quarantine, seen, with_fault
-from ..loops import ctc, named, parts
+from ..loops import ctc, named, parts, plain_loss
 from ..speech import dataset_of, loader_of, make_cut, make_cuts, texts_of
 from .test_quarantine import corpus, loader, noises, stored
 
@@ -53,6 +53,16 @@ def test_a_mended_vocabulary_ends_it(make_guard, tmp_path):
     mended = {**VOCABULARY, "h": 7, "g": 8}
     data[0] = named("a", texts=["abc"] * 3)
     assert rows_trained(make_guard("strict"), bad, data, net(), mended) == 6
+
+
+def test_a_row_that_the_loss_rejects_in_evaluation_is_listed_and_not_left_out(make_guard, tmp_path):
+    for _ in range(2):
+        guard, data = make_guard(run_dir=tmp_path), [named("a", long=1)]
+        with torch.no_grad():
+            (batch,) = guard.loader(data, exclude=quarantined(tmp_path))
+            guard.loss(plain_loss)(guard.model(net()).eval(), batch)
+        guard.close()
+        assert len(batch["inputs"]) == 3 and quarantined(tmp_path) == {"a1"}
 
 
 class Strided(torch.nn.Module):

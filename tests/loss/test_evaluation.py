@@ -62,6 +62,7 @@ def test_an_unalignable_row_is_left_out_but_no_row_left_is_not_zero(make_guard, 
         assert loss(model, named("b", texts=[LONG] * 3), reduction=reduction) == INF
     assert guard.summary().lost == 4 and quarantine(guard) == {"a1", "b0", "b1", "b2"}
     assert "No row is left, so the loss is infinite" in guard.incidents[1].message
+    assert [each.code for each in guard.incidents] == ["unalignable"] * 2
 
 
 def test_a_score_for_each_row_keeps_its_inf(guard):

@@ -226,6 +226,23 @@ def test_tensors_that_are_passed_one_by_one_lose_one_row(guard, fault):
     assert guard.summary().lost == 1
 
 
+def test_a_row_that_raises_by_its_width_is_found_after_another_was_dropped(guard):
+    def collate(items):
+        return {"mel": pad_sequence(items, True)}
+
+    def loss(model, batch):
+        positions = torch.zeros(30, 1)[: batch["mel"].shape[1]]
+        return model(batch["mel"] + positions).mean()
+
+    items = [torch.randn(frames, FEATURES) for frames in (12, 40, 14, 16, 18, 20)]
+    items[3][1, 0] = NAN
+    train(DataLoader(items, 6, collate_fn=collate), guard, loss=loss)
+    assert seen(guard) == [
+        ("non-finite-input", "dropped", "item 3"),
+        ("exception", "dropped", "item 1"),
+    ]
+
+
 def test_a_row_with_inf_and_a_row_that_causes_nan_are_each_named_for_their_own_fault(guard):
     def loss(model, batch):
         return model(batch["mel"]).mean() + batch["mel"][:, 0, 0].add(50).log().mean()

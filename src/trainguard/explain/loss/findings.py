@@ -59,9 +59,11 @@ def row_findings(call: Call, losses: Explained, training: bool) -> list[Finding]
                 if (is_free or trains_on) and finding.handled:
                     # The user expects such rows in this loss, so their data is not at fault.
                     finding = replace(finding, drops=(), culprits=(), lost=0)
-                elif finding.handled and not training:
+                elif not training:
                     # Such a row still has a prediction, so excluding it would change the scores.
-                    finding = replace(finding, culprits=())
+                    # With no evidence for the model, the quarantine lists it and lets it through.
+                    culprits = () if finding.handled else finding.culprits
+                    finding = replace(finding, culprits=culprits, needs_model=False)
                 # Intermediate CTC losses, and the simple and pruned RNN-T ones, meet the same rows.
                 if not any(_is_same(finding, earlier) for earlier in findings):
                     findings.append(finding)

@@ -13,6 +13,7 @@ from ...policy import Policy
 from ...watch.loss.call import Call
 from ...watch.model.models import are_same
 from ...watch.model.statistics import Snapshot, statistics_are_finite
+from ...watch.training import Purpose
 from ..rows.findings import BAD_INDEX
 from ..step.statistics import bad_statistics
 from ..tracing.locate import locate
@@ -54,7 +55,7 @@ def explain_call(
         plan.fields.note(dict(call.kept.each()), len(call.batches[0].utterances))
     found = findings.row_findings(call, losses, training)
     bad = findings.bad_loss(call, totals, losses, training)
-    if bad is not None and not policy.ignores(bad.code):
+    if bad is not None and not (policy.ignores(bad.code) or _has_no_row_left(call, losses, totals)):
         # An infinite row that was not left out is no second incident.
         found = [each for each in found if each.code != bad.code or _is_left_out(each, policy)]
         found += (
@@ -67,6 +68,19 @@ def explain_call(
     if not skipped and not statistics_are_finite(largest):
         found.append(bad_statistics(statistics))
     return found, bad is None
+
+
+def _has_no_row_left(call: Call, losses: findings.Explained, totals: Sequence[float]) -> bool:
+    """The guard itself makes such a validation loss infinite, and the rows' incident says so."""
+    if call.training or sum(totals) != math.inf:
+        return False
+    return any(
+        loss.purpose is Purpose.VALIDATION
+        and sum(f.own and call.plan.policy.intervenes(f.code) for f in rows.faults)
+        == len(rows.frames)
+        for loss, rows in losses
+        if not loss.zero_infinity
+    )
 
 
 def _from_unalignable_rows(

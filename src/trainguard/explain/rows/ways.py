@@ -38,6 +38,7 @@ def ways_for(
     It `is_intact` if it is known to be as its loader gave it.
     """
     items = info.items() if may_collate and info.items is not None else None
+    items = items.among(held) if items is not None and info.lost else items
     rows = len(held) or count_rows(batch)
     if (
         items is not None

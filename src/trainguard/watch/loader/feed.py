@@ -79,6 +79,15 @@ class Items(NamedTuple):
     # It collates the items at these places with the user's own function.
     load: Callable[[list[int]], Checked]
 
+    def among(self, held: Sequence[Utterance]) -> Items:
+        """Those that are left in a batch which has lost rows, if all its rows have names."""
+        ids = {each.id for each in held}
+        left = [at for at, name in enumerate(self.names) if name.id in ids]
+        if not 0 < len(left) == len(held):
+            return self
+        names = [self.names[at]._replace(row=row) for row, at in enumerate(left)]
+        return Items(names, lambda keep: self.load([left[row] for row in keep]))
+
 
 class Feed:
     def __init__(self, loader: Any, parts: LoaderParts, options: LoaderOptions) -> None:
