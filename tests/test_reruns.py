@@ -370,6 +370,31 @@ def test_a_sum_that_took_in_a_nan_goes_back_with_its_count(guard, in_place, step
     assert log["steps"] == list(range(7)) and guard.summary().lost == 4
 
 
+class Average:
+    def __init__(self):
+        self.sum, self.count = 0.0, 0
+
+
+@pytest.mark.parametrize("is_filled", [False, True])
+@pytest.mark.parametrize("speakers", ["aaaaaaaaa", "abcdefghi", "abcdefghe"])
+@pytest.mark.parametrize("bad", [0, 8])
+def test_a_meter_for_each_speaker_holds_only_the_run_that_trains(guard, bad, speakers, is_filled):
+    meters = collections.defaultdict(Average, {name: Average() for name in speakers * is_filled})
+
+    @guard.loss
+    def loss(model, batch, speaker):
+        result = compute_loss(model, batch)
+        meters[speaker].sum += result.item()
+        meters[speaker].count += len(batch[0])
+        return result
+
+    model, data = guard.model(net()), batches(9)
+    data[bad] = with_fault(data[bad], "nan-loss")
+    total = sum(loss(model, batch, name).item() for batch, name in zip(data, speakers))
+    assert sum(each.count for each in meters.values()) == 35
+    assert sum(each.sum for each in meters.values()) == pytest.approx(total)
+
+
 def test_a_trial_writes_to_no_log_and_no_progress_bar(guard, caplog, capsys):
     bar = pytest.importorskip("tqdm").tqdm(file=io.StringIO())
 

@@ -172,6 +172,7 @@ def gathering_at_the_end(faulty, mode):
         def validation_step(self, batch, batch_idx):
             self.lengths.append(batch[1])
             self.rows += len(batch[1])
+            self.log("step", 1.0, sync_dist=True, on_step=True, batch_size=len(batch[1]))
             self.log("one", 1.0, sync_dist=True, batch_size=len(batch[1]))
             self.log("sum", float(len(batch[1])), sync_dist=True, reduce_fx="sum")
 

@@ -24,7 +24,7 @@ from ..helpers import (
 
 lightning = pytest.importorskip("lightning")
 from lightning.pytorch.tuner import Tuner  # noqa: E402
-from torchmetrics import AUROC, MeanSquaredError, SumMetric  # noqa: E402
+from torchmetrics import AUROC, Accuracy, ClasswiseWrapper, MeanSquaredError, SumMetric  # noqa: E402
 
 from trainguard.integrations.collected import uncollected  # noqa: E402
 from trainguard.integrations.lightning import GuardCallback  # noqa: E402
@@ -312,16 +312,41 @@ def test_a_skipped_step_is_in_no_torchmetric(guard, is_manual):
         def __init__(self):
             super().__init__()
             self.called, self.updated = MeanSquaredError(), MeanSquaredError()
+            self.right = Accuracy("binary")
 
         def training_step(self, batch, batch_idx):
             value = torch.tensor([NAN if batch_idx == 5 else float(batch_idx)])
             self.called(value, value * 0), self.updated.update(value, value * 0)
+            self.right.update(value >= 0, torch.ones(1))
             return super().training_step(batch, batch_idx)
 
     guard.configure(mode="skip")
     data = [*batches(5), with_fault(batch_of(), "nan-loss"), batch_of()]
     task, _ = fit(data, GuardCallback(guard), kind=Measuring)
     assert task.called.compute() == task.updated.compute() == (1 + 4 + 9 + 16 + 36) / 6
+    assert task.right.compute() == 1
+
+
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_stand_in_counts_in_no_meter_wherever_that_is_kept(guard, place):
+    class Counting(Task):
+        def __init__(self):
+            super().__init__()
+            self.rows, self.sums = 0, {"train": SumMetric()}
+            self.unused = ClasswiseWrapper(Accuracy("multiclass", num_classes=3, average=None))
+
+        def training_step(self, batch, batch_idx):
+            self.rows, self.latest = self.rows + 4, batch_idx
+            self.sums["train"].update(4.0)
+            return super().training_step(batch, batch_idx)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            assert self.latest <= batch_idx
+
+    data = batches(4)
+    data[place] = with_fault(data[place], "all-nan")
+    task, _ = fit(data, GuardCallback(guard), kind=Counting)
+    assert task.rows == task.sums["train"].compute() == 12
 
 
 def test_no_patch_outlives_a_fit_that_raises(guard):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..reach import of_other_threads
 from . import holders
-from .holders import Path
+from .holders import Path, is_metric, is_record
 from .saved import LARGEST, Saved, badness, save
 
 # The calls in which it looks. They follow no period, so a change in every third call shows too.
@@ -34,14 +34,21 @@ class Before:
         for each in self._own().values():
             each.restore()
 
+    def take_back_stand_in(self) -> None:
+        """An attribute that the call has made stays, since the loop may be about to read it."""
+        for each in self._own().values():
+            each.keep_new()
+            each.restore()
+
     def take_back_nan(self) -> None:
         """For a skipped call, whose NaN would spoil a running sum or a memory bank for good.
 
         A sum has its count beside it, and features their labels, so what one object holds goes
-        back together. Lists of numbers alone are a log, which is to show a NaN.
+        back together. Lists of numbers alone are a log, which is to show a NaN. A metric may
+        have counted a NaN as a class, and so goes back in any case.
         """
         own = [(_owner(path, each), each) for path, each in self._own().items()]
-        spoilt = {owner for owner, each in own if each.is_spoilt()}
+        spoilt = {owner for owner, each in own if is_metric(each.holder) or each.is_spoilt()}
         memories = {owner for owner, each in own if owner in spoilt and each.has_new_arrays()}
         for owner, each in own:
             is_due = owner in (memories if each.kind == "list" else spoilt)
@@ -77,6 +84,11 @@ class Habits:
         """If it `looks`, it saves all within reach. `others` are the ids of the statistics."""
         known: dict[Path, Mapping[Any, Any]] = {}
         found = {path: holders.at(roots, path, known) for path in self.paths}
+        for path, holder in list(found.items()):
+            # Each call changes other meters of a table that has one for each speaker.
+            if isinstance(holder, dict) and is_record(next(iter(dict.values(holder)), None)):
+                entries = holders.first_entries(holder).items()
+                found.update(((*path, key), each) for key, each in entries if is_record(each))
         if looks:
             ids = set(map(id, found.values()))
             found.update(pair for pair in holders.walk(roots) if id(pair[1]) not in ids)
@@ -96,6 +108,9 @@ class Habits:
             tensors += bool(each.size and (keys or path in self.paths))
             if keys and (tensors <= _MOST_TENSORS or not each.size):
                 self.paths.setdefault(path, set()).update(key for key in keys if type(key) is str)
+                table = before.saved.get(path[:-1])
+                if is_record(each.holder) and table and isinstance(table.holder, dict):
+                    self.paths.setdefault(path[:-1], set())
         spares = ((path, each.tensor) for path, each in before.saved.items())
         floats = [(path, t) for path, t in spares if t is not None and t.is_floating_point()]
         floats = [pair for pair in floats if not self._is_followed(pair[0])]
@@ -103,7 +118,11 @@ class Habits:
         sizes = accumulate(tensor.numel() for _, tensor in floats)
         self._spares = dict(pair for pair, size in zip(floats, sizes) if size <= _MOST_SPARE)
         if is_complete:
-            before.saved = {path: each for path, each in before.saved.items() if path in self.paths}
+            before.saved = {
+                path: each
+                for path, each in before.saved.items()
+                if path in self.paths or (path[:-1] in self.paths and is_record(each.holder))
+            }
 
     def use_spares(self, roots: Mapping[Any, Any]) -> None:
         """After a bad loss. A tensor may have taken in its NaN the first time that it changed."""

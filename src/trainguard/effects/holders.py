@@ -111,6 +111,17 @@ def table_of(value: Any) -> MutableMapping[Any, Any] | None:
     return None
 
 
+def is_metric(value: Any) -> bool:
+    """torchmetrics lists the states of a metric in this attribute, and adds to them in place."""
+    return isinstance(value, nn.Module) and "_defaults" in vars(value)
+
+
+def is_record(value: Any) -> bool:
+    """An object of one of the user's own plain classes, such as a meter."""
+    kind = type(value)
+    return _is_users_class(kind) and not issubclass(kind, (dict, *_OPEN))
+
+
 def _known_parts(value: Any) -> dict[Any, Any]:
     """An object that raises when it is looked into is left alone."""
     return unless_fatal(_parts, value) or {}

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .. import tree
 from ..failures import unless_fatal
-from .holders import entries_of, table_of
+from .holders import entries_of, is_metric, is_record, table_of
 
 # A larger tensor is taken for a frozen weight or an activation, which a copy may not fit beside.
 LARGEST = 2**22
@@ -46,6 +46,9 @@ class Saved:
     def is_spoilt(self) -> bool:
         """Whether it has taken in a value that is not finite. It may wait for a device."""
         return False
+
+    def keep_new(self) -> None:
+        """For a table: from now on it restores only the keys that it had."""
 
     def has_new_arrays(self) -> bool:
         """For a list: whether more than single numbers have been added to it."""
@@ -141,7 +144,11 @@ class _Table(Saved):
         if type(value) is bool:
             # Any other flag may have been set by a signal handler.
             return key in self._flags
-        return value is None or value is _ABSENT or isinstance(value, _DATA)
+        return value is None or value is _ABSENT or isinstance(value, _DATA) or _is_meter(value)
+
+    def keep_new(self) -> None:
+        for key, value in self._changed().items():
+            self._before.setdefault(key, value)
 
     def is_spoilt(self) -> bool:
         changed = self._changed()
@@ -280,6 +287,13 @@ class _Stream(Saved):
 
     def restore(self) -> None:
         self._put(self._before)
+
+
+def _is_meter(value: Any) -> bool:
+    """It holds only data, so one that a run has made can be thrown away and made again."""
+    table = table_of(value) if is_record(value) else None
+    is_data = table and all(each is None or isinstance(each, _DATA) for each in table.values())
+    return bool(is_data) or is_metric(value)
 
 
 def _is_array(value: Any) -> bool:

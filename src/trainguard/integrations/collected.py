@@ -8,10 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-
-def is_metric(holder: object) -> bool:
-    """torchmetrics lists the states of a metric in this attribute, and adds to them in place."""
-    return hasattr(holder, "_defaults")
+from ..effects.holders import is_metric
 
 
 @contextmanager
@@ -20,7 +17,9 @@ def uncollected(holders: Iterable[Any]) -> Iterator[None]:
     outer = [own for part in parts for own in vars(part).values() if type(own) is list]
     # With several loaders, NeMo keeps one list for each.
     lists = [(own, len(own)) for each in outer for own in (each, *each) if type(own) is list]
-    metrics = [(vars(part), name) for part in filter(is_metric, parts) for name in part._defaults]
+    tables: list[Any] = [vars(part) for part in parts if is_metric(part)]
+    # A wrapper of a metric lists the states of that one, and has none itself.
+    metrics = [(own, name) for own in tables for name in own["_defaults"] if name in own]
     states = [own[name].clone() if isinstance(own[name], Tensor) else None for own, name in metrics]
     yield
     for own, size in lists:

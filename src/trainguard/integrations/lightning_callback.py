@@ -9,6 +9,7 @@ from typing import Any
 
 from ..batch.items.names import length_of
 from ..compat.devices import world_size
+from ..effects.holders import is_metric
 from ..guard import Guard, Internals
 from ..watch.loader.exclusion import Excluded
 from ..watch.loader.feed import LoaderOptions
@@ -16,7 +17,7 @@ from ..watch.loader.loader import feed_of
 from ..watch.loader.nemo import name_tarred_items
 from ..watch.loss.results import find_losses
 from ..watch.loss.running import in_trial, running
-from .collected import is_metric, uncollected
+from .collected import uncollected
 from .common import guard_from
 from .launcher.run import Run
 from .lightning_gathers import patches_for

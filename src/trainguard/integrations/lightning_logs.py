@@ -37,8 +37,11 @@ class Entry(NamedTuple):
 
     def copied(self) -> Entry:
         """The step may go on to change its tensor in place."""
-        is_tensor = isinstance(self.value, Tensor)
-        return self._replace(value=self.value.detach().clone()) if is_tensor else self
+        if not isinstance(value := self.value, Tensor):
+            return self
+        return self._replace(
+            value=(value if self.option("enable_graph") else value.detach()).clone()
+        )
 
 
 class StepLogs:
@@ -51,8 +54,6 @@ class StepLogs:
             key: {name: getattr(each, name) for name in _STATE if hasattr(each, name)}
             for key, each in self._results.items()
         }
-        # Other ranks have matched the collective of these names once, and would not again.
-        self._reduced: set[str] = set()
         # What `finish` is to log.
         self._waiting: list[Entry] = []
         self._is_rescored = False
@@ -62,14 +63,13 @@ class StepLogs:
         if self._has_run:
             self._take_back()
         self._has_run, self._is_stand_in, self._waiting = True, is_stand_in, []
-        reduced = frozenset(self._reduced)
 
         def use(entry: Entry) -> None:
-            if self._training and self._is_reduced_at_once(entry):
-                # Whether this step is skipped is not known yet, and its NaN would reach all ranks.
+            if self._is_reduced_at_once(entry):
+                # A collective cannot be taken back, so it waits for the step's last run.
                 self._waiting.append(entry.copied())
-            elif entry.name not in reduced:
-                self._pass_on(entry, is_stand_in)
+            else:
+                self._log(entry.name, entry.value, *entry.args, **entry.kwargs)
 
         return self._run(step, use)
 
@@ -78,8 +78,7 @@ class StepLogs:
         entries: list[Entry] = []
         result = self._run(step, lambda entry: entries.append(entry.copied()))
         if is_rescoring:
-            self._waiting = [each for each in entries if each.name not in self._reduced]
-            self._is_rescored = True
+            self._waiting, self._is_rescored = entries, True
         return result
 
     def finish(self, result: Any, skipped: Flag = False) -> Any:
@@ -87,7 +86,8 @@ class StepLogs:
         if self._is_rescored:
             self._take_back()
         for entry in self._waiting:
-            self._pass_on(entry, skipped)
+            value = entry.value if skipped is False else self._for_other_ranks(entry, skipped)
+            self._log(entry.name, value, *entry.args, **entry.kwargs)
         if skipped is not False:
             self._leave_out(skipped)
         return None if isinstance(result, LoggedLoss) else result
@@ -116,23 +116,14 @@ class StepLogs:
             return False
         on_step = entry.option("on_step")
         is_wanted = self._training if on_step is None else on_step
-        return bool(is_wanted and entry.option("sync_dist") and not entry.option("enable_graph"))
-
-    def _pass_on(self, entry: Entry, skipped: Flag) -> None:
-        name, value, args, kwargs = entry
-        is_reduced = self._is_reduced_at_once(entry)
-        if is_reduced and skipped is not False:
-            value = self._for_other_ranks(entry, skipped)
-        self._log(name, value, *args, **kwargs)
-        # The guard may have refused the collective, and then this line is not reached.
-        self._reduced.update([name] if is_reduced else ())
+        return bool(is_wanted and entry.option("sync_dist"))
 
     def _for_other_ranks(self, entry: Entry, skipped: Flag) -> Any:
         """A skipped step adds nothing to a sum, and the last good value to anything else."""
         value = torch.as_tensor(entry.value)
         value = to_device_of(value, skipped) if isinstance(skipped, Tensor) else value
         shown = (old.get(_SHOWN) for each, old in self._pairs() if each.meta.name == entry.name)
-        earlier = next((each for each in shown if each is not None), value.nan_to_num(0, 0, 0))
+        earlier = next((each for each in shown if each is not None), value)
         if entry.option("reduce_fx") in ("sum", torch.sum):
             earlier = torch.zeros_like(value)
         return _either(skipped, earlier, value)
@@ -144,9 +135,8 @@ class StepLogs:
 
     def _take_back(self) -> None:
         for each, old in self._pairs():
-            if each.meta.name not in self._reduced:
-                for name, value in _own_state(each, old):
-                    setattr(each, name, value)
+            for name, value in _own_state(each, old):
+                setattr(each, name, value)
 
     def _leave_out(self, skipped: Flag) -> None:
         for each, old in self._pairs():
@@ -157,7 +147,7 @@ class StepLogs:
                 if name == _RESET:
                     is_gone = skipped is True and not (is_first or is_awaited)
                     each.has_reset = each.has_reset or (is_gone and value)
-                elif name != _SHOWN or not (is_first or each.meta.name in self._reduced):
+                elif name != _SHOWN or not (is_first or is_awaited):
                     setattr(each, name, _either(skipped, value, getattr(each, name)))
 
 

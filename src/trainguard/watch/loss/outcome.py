@@ -82,9 +82,11 @@ class LossGuard:
             decision = SKIP
             take_back_statistics(call)
             # The ranks of a plain loop may gather their lists, which must then stay even.
-            may_be_uneven = self.batches.strips or self.batches.never_gathers or world_size() == 1
-            if call.before is not None and may_be_uneven and not call.expected.training:
-                call.before.restore()
+            # In training a counter may set the rate or a collective's turn, alike on all ranks.
+            may_be_uneven = self.batches.strips or self.batches.never_gathers
+            may_differ = world_size() == 1 or (may_be_uneven and not call.expected.training)
+            if call.before is not None and may_differ:
+                call.before.take_back_stand_in()
         else:
             call.losses = losses
             decision, found = self._decide(call, losses, after)
