@@ -370,6 +370,22 @@ def test_a_sum_that_took_in_a_nan_goes_back_with_its_count(guard, in_place, step
     assert log["steps"] == list(range(7)) and guard.summary().lost == 4
 
 
+@pytest.mark.skips
+def test_a_carried_state_goes_back_before_the_next_call_and_a_mean_at_once(guard):
+    kept = {"state": torch.zeros(4, 1), "mean": torch.zeros(7)}
+
+    @guard.loss
+    def loss(model, batch):
+        result = compute_loss(model, batch) + kept["state"].sum()
+        kept.update({name: value + result.detach() for name, value in kept.items()})
+        return result
+
+    model = guard.model(net())
+    loss(model, batch_of()), loss(model, BAD_LOSS)
+    assert kept["mean"].isfinite().all() and kept["state"].isnan().all()
+    assert loss(model, batch_of()) > 0 and kept["state"].isfinite().all()
+
+
 class Average:
     def __init__(self):
         self.sum, self.count = 0.0, 0

@@ -328,25 +328,52 @@ def test_a_skipped_step_is_in_no_torchmetric(guard, is_manual):
 
 
 @pytest.mark.parametrize("place", [0, 2])
-def test_a_stand_in_counts_in_no_meter_wherever_that_is_kept(guard, place):
+def test_a_stand_in_is_in_no_metric_and_no_list_and_moves_a_counter(guard, place):
     class Counting(Task):
         def __init__(self):
             super().__init__()
-            self.rows, self.sums = 0, {"train": SumMetric()}
+            self.calls, self.sums, self.lists = 0, {"train": SumMetric()}, {"train": []}
             self.unused = ClasswiseWrapper(Accuracy("multiclass", num_classes=3, average=None))
 
         def training_step(self, batch, batch_idx):
-            self.rows, self.latest = self.rows + 4, batch_idx
+            self.calls += 1
+            self.lists["train"].append(batch_idx)
             self.sums["train"].update(4.0)
             return super().training_step(batch, batch_idx)
-
-        def on_train_batch_end(self, outputs, batch, batch_idx):
-            assert self.latest <= batch_idx
 
     data = batches(4)
     data[place] = with_fault(data[place], "all-nan")
     task, _ = fit(data, GuardCallback(guard), kind=Counting)
-    assert task.rows == task.sums["train"].compute() == 12
+    assert task.calls == 4 and task.sums["train"].compute() == 12
+    assert task.lists["train"] == [each for each in range(4) if each != place]
+
+
+@pytest.mark.parametrize("place", [0, 2])
+@pytest.mark.parametrize(
+    ("fault", "mode"), [("nan-loss", "repair"), ("nan-loss", "skip"), ("all-nan", "repair")]
+)
+def test_a_hook_finds_what_its_own_step_has_left(guard, fault, mode, place):
+    class Leaving(Task):
+        def __init__(self):
+            super().__init__()
+            self.output, self.pending, self.info, self.compared = None, [], {}, 0
+
+        def training_step(self, batch, batch_idx):
+            loss = compute_loss(self.net, batch)
+            self.output = batch[0] + 0 * loss.detach()
+            self.pending.append(self.output)
+            self.info["loss"] = loss.item()
+            return loss
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.pending.pop(), self.info.pop("loss")
+            gap = (self.output - batch[0]).nan_to_num(0)[[0, 2, 3]]
+            self.compared += not gap.any()
+
+    guard.configure(mode=mode)
+    data = batches(4)
+    data[place] = with_fault(data[place], fault)
+    assert fit(data, GuardCallback(guard), kind=Leaving)[0].compared == 4
 
 
 def test_no_patch_outlives_a_fit_that_raises(guard):

@@ -62,6 +62,17 @@ def test_a_penalty_that_is_added_to_a_bad_loss_does_not_train_alone(guard):
 
 
 @pytest.mark.skips
+def test_a_skipped_loss_has_a_finite_gradient_at_an_output(guard):
+    @guard.loss
+    def loss(model, batch):
+        output = model(batch[0])
+        return (output * torch.tensor(float("nan"))).mean(), output
+
+    skipped, output = loss(guard.model(steady_net()), batch_of())
+    assert not torch.autograd.grad(skipped, [output])[0].any()
+
+
+@pytest.mark.skips
 def test_the_numbers_beside_a_skipped_loss_are_finite(guard):
     def loss(model, batch):
         value = compute_loss(model, batch)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..reach import of_other_threads
 from . import holders
 from .holders import Path, is_metric, is_record
-from .saved import LARGEST, Saved, badness, save
+from .saved import LARGEST, Later, Saved, badness, save
 
 # The calls in which it looks. They follow no period, so a change in every third call shows too.
 FIRST_LOOKS, LATER_LOOKS = frozenset([1, 2, 4, 7, 11, 18, 29, 47, 76, 123, 199, 322, 521]), 997
@@ -34,13 +34,7 @@ class Before:
         for each in self._own().values():
             each.restore()
 
-    def take_back_stand_in(self) -> None:
-        """An attribute that the call has made stays, since the loop may be about to read it."""
-        for each in self._own().values():
-            each.keep_new()
-            each.restore()
-
-    def take_back_nan(self) -> None:
+    def take_back_nan(self, rows: Collection[int], with_lists: bool) -> list[Later]:
         """For a skipped call, whose NaN would spoil a running sum or a memory bank for good.
 
         A sum has its count beside it, and features their labels, so what one object holds goes
@@ -48,13 +42,32 @@ class Before:
         have counted a NaN as a class, and so goes back in any case.
         """
         own = [(_owner(path, each), each) for path, each in self._own().items()]
-        spoilt = {owner for owner, each in own if is_metric(each.holder) or each.is_spoilt()}
+        metrics = {owner for owner, each in own if is_metric(each.holder)}
+        spoilt = metrics | {owner for owner, each in own if each.is_spoilt()}
         memories = {owner for owner, each in own if owner in spoilt and each.has_new_arrays()}
+        later: list[Later] = []
         for owner, each in own:
             is_due = owner in (memories if each.kind == "list" else spoilt)
-            # The same draw of a generator would bring the same NaN.
-            if is_due and each.kind != "generator":
+            if owner in metrics:
                 each.restore()
+            elif is_due or (with_lists and each.has_grown()):
+                later += each.take_back(rows)
+        return later
+
+    def left_behind(self) -> dict[Any, Tensor]:
+        """The tensors that its tables hold now, such as an output that a callback is to read."""
+        tables = ((path, each) for path, each in self._own().items() if each.kind == "table")
+        entries = ((path, holders.first_entries(holders.table_of(e.holder))) for path, e in tables)
+        return {
+            (*path, key): value
+            for path, own in entries
+            for key, value in own.items()
+            if type(value) is Tensor
+        }
+
+    def put(self, path: Path, value: Tensor) -> None:
+        table: Any = holders.table_of(self.saved[path[:-1]].holder)
+        table[path[-1]] = value
 
     def as_now(self) -> Before:
         """The same objects, saved as they are now."""
@@ -79,9 +92,13 @@ class Habits:
         self.paths: dict[Path, set[Any]] = {}
         # The small tensors that did not change in the last look, as they were then.
         self._spares: dict[Path, Tensor] = {}
+        # What a skipped call has left for the loop to read, which goes before the next call.
+        self.later: list[Later] = []
 
     def save(self, roots: Mapping[Any, Any], looks: bool, others: Collection[int]) -> Before:
         """If it `looks`, it saves all within reach. `others` are the ids of the statistics."""
+        while self.later:
+            self.later.pop()()
         known: dict[Path, Mapping[Any, Any]] = {}
         found = {path: holders.at(roots, path, known) for path in self.paths}
         for path, holder in list(found.items()):

@@ -23,6 +23,7 @@ LARGEST = 2**22
 _LARGEST_TABLE, _LONGEST_LIST = 10_000, 1000
 _ABSENT: Any = object()
 _DATA = int, float, str, list, tuple, dict, set, deque, Tensor, np.generic, np.ndarray
+Later = Callable[[], None]
 
 
 class Saved:
@@ -31,7 +32,7 @@ class Saved:
     # The copy, if it is a tensor.
     tensor: Tensor | None = None
     # A table stands for any object with attributes or keys, which holds the other kinds.
-    kind: Literal["table", "list", "array", "generator"] = "array"
+    kind: Literal["table", "list", "other"] = "other"
 
     def __init__(self, holder: Any) -> None:
         self.holder = holder
@@ -47,8 +48,17 @@ class Saved:
         """Whether it has taken in a value that is not finite. It may wait for a device."""
         return False
 
-    def keep_new(self) -> None:
-        """For a table: from now on it restores only the keys that it had."""
+    def take_back(self, rows: Collection[int]) -> list[Later]:
+        """As `restore`, after a skipped call. The loop may be about to read what that has left,
+        so such a part is only returned, and takes itself back later if it is still there.
+        `rows` are the sizes by which an array shows that it has an entry for each row.
+        """
+        self.restore()
+        return []
+
+    def has_grown(self) -> bool:
+        """For a list: whether entries have been appended, and none has been replaced."""
+        return False
 
     def has_new_arrays(self) -> bool:
         """For a list: whether more than single numbers have been added to it."""
@@ -123,9 +133,26 @@ class _Table(Saved):
         return self._changed().keys()
 
     def restore(self) -> None:
-        changed, table = self._changed(), self._table
+        self._restore(self._changed())
+
+    def take_back(self, rows: Collection[int]) -> list[Later]:
+        changed = self._changed()
+        left = {
+            key: value
+            for key, value in changed.items()
+            if self._before.get(key) is None or _has_rows(value, rows)
+        }
+        self._restore({key: changed[key] for key in changed.keys() - left.keys()})
+        return [partial(self._restore_if_there, left)] if left else []
+
+    def _restore_if_there(self, left: dict[Any, Any]) -> None:
+        self._lengths = {}
+        self._restore({k: v for k, v in self._changed().items() if left.get(k, self) is v})
+
+    def _restore(self, changed: dict[Any, Any]) -> None:
+        table, every = self._table, self._changed().items()
         # An object that was made on first use, such as an open file, stays with all beside it.
-        if not isinstance(self.holder, nn.Module) and not all(map(self._is_data, changed.items())):
+        if not isinstance(self.holder, nn.Module) and not all(map(self._is_data, every)):
             return
         is_plain = isinstance(table, dict) and type(table).__setitem__ is dict.__setitem__
         put = partial(dict.__setitem__, table) if is_plain else table.__setitem__
@@ -145,10 +172,6 @@ class _Table(Saved):
             # Any other flag may have been set by a signal handler.
             return key in self._flags
         return value is None or value is _ABSENT or isinstance(value, _DATA) or _is_meter(value)
-
-    def keep_new(self) -> None:
-        for key, value in self._changed().items():
-            self._before.setdefault(key, value)
 
     def is_spoilt(self) -> bool:
         changed = self._changed()
@@ -193,11 +216,22 @@ class _Entries(Saved):
             holder.clear()
             (holder.update if type(holder) is set else holder.extend)(self._before)
 
+    def take_back(self, rows: Collection[int]) -> list[Later]:
+        """A list that was empty may be one which the loop empties after each call."""
+        return super().take_back(rows) if self._before else [partial(self._remove, self._now())]
+
+    def has_grown(self) -> bool:
+        before, now = self._before, self._now()
+        return type(self.holder) is list and len(now) > len(before) and all(map(is_, before, now))
+
+    def _remove(self, entries: list[Any]) -> None:
+        if list(map(id, self._now())) == list(map(id, entries)):
+            self.restore()
+
     def forget_first_run(self) -> bool:
         before, now = self._before, self._now()
         added = now[len(before) :]
-        has_grown = type(self.holder) is list and added and all(map(is_, before, now))
-        if not has_grown or len(added) > len(before):
+        if not self.has_grown() or len(added) > len(before):
             return False
         if not all(map(_may_be_repeated, before[-len(added) :], added)):
             return False
@@ -228,6 +262,9 @@ class _Length(Saved):
 
     def restore(self) -> None:
         del self.holder[self._before :]
+
+    def has_grown(self) -> bool:
+        return bool(self.changes())
 
     def has_new_arrays(self) -> bool:
         return any(map(_is_array, self.holder[self._before :]))
@@ -273,8 +310,6 @@ class _Array(Saved):
 
 
 class _Stream(Saved):
-    kind = "generator"
-
     def __init__(self, holder: Any, get: Callable[[], Any], put: Callable[[Any], object]) -> None:
         self.holder, self._get, self._put, self._before = holder, get, put, get()
 
@@ -288,12 +323,21 @@ class _Stream(Saved):
     def restore(self) -> None:
         self._put(self._before)
 
+    def take_back(self, rows: Collection[int]) -> list[Later]:
+        """The same draw would bring the same NaN."""
+        return []
+
 
 def _is_meter(value: Any) -> bool:
     """It holds only data, so one that a run has made can be thrown away and made again."""
     table = table_of(value) if is_record(value) else None
     is_data = table and all(each is None or isinstance(each, _DATA) for each in table.values())
     return bool(is_data) or is_metric(value)
+
+
+def _has_rows(value: Any, rows: Collection[int]) -> bool:
+    is_plain = type(value) is np.ndarray or (type(value) is Tensor and not value.is_nested)
+    return is_plain and any(size in rows for size in value.shape[:2])
 
 
 def _is_array(value: Any) -> bool:

@@ -183,9 +183,8 @@ class Guarding:
 
 
 def _collecting(module: Any, training: bool) -> list[Any]:
-    """In training, ranks may stack their own lists and gather them, so those must stay even."""
-    keeps_lists = training and world_size() > 1
-    return [part for part in module.modules() if not keeps_lists or is_metric(part)]
+    """In training a hook may be about to read a list, so those are left to the loss's guard."""
+    return [part for part in module.modules() if not training or is_metric(part)]
 
 
 def _unwrap_loaders(trainer: Any) -> None:

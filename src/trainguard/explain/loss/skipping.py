@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import tree
 from ...incidents.findings import Finding
 from ...incidents.reporter import Reporter
 from ...watch.loss.call import Call
@@ -56,6 +57,17 @@ def zero_gradients(
 
     micro_batch.is_bad = True
     micro_batch.prepare += (prepare,)
+
+
+def clear_gradients_of_outputs(result: Any) -> None:
+    """A balancer asks for a loss's gradient at the model's output, and keeps its mean norm."""
+    for output in tree.tensors(result):
+        if output.grad_fn is not None and output.dim() and output.is_floating_point():
+            output.register_hook(_without_nan)
+
+
+def _without_nan(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.nan_to_num(0, 0, 0)
 
 
 def _cut_off_from_good_losses(backward: BackwardPass, roots: Any, leaves: list[Tensor]) -> bool:

@@ -23,6 +23,7 @@ from ..side_effects import SideEffects
 from . import scores
 from .rescoring import rescored
 
+_LEFT = object()
 _COUNTS = (
     "this loss function issues a collective, so it is given a copy of a good row for each lost "
     "one. Its CTC and transducer losses leave the copies out, and any other metric in it does not."
@@ -73,6 +74,8 @@ def _with_copies(function: Callable[..., Any], call: Call) -> Any:
 def in_their_places(call: Call, result: Any) -> Any:
     """A lost row gets an entry that cannot be taken for a result, or in training does no harm."""
     if call.places is not None:
+        with call.plan.reporter.log.survives("fill in what a function has left on its objects"):
+            _fill_what_is_left_behind(call, *call.places)
         blanked = scores.with_blanks(result, *call.places, False, with_means=bool(call.training))
         blanked = _along_other_axes(blanked, call, *call.places)
         gaps = torch.tensor(call.places[0], dtype=torch.long)
@@ -108,8 +111,22 @@ def _along_other_axes(result: Any, call: Call, gaps: tuple[int, ...], rows: int)
     return result
 
 
-def shapes_in(result: Any) -> dict[tree.Path, torch.Size]:
-    return {path: each.shape for path, each in tree.find_tensors(result) if not each.is_nested}
+def shapes_in(call: Call, result: Any) -> dict[tree.Path, torch.Size]:
+    """Those of a first run's result, and of what it has left on its objects."""
+    left = call.before.left_behind() if call.before else {}
+    every = (*tree.find_tensors(result), *(((_LEFT, at), each) for at, each in left.items()))
+    return {path: each.shape for path, each in every if not each.is_nested}
+
+
+def _fill_what_is_left_behind(call: Call, gaps: tuple[int, ...], rows: int) -> None:
+    """A callback may compare an output that the function has left on a module with its batch."""
+    if call.before is None:
+        return
+    for at, tensor in call.before.left_behind().items():
+        first = call.shapes.get((_LEFT, at), ())
+        if first[:1] == (rows,) and not tensor.is_nested and tensor.shape[:1] != (rows,):
+            filled = scores.with_blanks(tensor, gaps, rows, False, with_means=bool(call.training))
+            call.before.put(at, _widened([filled], {(0,): call.shapes[_LEFT, at]}, rows)[0])
 
 
 def _widened(result: Any, shapes: Mapping[tree.Path, torch.Size], rows: int) -> Any:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from ...compat.devices import world_size
 from ...device import read_lists
 from ...incidents.findings import Finding
 from ...incidents.record import Incident
@@ -102,7 +103,10 @@ def take_back_nan(call: Call) -> None:
     with call.plan.reporter.log.survives("take a NaN out of what the function keeps"):
         call.plan.habits.use_spares(call.roots(call.function, call.arguments))
         if call.before is not None:
-            call.before.take_back_nan()
+            # Ranks may stack their own lists and gather them, so there those must stay even.
+            with_lists = call.dummy and world_size() == 1
+            rows = {len(each) for each in call.tensors if each.dim() > 1 and not each.is_nested}
+            call.plan.habits.later = call.before.take_back_nan(rows, with_lists)
 
 
 def _finding(found: str) -> Finding:

@@ -82,11 +82,10 @@ class LossGuard:
             decision = SKIP
             take_back_statistics(call)
             # The ranks of a plain loop may gather their lists, which must then stay even.
-            # In training a counter may set the rate or a collective's turn, alike on all ranks.
-            may_be_uneven = self.batches.strips or self.batches.never_gathers
-            may_differ = world_size() == 1 or (may_be_uneven and not call.expected.training)
-            if call.before is not None and may_differ:
-                call.before.take_back_stand_in()
+            may_be_uneven = self.batches.strips or self.batches.never_gathers or world_size() == 1
+            # In training a counter may time the steps, and must go on with the loop.
+            if call.before is not None and may_be_uneven and not call.expected.training:
+                call.before.restore()
         else:
             call.losses = losses
             decision, found = self._decide(call, losses, after)
@@ -96,7 +95,7 @@ class LossGuard:
             if found and (call.has_bad_index or decision.skip is True or not call.training):
                 with self.reporter.log.survives("find the rows that cause a bad loss"):
                     if (culprits := repair_loss(call, found)) is not None:
-                        culprits.smaller.shapes = call.shapes or stand_ins.shapes_in(result)
+                        culprits.smaller.shapes = call.shapes or stand_ins.shapes_in(call, result)
                         return culprits, False
             is_smaller = call.repairs or call.is_remade
             if is_smaller and call.training and not call.ran_backward and decision.skip is not True:
@@ -133,6 +132,7 @@ class LossGuard:
             if decision.skip is True and losses and not isinstance(result, Tensor):
                 with self.reporter.log.survives("clear the numbers beside a skipped loss"):
                     result = without_non_finite(result)
+                    skipping.clear_gradients_of_outputs(result)
         was_skipped = call.stepped and any(batch.info.skipped_for for batch in call.batches)
         if was_skipped or (decision.skip is True and call.training):
             take_back_nan(call)
