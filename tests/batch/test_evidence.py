@@ -271,6 +271,26 @@ def test_bad_noise_costs_no_speech_and_is_drawn_again_once_it_is_mended(
     assert run(make_guard("strict", run_dir=tmp_path)) == (True, 0)
 
 
+@pytest.mark.parametrize("is_tolerant", [False, True])
+def test_bad_noise_costs_no_speech_in_a_dataset_of_the_users_own(guard, tmp_path, is_tolerant):
+    class Own(torch.utils.data.Dataset):
+        def __getitem__(self, cuts):
+            audio, lengths, *_ = AudioSamples(fault_tolerant=is_tolerant)(cuts)
+            return {"audio": audio, "lengths": lengths}
+
+    cuts, (good, with_nan, missing) = (
+        make_cuts(tmp_path),
+        (fastcopy(make_cut(tmp_path, name), supervisions=[]) for name in ("hum", "nan", "gone")),
+    )
+    audio, rate = soundfile.read(tmp_path / "nan.wav")
+    soundfile.write(tmp_path / "nan.wav", audio * float("nan"), rate, "FLOAT")
+    (tmp_path / "gone.wav").unlink()
+    mixed = CutSet.from_cuts(cuts).mix(CutSet.from_cuts([good, with_nan, missing]), seed=0)
+    data = DataLoader(Own(), sampler=SimpleCutSampler(mixed, max_cuts=2), batch_size=None)
+    assert sum(len(batch["audio"]) for batch in guard.loader(data)) == 8
+    assert quarantine(guard) == {"nan", "gone"} and guard.summary().lost == 0
+
+
 def test_a_missing_archive_is_named_once_for_all_its_cuts(guard, tmp_path):
     extractor = Fbank(FbankConfig(sampling_rate=8000, num_mel_bins=6))
     halves = [CutSet.from_cuts(make_cuts(tmp_path, 4)[at::2]) for at in (0, 1)]

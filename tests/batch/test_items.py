@@ -431,6 +431,20 @@ def test_no_good_row_is_blamed_when_another_crop_misses_the_nan(guard, crops_in)
     assert [set(each.ids) for each in guard.incidents] == [blamed] and quarantine(guard) == blamed
 
 
+def test_no_item_is_said_to_have_spread_a_nan_that_several_have_drawn(guard):
+    class Drawing(list):
+        asked = itertools.count()
+
+        def __getitem__(self, index):
+            # Two rows of the batch draw it, and then one item when its array is looked at.
+            item, is_bad = super().__getitem__(index), next(self.asked) in (0, 2, 9)
+            return {**item, "audio": item["audio"] * (NAN if is_bad else 1)}
+
+    train(loader(Drawing(items(4, lengths=range(14, 18))), shuffle=False), guard)
+    (incident,) = guard.incidents
+    assert "which is the cause is not known" in incident.message and not quarantine(guard)
+
+
 def test_rows_that_an_infinite_peak_has_zeroed_are_collated_again(guard):
     def by_peak(batch):
         inputs, *rest = collate(batch)

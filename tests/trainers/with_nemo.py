@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from nemo.collections.asr.data.audio_to_label import AudioToSpeechLabelDataset
+from nemo.collections.asr.parts.preprocessing.features import WaveformFeaturizer
 
 from trainguard import GuardError, quarantined, suspects
 from trainguard.integrations.lightning import GuardCallback
@@ -90,6 +92,31 @@ def test_faults_go_by_their_paths_and_stay_out_while_at_fault(
     first.close()
     run(tmp_path, data, second, exclude=quarantined(tmp_path / "run"), limit_val_batches=0)
     assert second.incidents == [] and second.summary().excluded == first.summary().lost
+
+
+@pytest.mark.parametrize(
+    ("fault", "code"), [("nan", "non-finite-input"), ("missing", "load-error")]
+)
+def test_bad_noise_costs_no_speech(guard, tmp_path, fault, code):
+    data, _ = data_of(tmp_path, "lhotse", sampling_rate=RATE)
+    noise, names = manifest(tmp_path / "noise", {1: fault}, sampling_rate=RATE, text="")
+    path = Path(noise["manifest_filepath"])
+    path.write_text("".join(path.read_text().splitlines(True)[:3]))
+    data.update(noise_path=str(path), noise_mix_prob=1.0, shard_seed=0)
+    model, _ = run(tmp_path, data, guard, limit_val_batches=0)
+    assert {(each.code, *each.ids) for each in guard.incidents} == {(code, names[1])}
+    assert finite(model) and guard.summary().lost == 0 and quarantine(guard) == {names[1]}
+
+
+def test_an_item_of_a_classifier_goes_by_its_path(guard, tmp_path):
+    config, names = manifest(tmp_path, {6: "nan"}, label="yes")
+    data = AudioToSpeechLabelDataset(
+        manifest_filepath=config["manifest_filepath"],
+        labels=["yes"],
+        featurizer=WaveformFeaturizer(RATE),
+    )
+    list(guard.loader(torch.utils.data.DataLoader(data, 4, collate_fn=data.fixed_seq_collate_fn)))
+    assert seen(guard) == [("non-finite-input", "dropped", names[6])]
 
 
 def test_a_file_that_a_filling_shuffle_buffer_skips_many_times_is_lost_once(guard, tmp_path):

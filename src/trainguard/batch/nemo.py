@@ -54,9 +54,8 @@ class ManifestPaths:
     @classmethod
     def of(cls, dataset: Any) -> ManifestPaths | None:
         parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
-        lists_files = all(hasattr(each, "get_manifest_sample") for each in parts)
-        is_indexed = lists_files and not isinstance(dataset, IterableDataset)
-        return cls(dataset) if is_indexed and hasattr(parts[0], "manifest_processor") else None
+        is_indexed = all(map(_entry_getter, parts)) and not isinstance(dataset, IterableDataset)
+        return cls(dataset) if is_indexed else None
 
     def __getitem__(self, index: int) -> str:
         dataset = self._dataset
@@ -64,4 +63,13 @@ class ManifestPaths:
             starts = [0, *dataset.cumulative_sizes]
             part = bisect_right(starts, index) - 1
             dataset, index = dataset.datasets[part], index - starts[part]
-        return entry_name(dataset.get_manifest_sample(index))
+        return entry_name(_entry_getter(dataset)(index))
+
+
+def _entry_getter(dataset: Any) -> Any:
+    """What gives an item's line of the manifest. It is `None` for any other dataset."""
+    if hasattr(dataset, "get_manifest_sample") and hasattr(dataset, "manifest_processor"):
+        return dataset.get_manifest_sample
+    # The datasets of speaker and command classifiers keep the lines themselves.
+    has_labels = any(kind.__name__ == "_AudioLabelDataset" for kind in type(dataset).__mro__)
+    return dataset.collection.__getitem__ if has_labels else None

@@ -77,7 +77,20 @@ def tracks_of(cut: Any) -> list[Any]:
 def speech_tracks(cut: Any) -> list[Any]:
     """In a cut with no supervision at all, the first track counts as the speech."""
     tracks = tracks_of(cut)
-    return [track for track in tracks if track.supervisions] or tracks[:1]
+    speech = [track for track in tracks if track.supervisions]
+    # NeMo gives its noise a supervision that says nothing.
+    if speech[1:] and _is_labelled(speech[0]):
+        return list(filter(_is_labelled, speech))
+    return speech or tracks[:1]
+
+
+def noise_tracks(cut: Any) -> list[Any]:
+    speech = set(map(id, speech_tracks(cut)))
+    return [track for track in tracks_of(cut) if id(track) not in speech]
+
+
+def _is_labelled(track: Any) -> bool:
+    return any(each.text or each.speaker for each in track.supervisions)
 
 
 def files_of(cut: Any) -> list[str]:
@@ -179,7 +192,7 @@ def _supervised(cuts: Sequence[Any], rows: Sequence[int]) -> Iterator[tuple[Any,
     """For each supervision of a batch: its cut, the track that carries it, and itself."""
     met: Counter[int] = Counter()
     for cut, row in zip(cuts, rows):
-        pairs = [(track, each) for track in speech_tracks(cut) for each in track.supervisions]
+        pairs = [(track, each) for track in tracks_of(cut) for each in track.supervisions]
         yield cut, *(pairs[met[row]] if met[row] < len(pairs) else (cut, None))
         met[row] += 1
 

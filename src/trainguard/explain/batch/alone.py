@@ -40,8 +40,9 @@ class Alone:
         return first
 
     def has_spoilt_array(self, index: Any) -> bool:
-        """Of an item's own array, before any collate function."""
-        return is_spoilt_array(self._with_array(index)[1], self._options)
+        """Of an item's own array, before any collate function, and at every draw."""
+        arrays = (self._with_array(index)[1] for _ in range(_DRAWS))
+        return all(is_spoilt_array(each, self._options) for each in arrays)
 
     def is_sound_at_some_draw(self, index: Any) -> bool:
         """Whether the dataset can give this item with no NaN, and so has drawn that at random."""

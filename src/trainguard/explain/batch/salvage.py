@@ -54,6 +54,11 @@ def load_error(error: Exception, items: Sequence[Any]) -> LoadError:
 
 
 def unreadable(cuts: Sequence[Any]) -> dict[int, Failure]:
+    errors = load_errors_of(cuts).items()
+    return {place: cut_failure(cuts[place], error, "failed to load") for place, error in errors}
+
+
+def load_errors_of(cuts: Sequence[Any]) -> dict[int, LoadError]:
     """The cuts that fail without any dataset, by their place. Features are tried before audio."""
     for first in ("features", "recording"):
         failures = {}
@@ -61,7 +66,7 @@ def unreadable(cuts: Sequence[Any]) -> dict[int, Failure]:
             has_features = cut.has_features and (first == "features" or not cut.has_recording)
             load = cut.load_features if has_features else cut.load_audio
             if isinstance(error := attempt(lambda _: load(), [cut]), LoadError):  # noqa: B023
-                failures[place] = cut_failure(cut, error, "failed to load")
+                failures[place] = error
         if failures:
             break
     return failures

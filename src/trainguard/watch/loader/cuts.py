@@ -14,6 +14,7 @@ from ...batch.cuts.names import (
     match_texts,
     name_of,
     name_of_track,
+    noise_tracks,
     speech_tracks,
     trace_cuts,
     trace_supervisions,
@@ -23,7 +24,9 @@ from ...batch.cuts.noise import Noise, is_out_of_range
 from ...batch.cuts.sampled import cuts_in, is_zipped
 from ...batch.items import contents
 from ...compat.loaders import portable_error
-from ...explain.batch.salvage import Failure, load_error, noise_failure, unreadable
+from ...explain.batch.salvage import Failure, load_error, load_errors_of, noise_failure, unreadable
+from ...explain.batch.spoilt import is_spoilt_batch
+from ...failures import unless_fatal
 from ...incidents.findings import Utterance
 from ...incidents.text import describe_error
 from ...layouts.lhotse import is_lhotse_batch
@@ -66,10 +69,12 @@ class CutLoader:
                 self._noise.suspect(cause.noise, is_unreadable=True)
                 failures.append(noise_failure(cause))
                 continue
-            non_finite = self._non_finite_noise(notes)
-            if not non_finite:
+            bad = self._tolerated_noise(cleaned, notes) or self._non_finite_noise(
+                cleaned, batch, notes
+            )
+            if not bad:
                 break
-            failures += non_finite
+            failures += bad
         else:
             batch, notes = self.load_without_noise(sampled)
             if first_error is not None:
@@ -85,16 +90,38 @@ class CutLoader:
         with self._noise.limited(sampled, none=True) as cleaned:
             return self._load(cleaned)
 
-    def _non_finite_noise(self, notes: Notes) -> list[Failure]:
-        mixes = notes.provenance.mixes if notes.provenance and self._options.redraws_noise else {}
+    def _tolerated_noise(self, sampled: Any, notes: Notes) -> list[Failure]:
+        """A dataset with `fault_tolerant=True` has left out the speech with its missing noise."""
+        if self._options.raises or not any(each.is_noise for each in notes.failures):
+            return []
+        cuts = cuts_in(sampled) or []
+        causes = [each for each in load_errors_of(cuts).values() if each.noise is not None]
+        for cause in causes:
+            self._noise.suspect(cause.noise, is_unreadable=True)
+        return list(
+            {each.name and each.name.id: each for each in map(noise_failure, causes)}.values()
+        )
+
+    def _non_finite_noise(self, sampled: Any, batch: Any, notes: Notes) -> list[Failure]:
         failures = {}
-        for track in (track for mix in mixes.values() for track in mix.noise):
+        for track in (
+            self._suspect_noise(sampled, batch, notes) if self._options.redraws_noise else ()
+        ):
             if is_out_of_range(track, self._options.max_abs):
                 self._noise.suspect(track, is_unreadable=False)
                 name = name_of_track(track)._replace(file=next(iter(files_of(track)), None))
                 found = f"the mixed-in noise {name.id} is non-finite by itself"
                 failures[name.id] = Failure(name, found, "non-finite-input", 0, is_noise=True)
         return list(failures.values())
+
+    def _suspect_noise(self, sampled: Any, batch: Any, notes: Notes) -> list[Any]:
+        """What was mixed into a batch whose inputs are out of range."""
+        if not notes.items:
+            mixes = notes.provenance.mixes if notes.provenance else {}
+            return [track for mix in mixes.values() for track in mix.noise]
+        noise = [track for cut in cuts_in(sampled) or () for track in noise_tracks(cut)]
+        is_spoilt = unless_fatal(is_spoilt_batch, batch, self._options) if noise else False
+        return noise if is_spoilt else []
 
     def _load(self, sampled: Any) -> Loading:
         if is_zipped(sampled):
