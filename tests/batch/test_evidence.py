@@ -12,6 +12,7 @@ import torch
 from lhotse import CutSet, Fbank, FbankConfig, LilcomChunkyWriter, NumpyFilesWriter
 from lhotse.dataset import (
     AudioSamples,
+    AudioTaggingDataset,
     CutMix,
     K2SurtDataset,
     PrecomputedFeatures,
@@ -289,6 +290,37 @@ def test_bad_noise_costs_no_speech_in_a_dataset_of_the_users_own(guard, tmp_path
     data = DataLoader(Own(), sampler=SimpleCutSampler(mixed, max_cuts=2), batch_size=None)
     assert sum(len(batch["audio"]) for batch in guard.loader(data)) == 8
     assert quarantine(guard) == {"nan", "gone"} and guard.summary().lost == 0
+
+
+@pytest.mark.parametrize("returns_cuts", [False, True])
+def test_bad_noise_that_a_dataset_mixes_in_itself_costs_no_speech(guard, tmp_path, returns_cuts):
+    class Own(torch.utils.data.Dataset):
+        def __init__(self):
+            self.mix = CutMix(CutSet.from_cuts(noise), p=1.0, pad_to_longest=False)
+
+        def __getitem__(self, cuts):
+            cuts = self.mix(cuts).to_eager()
+            return {"audio": AudioSamples()(cuts)[0], **({"cut": cuts} if returns_cuts else {})}
+
+    noise = [fastcopy(make_cut(tmp_path, name), supervisions=[]) for name in ("hum", "hiss", "nan")]
+    audio, rate = soundfile.read(tmp_path / "nan.wav")
+    soundfile.write(tmp_path / "nan.wav", audio * float("nan"), rate, "FLOAT")
+    sampler = SimpleCutSampler(CutSet.from_cuts(make_cuts(tmp_path)), max_cuts=2)
+    batches = list(guard.loader(DataLoader(Own(), sampler=sampler, batch_size=None)))
+    assert [len(each["audio"][each["audio"].isfinite().all(1)]) for each in batches] == [2] * 4
+    assert {each[:2] for each in seen(guard)} == {("non-finite-input", "repaired")}
+    assert quarantine(guard) == ({"nan"} if returns_cuts else set())
+
+
+def test_a_clip_with_several_events_is_one_utterance(guard, tmp_path):
+    cuts = make_cuts(tmp_path)
+    for cut in cuts:
+        event = fastcopy(cut.supervisions[0], custom={"audio_event": "1"})
+        cut.supervisions = [fastcopy(event, id=f"{cut.id}-{n}") for n in range(3)]
+    dataset = AudioTaggingDataset(return_cuts=True, input_strategy=AudioSamples())
+    sampler = SimpleCutSampler(CutSet.from_cuts(cuts), max_cuts=4)
+    list(guard.loader(DataLoader(dataset, sampler=sampler, batch_size=None)))
+    assert guard.summary().seen == 8
 
 
 def test_a_missing_archive_is_named_once_for_all_its_cuts(guard, tmp_path):

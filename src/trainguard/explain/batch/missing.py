@@ -25,6 +25,11 @@ def file_behind(error: BaseException, cut: Any = None) -> str | None:
         given = (v for frame in readers for k, v in frame.f_locals.items() if k in _PATH_ARGUMENTS)
         paths = [os.fspath(p) for p in (*named, *given) if isinstance(p, (str, os.PathLike))]
         return next(filter(is_missing, paths), None)
+    # A cut may hold further recordings, such as the clean target of its noisy speech.
+    sources = (owner for each in chain_of(error) for owner, _ in methods_under_way(each))
+    read = [s.source for s in sources if type(s).__name__ == "AudioSource" and s.type == "file"]
+    if read:
+        return str(read[-1])
     reads = {frame.f_code.co_name for frame in frames}
     files: list[str] = []
     for features, audio in map(stored_in, tracks_of(cut)):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ...batch.cuts.names import files_of, name_of, name_of_track
 from ...batch.cuts.noise import noise_behind
-from ...batch.cuts.sampled import cuts_in, with_cuts
+from ...batch.cuts.sampled import cuts_in, is_paired, with_cuts
 from ...failures import Result, is_fatal
 from ...incidents.findings import Utterance
 from ...incidents.text import describe_error, some
@@ -164,7 +164,10 @@ def salvage_zipped(
 ) -> tuple[list[int], Any, list[Failure]]:
     """As `Salvager.salvage`. Such a dataset takes a cut of each set, so none can be tried alone."""
     cuts = cuts_in(index) or []
-    bad = unreadable(cuts)
+    bad = {} if is_paired(index) else unreadable(cuts)
+    for side in index if is_paired(index) else ():
+        for place, error in load_errors_of(list(side)).items():
+            bad.setdefault(place, cut_failure(cuts[place], error, "failed to load"))
     good = [place for place in range(len(cuts)) if place not in bad]
     rest = with_cuts(index, [None if place in bad else cut for place, cut in enumerate(cuts)])
     result = attempt(lambda _: load(rest), cuts) if good else first

@@ -21,7 +21,7 @@ from ...batch.cuts.names import (
     without_repeats,
 )
 from ...batch.cuts.noise import Noise, is_out_of_range
-from ...batch.cuts.sampled import cuts_in, is_zipped
+from ...batch.cuts.sampled import Pairs, cuts_in, is_paired, is_zipped
 from ...batch.items import contents
 from ...compat.loaders import portable_error
 from ...explain.batch.salvage import Failure, load_error, load_errors_of, noise_failure, unreadable
@@ -72,9 +72,10 @@ class CutLoader:
             bad = self._tolerated_noise(cleaned, notes) or self._non_finite_noise(
                 cleaned, batch, notes
             )
+            bad = bad or self._unseen_noise(cleaned, batch, notes)
             if not bad:
                 break
-            failures += bad
+            failures += [each for each in bad if each not in failures]
         else:
             batch, notes = self.load_without_noise(sampled)
             if first_error is not None:
@@ -114,19 +115,37 @@ class CutLoader:
                 failures[name.id] = Failure(name, found, "non-finite-input", 0, is_noise=True)
         return list(failures.values())
 
+    def _unseen_noise(self, sampled: Any, batch: Any, notes: Notes) -> list[Failure]:
+        """A dataset that returns no cuts does not show which noise its `CutMix` has drawn."""
+        is_wanted = notes.items and self._options.redraws_noise and self._noise.mixers
+        if not (is_wanted and self._is_spoilt(batch)):
+            return []
+        quiet = unless_fatal(self.load_without_noise, sampled)
+        if quiet is None or self._is_spoilt(quiet.batch):
+            return []
+        found = "a batch is non-finite only with the noise that its dataset mixes in"
+        return [Failure(None, found, "non-finite-input", 0, is_noise=True)]
+
+    def _is_spoilt(self, batch: Any) -> bool:
+        return unless_fatal(is_spoilt_batch, batch, self._options) is True
+
     def _suspect_noise(self, sampled: Any, batch: Any, notes: Notes) -> list[Any]:
         """What was mixed into a batch whose inputs are out of range."""
         if not notes.items:
             mixes = notes.provenance.mixes if notes.provenance else {}
             return [track for mix in mixes.values() for track in mix.noise]
-        noise = [track for cut in cuts_in(sampled) or () for track in noise_tracks(cut)]
-        is_spoilt = unless_fatal(is_spoilt_batch, batch, self._options) if noise else False
-        return noise if is_spoilt else []
+        # Where the dataset returns its cuts, the items are those, with the noise that it has added.
+        cuts = [item.index for item in notes.items if is_cut(item.index)] or cuts_in(sampled)
+        noise = [track for cut in cuts or () for track in noise_tracks(cut)]
+        return noise if noise and self._is_spoilt(batch) else []
 
     def _load(self, sampled: Any) -> Loading:
         if is_zipped(sampled):
-            loaded = tuple(map(name_of, cuts_in(sampled) or ()))
-            return Loading(self._collate(self._dataset[sampled]), Notes(loaded=loaded))
+            cuts = cuts_in(sampled) or ()
+            pairs = zip(cuts, map(Pairs, zip(*sampled))) if is_paired(sampled) else ()
+            items = tuple(contents.of_cut(cut)._replace(index=pair) for cut, pair in pairs)
+            notes = Notes(items=items, loaded=tuple(map(name_of, cuts)))
+            return Loading(self._collate(self._dataset[tuple(sampled)]), notes)
         batch, cuts = self._with_cuts(sampled)
         try:
             asked = list(sampled)
@@ -177,6 +196,9 @@ class CutLoader:
         if not is_lhotse_batch(batch):
             loaded = tuple(map(name_of, sampled))
             own = list(cuts) if is_cut_set(cuts) or isinstance(cuts, (list, tuple)) else []
+            if _holder_of_cuts(batch) is not batch:
+                # lhotse lists a cut once for each of its supervisions.
+                own = list({id(cut): cut for cut in own}.values())
             if own and all(map(is_cut, own)):
                 names = self._steady(trace_cuts(own, sampled))
                 items = tuple(contents.of_cut(c)._replace(name=n) for c, n in zip(own, names))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +11,7 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from ...batch.cuts.names import name_of
-from ...batch.cuts.sampled import cuts_in, is_zipped, with_cuts
+from ...batch.cuts.sampled import as_sampled, cuts_in, is_zipped, with_cuts
 from ...batch.gaps import places_left
 from ...batch.items import contents
 from ...batch.items.contents import Item
@@ -27,7 +26,7 @@ from ...explain.batch.salvage import (
     redrawing,
     salvage_zipped,
 )
-from ...tree import is_cut, is_cut_set
+from ...tree import is_cut_set
 from .cuts import CutLoader
 from .exclusion import Doubts, Request, held_by, held_in_item
 from .items import ItemLoader, reading
@@ -83,9 +82,8 @@ class Fetcher(Dataset[Fetched]):
         return Alone(partial(self._load_some, True), self._items, self._options)
 
     def load_together(self, indexes: list[Any]) -> Loading:
-        if is_cut(indexes[0]):
-            return self._cuts.load(sys.modules["lhotse"].CutSet.from_cuts(indexes))
-        return self._load(indexes)
+        sampled = as_sampled(indexes)
+        return self._load(indexes) if sampled is None else self._cuts.load(sampled)
 
     def _fetch(self, index: Any, items: list[Any], divisible: bool) -> Loading:
         load = partial(self._load_redrawing, divisible)
@@ -147,8 +145,8 @@ class Fetcher(Dataset[Fetched]):
         )
 
     def _load_some(self, divisible: bool, items: Sequence[Any]) -> Loading:
-        if not self._batched and is_cut(items[0]):
-            return self._cuts.load_without_noise(sys.modules["lhotse"].CutSet.from_cuts(items))
+        if not self._batched and (sampled := as_sampled(items)) is not None:
+            return self._cuts.load_without_noise(sampled)
         return self._load(list(items) if divisible else items[0])
 
     def _load_redrawing(self, divisible: bool, items: Sequence[Any]) -> Loading:

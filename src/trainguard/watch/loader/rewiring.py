@@ -14,9 +14,9 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ... import tree
-from ...batch.cuts.manifests import Manifests
+from ...batch.cuts.manifests import Manifests, parts_of
 from ...batch.cuts.names import name_of
-from ...batch.cuts.sampled import cuts_in
+from ...batch.cuts.sampled import Pairs, cuts_in, is_zipped
 from ...compat.loaders import (
     altered_loader,
     is_plain_loader,
@@ -193,7 +193,7 @@ class _SampledStream(IterableDataset[Fetched]):
         self.dataset = dataset
         self._fetcher = Fetcher(dataset.dataset, collate, False, options)
         self._exclusion = Exclusion(options.exclude, Manifests(dataset))
-        self._nemo = NemoCuts.of(dataset)
+        self._nemo, self._pairs = NemoCuts.of(dataset), _pairs_other_ids(dataset.sampler)
 
     def __iter__(self) -> Iterator[Fetched]:
         self._batches = iter(self.dataset)
@@ -206,7 +206,7 @@ class _SampledStream(IterableDataset[Fetched]):
             cuts = self._nemo.draw(self._batches) if self._nemo else next(self._batches)
         finally:
             wrapper.dataset = inner
-        request = self._exclusion.request(cuts)
+        request = self._exclusion.request(_marked(cuts) if self._pairs else cuts)
         return self._fetcher[self._nemo.with_skipped(request) if self._nemo else request]
 
 
@@ -222,12 +222,13 @@ class _Requests:
         self._exclusion = exclusion
         self._sampler: Any = ()
         self._open: deque[Any] = deque()
-        self._ahead = 0
+        self._ahead, self._pairs = 0, False
         self._nemo: NemoCuts | None = None
 
     def follow(self, sampler: Any, ahead: int) -> None:
         """The loader's workers are at most `ahead` batches ahead of the loop."""
-        self._nemo = self._nemo if sampler is self._sampler else NemoCuts.of(sampler)
+        if sampler is not self._sampler:
+            self._nemo, self._pairs = NemoCuts.of(sampler), _pairs_other_ids(sampler)
         self._sampler, self._ahead = sampler, ahead
         _with_state_of(sampler, self)
 
@@ -255,6 +256,7 @@ class _Requests:
         return [(name_of if is_cut(each) else item_named)(each).id for each in items]
 
     def _note(self, index: Any) -> Any:
+        index = _marked(index) if self._pairs else index
         request = self._exclusion.request(index) if self._exclusion.excluded.ids else index
         self._open.append(request.index if isinstance(request, Request) else index)
         return self._nemo.with_skipped(request) if self._nemo else request
@@ -283,6 +285,15 @@ def _with_state_of(original: Any, stand_in: Any) -> Any:
         if hasattr(original, name):
             setattr(stand_in, name, getattr(original, name))
     return stand_in
+
+
+def _pairs_other_ids(sampler: Any) -> bool:
+    parts = parts_of(sampler) if tree.is_lhotse(sampler) else ()
+    return any(getattr(each, "__dict__", {}).get("consistent_ids") is False for each in parts)
+
+
+def _marked(index: Any) -> Any:
+    return Pairs(index) if is_zipped(index) and len(set(map(len, index))) == 1 else index
 
 
 def _is_sampled_stream(dataset: Any) -> bool:
