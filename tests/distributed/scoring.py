@@ -94,6 +94,21 @@ def statistics_after(first):
         return [each.clone() for each in model.buffers()], guard.summary().lost
 
 
+def after_another_set(with_counts):
+    """Each loss is its row's value, and the second set loses its second batch."""
+
+    def score(model, batch):
+        loss, rows = batch["value"].mean(), len(batch["value"])
+        return (loss, (batch["value"][:, 0] > 0).sum(), rows) if with_counts else loss
+
+    sets = [[1.0, 1.0], [10.0, float("nan"), 10.0]]
+    with Guard(overrides={"non-finite-input": "repair"}) as guard, torch.no_grad():
+        model, score = guard.model(steady_net()).eval(), guard.loss(score)
+        items = ([{"value": torch.full((3,), v)} for v in own for _ in "ab"] for own in sets)
+        loaders = [guard.loader(DataLoader(own, 2)) for own in items]
+        return [[score(model, batch) for batch in loader] for loader in loaders][1]
+
+
 def main(folder):
     dist.init_process_group("gloo")
     rank = dist.get_rank()
@@ -101,6 +116,7 @@ def main(folder):
         "totals": [totals(data_of(rank), inside) for inside in (False, True)],
         "expected": expected_totals(),
         "varying": rows_where_sizes_vary(rank),
+        "second set": [after_another_set(with_counts) for with_counts in (False, True)],
         "moves": moves_in_a_dummys_turn(),
         "statistics": [statistics_after(first) for first in ((4, 4, 4), (24, 21, 16))],
     }

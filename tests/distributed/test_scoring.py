@@ -20,6 +20,11 @@ def test_the_totals_are_those_of_the_good_rows(job, gathers_inside):
     assert torch.allclose(second["totals"][gathers_inside], second["expected"])
 
 
+def test_a_lost_batch_scores_as_its_own_set_or_else_counts_for_nothing(job):
+    losses, counted = job[0][0]["second set"]
+    assert losses == [10, 10, 10] and counted == [(10, 2, 2), (0, 0, 0), (10, 2, 2)]
+
+
 def test_no_copy_is_made_where_sizes_vary_anyway(job):
     assert [each["varying"] for each in job[0]] == [[[0, 1, 2], [3, 4]], [[0, 2], [3, 4]]]
 

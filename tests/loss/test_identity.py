@@ -396,3 +396,25 @@ def test_a_teachers_outputs_beside_the_batch_are_not_checked_as_inputs(make_guar
     teacher = scores, torch.tensor([12, 10, 8]), torch.ones(3, 2).long(), torch.full((3,), 2)
     function = make_guard("strict").loss(lambda m, batch, teacher: plain_loss(m, batch))
     assert function(steady_net(), named("a"), teacher).isfinite()
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_the_last_batch_of_an_earlier_loader_is_not_taken_for_a_moved_one(guard, trains):
+    """Lightning asks a loader for no more batches than its length, so no pass is seen to end."""
+
+    def score(model, batch):
+        return model(batch["mel"]).mean() + batch["mel"][:, 0, 0].add(50).log().mean()
+
+    model = guard.model(steady_net()).train(trains)
+    optimizer = guard.optimizer(torch.optim.SGD(model.parameters(), 0.01))
+    for bad in (None, 2):
+        data = [torch.randn(20, 6) for _ in range(4)]
+        data[2][0, 0] = -60 if bad else 0
+        loader = torch.utils.data.DataLoader(data, 4, collate_fn=lambda b: {"mel": torch.stack(b)})
+        batch = next(_batches := iter(guard.loader(loader)))
+        with torch.set_grad_enabled(trains):
+            loss = guard.loss(score)(model, {"mel": batch["mel"].clone()})
+        if trains:
+            loss.backward(), optimizer.step(), optimizer.zero_grad()
+    (incident,) = guard.incidents
+    assert "item 2" in incident.message

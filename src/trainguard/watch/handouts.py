@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import filterfalse
 from operator import attrgetter, is_
@@ -108,8 +108,9 @@ class Handouts(Generic[Info]):
                 in_flight = tuple(filterfalse([each].__contains__, in_flight))
         return list(in_flight)
 
-    def start_epoch(self, source: object) -> None:
-        """A loop that left the last epoch early has left its batches too."""
+    def start_epoch(self, source: object, is_done: Callable[[Info], bool]) -> None:
+        """A loop that left an epoch early, of this loader or another, has left its batches too."""
+        self._drop([each for each in self.in_flight if each.used_by and is_done(each.info)])
         if source not in self._ended:
             self._drop([each for each in self.in_flight if each.source is source])
         self._ended.discard(source)

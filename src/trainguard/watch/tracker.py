@@ -30,6 +30,11 @@ def _identified(
             yield each._replace(key=(serial, index), id=each.id + suffix * each.is_index)
 
 
+def _is_done(info: BatchInfo) -> bool:
+    """For a batch that a loss has had. In training, another may still want it before the step."""
+    return not info.training or info.stage == Stage.DONE
+
+
 class BatchTracker:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -111,7 +116,7 @@ class BatchTracker:
         source.passes += 1
         source.seen = source.lost = source.excluded = 0
         self._open_passes[source] = None
-        self.handouts.start_epoch(source)
+        self.handouts.start_epoch(source, _is_done)
 
     def end_pass(self, source: Source, position: Position | None) -> None:
         """`position` takes the place of one that was set for a batch which never came."""

@@ -18,7 +18,8 @@ from ..batch.select import take
 NO_TOKEN = -100
 _NUMBERS = (int, float, type(None))
 _SUBSAMPLING = (1, 2, 3, 4, 6, 8)
-_FRAME_KEYS, _ROW_KEYS = ("frame", "length"), ("row", "utterance", "utts", "size", "samples")
+_FRAME_KEYS = "frame", "length"
+_ROW_KEYS = "row", "utterance", "utts", "size", "samples", "count", "total", "num"
 
 
 def with_blanks(
@@ -106,7 +107,8 @@ def _counts(
             for column in reversed(columns)
             if column and value == sum(column)
             if any(key in str(path[-1]).lower() for key in keys)
-            or (len(numbers) == 1 and isinstance(path[-1], int))
+            or (isinstance(path[-1], int) and (len(numbers) == 1 or type(value) is int))
+            or path[-1] == "n"
         }
         if found:
             return list(found.values())

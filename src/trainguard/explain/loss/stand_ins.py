@@ -143,11 +143,11 @@ def _widened(result: Any, shapes: Mapping[tree.Path, torch.Size], rows: int) -> 
 
 def as_evaluated(call: Call, result: Any, found: list[Finding]) -> Any:
     """For a dummy, and for a call of which a loss has left rows out."""
-    batch, (total, count) = call.batches[0], call.plan.scored
+    batch = call.batches[0]
     lengths = batch.utterances.columns.lengths
     if call.dummy:
         rows = len(lengths) or batch.info.rows
-        return scores.of_dummy(result, lengths, rows, total / count if count else None)
+        return scores.of_dummy(result, lengths, rows, call.plan.mean_score(batch.info))
     dropped = {
         row for each in found if each.action == "dropped" and not each.handled for row in each.rows
     }

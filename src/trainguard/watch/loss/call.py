@@ -22,7 +22,7 @@ from ...losses.screened import RowLosses
 from ...parallel.ddp import DdpPasses
 from ...progress import Activity
 from ...randomness import RandomState
-from ..batch_info import CallBatch, candidate_ids
+from ..batch_info import BatchInfo, CallBatch, candidate_ids
 from ..loader.batches import BatchGuard
 from ..loader.fields import RowFields
 from ..loader.plan import BatchPlan
@@ -66,8 +66,22 @@ class CallPlan:
         self.gives_losses = False
         # It may gather inside, so it must be given as many rows as on the other ranks.
         self.issues_collectives = False
-        # The sum and the number of its evaluation losses since it last trained.
-        self.scored = 0.0, 0
+        # The sum and the number of its evaluation losses, and the loader's pass that they are of.
+        self._scored: tuple[float, int, object] = 0.0, 0, None
+
+    def note_score(self, info: BatchInfo, loss: float) -> None:
+        total, count, own = self._scored
+        now = _pass_of(info)
+        self._scored = (total + loss, count + 1, now) if own == now else (loss, 1, now)
+
+    def mean_score(self, info: BatchInfo) -> float | None:
+        total, count, own = self._scored
+        return total / count if own == _pass_of(info) else None
+
+
+def _pass_of(info: BatchInfo) -> object:
+    """Without a loader, only the training that lies between two passes tells them apart."""
+    return (info.source, info.source.passes) if info.source else info.step
 
 
 class Call:

@@ -269,9 +269,8 @@ class LossGuard:
         ):
             self._tracker.resize(call.batches[0].info, max(len(each.frames) for each in rows))
         if not call.training and totals and math.isfinite(total):
-            call.plan.scored = call.plan.scored[0] + totals[0], call.plan.scored[1] + 1
+            call.plan.note_score(first.info, totals[0])
         elif call.training and is_sound and not first.info.is_probe:
-            call.plan.scored = 0.0, 0
             try:
                 numbers = rows, total if totals else None, measured, decoded
                 found += tell_monitors(self.monitors, call, *numbers)
