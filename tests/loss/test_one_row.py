@@ -258,6 +258,14 @@ def test_a_row_with_inf_and_a_row_that_causes_nan_are_each_named_for_their_own_f
     assert not any("groups" in each.message for each in guard.incidents)
 
 
+def test_the_logarithm_of_a_silent_clip_is_an_infinite_input(guard):
+    data = [{"id": f"u{n}", "mel": torch.randn(20, FEATURES)} for n in range(24)]
+    for item in data[1::4]:
+        item["mel"].fill_(-float("inf"))
+    train(DataLoader(data, 4), guard, loss=lambda model, batch: model(batch["mel"]).mean())
+    assert seen(guard) == [("non-finite-input", "dropped", item["id"]) for item in data[1::4]]
+
+
 def test_an_infinite_input_is_named_as_such(guard):
     data = [{"names": list(own), "mel": batch_of()[0]} for own in ("wxyz", "abcd")]
     data[1]["mel"][2, 4] = -float("inf")

@@ -44,8 +44,9 @@ class Source:
     plan: Any = None
     # Until its pass ends, the loop cannot have its latest batch yet.
     is_read_ahead: bool = False
-    # How often it has been started.
+    # How often it has been started, and how many batches all loaders had given at the last start.
     passes: int = 0
+    began_at: int = 0
     # The utterances of its latest pass, and whether the last batch of that was evaluation.
     seen: int = 0
     lost: int = 0

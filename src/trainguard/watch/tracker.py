@@ -113,7 +113,7 @@ class BatchTracker:
         return position if training or position is None else position._replace(is_past=False)
 
     def start_pass(self, source: Source) -> None:
-        source.passes += 1
+        source.passes, source.began_at = source.passes + 1, self.loads
         source.seen = source.lost = source.excluded = 0
         self._open_passes[source] = None
         self.handouts.start_epoch(source, _is_done)
@@ -128,6 +128,11 @@ class BatchTracker:
         read = [info.source for info in list(self._loaded) if info.training]
         others = (each for each in list(self._open_passes) if each is not source)
         return any(each in read or not (each.seen or each.declared is False) for each in others)
+
+    def began_with_other(self, source: Source) -> bool:
+        """For evaluation: whether another loader began with it, before either had given a batch."""
+        others = (each for each in list(self._open_passes) if each is not source)
+        return any(each.began_at == source.began_at and not each.declared for each in others)
 
     def close_passes(self, only: Source | None = None) -> list[Source]:
         """The evaluation loaders whose latest pass is over, each once."""

@@ -50,9 +50,10 @@ class Alone:
             return not all(self._is_spoilt(self.batch(index)) for _ in range(_DRAWS))
         return not all(self._items.spoils_inputs(*self._with_array(index)) for _ in range(_DRAWS))
 
-    def is_bad_cut(self, cut: Any) -> bool:
+    def is_bad_cut(self, cut: Any, *targets: Any) -> bool:
         """The dataset may also read another field of the cut, such as a target recording."""
-        if any(is_out_of_range(track, self._options.max_abs) for track in speech_tracks(cut)):
+        tracks = (track for each in (cut, *targets) for track in speech_tracks(each))
+        if any(is_out_of_range(track, self._options.max_abs) for track in tracks):
             return True
         return unless_fatal(self.is_sound_at_some_draw, cut) is False
 

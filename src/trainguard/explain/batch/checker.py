@@ -6,7 +6,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from ...batch.gaps import more_gaps, nearest_rows, places_left
+from ...batch.items.contents import fields_of
 from ...batch.utterances import Utterances
 from ...failures import unless_fatal
 from ...incidents.dumps import Dump
@@ -113,7 +116,7 @@ class Checker:
                 continue
             bad, rest = split
             named = tuple(way.names[row] for row in bad)
-            found = f"{some(each.id for each in named)} holds NaN."
+            found = f"{some(each.id for each in named)} holds NaN{_in_fields(given.batch)}."
             finding = Finding(
                 "non-finite-input", found, "dropped", named=named, culprits=named, drops=named
             )
@@ -215,6 +218,17 @@ def _split_by_nan(way: Way) -> tuple[list[int], Checked] | None:
         return None
     rest = way.pick([row for row in every if row not in bad])
     return None if has_nan(rest.batch) else (bad, rest)
+
+
+def _in_fields(batch: Any) -> str:
+    """An item may hold several recordings, and goes by the name of only one."""
+    fields = {
+        key: has_nan([value])
+        for key, value in (fields_of(batch) if isinstance(batch, dict) else ())
+        if isinstance(value, Tensor) and value.is_floating_point() and value.dim() > 1
+    }
+    bad = [repr(key) for key, is_bad in fields.items() if is_bad]
+    return f", in {some(bad)}" if 0 < len(bad) < len(fields) else ""
 
 
 def _holds_nan(info: BatchInfo, options: Options) -> Finding:

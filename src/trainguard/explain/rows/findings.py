@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
+from torch import Tensor
+
 from ... import tree
 from ...incidents.findings import Action, Finding, Utterance, ids_of
 from ...incidents.text import some
@@ -120,14 +122,21 @@ def _may_drop_inf(call: Call) -> bool:
 def _with_inf(culprits: Culprits) -> list[Utterance]:
     """An inf that the other rows hold too is a mask, and no fault."""
     pairs = () if _holds_inf(culprits.smaller) else zip(culprits.named, culprits.alone)
-    return [each for each, alone in pairs if _holds_inf(alone())]
+    # The logarithm of a silent clip is -inf throughout, which in a single row looks like a mask.
+    is_masked = _inputs_have_inf(culprits.smaller)
+    calls = ((each, alone()) for each, alone in pairs)
+    return [each for each, own in calls if _holds_inf(own) or (_inputs_have_inf(own) > is_masked)]
+
+
+def _inputs_have_inf(call: Call) -> bool:
+    inputs = max(_floats(call), key=Tensor.numel, default=None)
+    return inputs is not None and bool(inputs.isinf().any())
 
 
 def _holds_inf(call: Call) -> bool:
-    floats = (
-        t
-        for value in call.kept.values()
-        for _, t in tree.find_tensors(value)
-        if t.is_floating_point()
-    )
-    return any(has_stray_minus_inf(t) or bool(t.isposinf().any()) for t in floats if t.numel())
+    return any(has_stray_minus_inf(t) or bool(t.isposinf().any()) for t in _floats(call))
+
+
+def _floats(call: Call) -> list[Tensor]:
+    tensors = (t for value in call.kept.values() for _, t in tree.find_tensors(value))
+    return [each for each in tensors if each.is_floating_point() and each.numel()]

@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from ...batch.cuts.names import name_of
-from ...batch.cuts.sampled import as_sampled, cuts_in, is_zipped, with_cuts
+from ...batch.cuts.sampled import as_sampled, cuts_in, is_paired, is_zipped, with_cuts
 from ...batch.gaps import places_left
 from ...batch.items import contents
 from ...batch.items.contents import Item
@@ -59,7 +59,7 @@ class Fetcher(Dataset[Fetched]):
         items = list(index) if cuts is None and divisible else cuts or [index] * (cuts is None)
         out: dict[int, Held] = {}
         if cuts is not None and doubts:
-            out = self._cuts_at_fault(cuts, doubts)
+            out = self._cuts_at_fault(index, cuts, doubts)
         elif cuts is None and self.dataset is not None and self._options.exclude.ids:
             out = self._items.at_fault(items)
         if out:
@@ -119,10 +119,12 @@ class Fetcher(Dataset[Fetched]):
         before = Notes(gaps=tuple(at for at in range(len(items)) if at not in kept))
         return Loading(batch, before.then(replace(notes, failures=tuple(failures), error=portable)))
 
-    def _cuts_at_fault(self, cuts: list[Any], doubts: Mapping[str, Doubts]) -> dict[int, Held]:
-        out = {}
-        for place, cut in enumerate(cuts):
-            is_bad = partial(self.alone().is_bad_cut, cut)
+    def _cuts_at_fault(
+        self, index: Any, cuts: list[Any], doubts: Mapping[str, Doubts]
+    ) -> dict[int, Held]:
+        out, sides = {}, zip(*index) if is_paired(index) else zip(cuts)
+        for place, (cut, *targets) in enumerate(sides):
+            is_bad = partial(self.alone().is_bad_cut, cut, *targets)
             if own := doubts.get(name_of(cut).id):
                 out[place] = held_in_item(own, contents.of_cut(cut), is_bad, self._options.setup)
         return {place: held for place, held in out.items() if held}

@@ -40,6 +40,7 @@ class BatchQueue:
         # A loader that is read in step with another must not fall behind it by a lost batch.
         self._is_zipped = False
         self._last_step: int | None = None
+        self._last_loads: int | None = None
 
     @property
     def waiting(self) -> int:
@@ -57,13 +58,19 @@ class BatchQueue:
                 self._tracker.starts_beside_other(self._source) if last is None else step > last + 1
             )
             self._is_zipped, self._last_step = self._is_zipped or is_between, step
+        else:
+            # Evaluation has no steps, and may run a whole other loader for each of its batches.
+            loads, last = self._tracker.loads, self._last_loads
+            is_between = last is None or loads > last + 1 or bool(self._owed)
+            self._is_zipped = is_between and self._tracker.began_with_other(self._source)
+            self._last_loads = loads
         gathers = not (training or self.on_gaps) and batches.gathers(training, self._source)
         if world_size() > 1:
             return Options(gathers=gathers, strips=batches.strips, replacement=_ON_MANY_RANKS)
         if training:
             return _TAKES_TURN if self._keeps_count or self._is_zipped else _LEFT_OUT
         # In one process, only such a trainer needs a result for every row.
-        return _TAKES_TURN if self.on_gaps else _LEFT_OUT
+        return _TAKES_TURN if self.on_gaps or self._is_zipped else _LEFT_OUT
 
     def loaded(
         self,
@@ -87,7 +94,11 @@ class BatchQueue:
                 checked = self._with_rows(checked, rows, nearest_rows(notes.gaps, rows))
             checked = checked._replace(gaps=gaps)
         if self._batches.gathering.trains_on_gathered and info.training and checked.gaps:
-            checked = self._lost_whole(info, checked)
+            why = "training gathers rows from all ranks, so none can be left out alone."
+            checked = self._lost_whole(info, checked, why)
+        elif notes.excluded and self._is_zipped and self._reporter.policy.skips("load-error"):
+            why = "an utterance is excluded, and in skip mode no row goes from one loader alone."
+            checked = self._lost_whole(info, checked, why)
         if options.gathers and wanted:
             self._tracker.note_gaps(info, checked.gaps, wanted)
             self._sizes.add(wanted)
@@ -136,9 +147,8 @@ class BatchQueue:
         self.ready.extend(each._replace(checked=Checked(each.original)) for each in owed)
         return True
 
-    def _lost_whole(self, info: BatchInfo, checked: Checked) -> Checked:
+    def _lost_whole(self, info: BatchInfo, checked: Checked, found: str) -> Checked:
         if checked.batch is not NOTHING:
-            found = "training gathers rows from all ranks, so none can be left out alone."
             code = info.reported[-1][0] if info.reported else "bad-shape"
             finding = Finding(code, found, "skipped", fix="Mend or remove the utterance at fault.")
             self._reporter.report([info], as_unavoidable(finding))
