@@ -130,9 +130,7 @@ def reveal(batch):
 
 def is_repaired(loop):
     """Whether the call can be run again without the row that makes it raise or give NaN."""
-    # Where copies of two batches in an unknown layout are, the arguments do not show.
-    is_found = not (loop.hidden and loop.moves and loop.loaders > 1)
-    can_repeat = loop.sync and is_found and loop.effects != "iterator"
+    can_repeat = loop.sync and loop.effects != "iterator"
     # A search for a NaN keeps no activations, and a call of `grad_fn` needs them.
     calls_grad_fn = loop.fault == "nan-loss" and loop.probe == "grad_fn" and loop.reentrant is None
     is_row = loop.fault in ("nan-loss", "exception") and loop.mode == "repair"

@@ -18,7 +18,7 @@ LAYERS = [
     "settings",
     "policy incidents.budget",
     "batch layouts",
-    "watch.batch_info watch.handouts watch.tracker watch.training",
+    "watch.batch_info watch.marks watch.handouts watch.tracker watch.training",
     "incidents",
     # `watch` hands over to the other three, and they read its records.
     "watch explain losses monitors",

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from trainguard import Guard
 from trainguard.guard import Internals
 
-from ..helpers import net, same
+from ..helpers import batch_of, compute_loss, net, same, with_fault
 from ..loops import named, parts, plain_loss, steady_net
 
 
@@ -109,6 +109,13 @@ def after_another_set(with_counts):
         return [[score(model, batch) for batch in loader] for loader in loaders][1]
 
 
+def with_a_nan_row(move):
+    with Guard() as guard, torch.no_grad():
+        model, loss = guard.model(steady_net()).eval(), guard.loss(compute_loss)
+        (batch,) = guard.loader([with_fault(batch_of(), "nan-input")])
+        return loss(model, tuple(map(move, batch))).item(), [i.action for i in guard.incidents]
+
+
 def main(folder):
     dist.init_process_group("gloo")
     rank = dist.get_rank()
@@ -117,6 +124,7 @@ def main(folder):
         "expected": expected_totals(),
         "varying": rows_where_sizes_vary(rank),
         "second set": [after_another_set(with_counts) for with_counts in (False, True)],
+        "nan row": [with_a_nan_row(move) for move in (lambda each: each, torch.clone)],
         "moves": moves_in_a_dummys_turn(),
         "statistics": [statistics_after(first) for first in ((4, 4, 4), (24, 21, 16))],
     }

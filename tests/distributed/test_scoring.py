@@ -25,6 +25,11 @@ def test_a_lost_batch_scores_as_its_own_set_or_else_counts_for_nothing(job):
     assert losses == [10, 10, 10] and counted == [(10, 2, 2), (0, 0, 0), (10, 2, 2)]
 
 
+def test_a_nan_row_stays_in_its_score_moved_or_not(job):
+    for loss, actions in job[0][0]["nan row"]:
+        assert loss != loss and set(actions) == {"logged"}
+
+
 def test_no_copy_is_made_where_sizes_vary_anyway(job):
     assert [each["varying"] for each in job[0]] == [[[0, 1, 2], [3, 4]], [[0, 2], [3, 4]]]
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from .. import tree
 from ..compat.tensors import write_counts
+from .marks import Mark, marks_of
 
 Info = TypeVar("Info")
 # How far a loop may read ahead and still have its moved or repacked batches recognised.
@@ -30,6 +31,8 @@ class Handout(Generic[Info]):
     # The loss functions that have been called on it, and whether any such call was certain.
     used_by: tuple[int, ...] = ()
     confirmed = False
+    # Only a batch in an unknown layout has them.
+    marks: Sequence[Mark] = ()
 
     def __init__(self, info: Info, source: object, paths: Any, tensors: Sequence[Tensor]) -> None:
         self.info, self.source = info, source
@@ -40,10 +43,14 @@ class Handout(Generic[Info]):
         # How often its tensors had been written to when the loader checked it.
         self.writes = write_counts(tensors)
 
-    def path_within(self, first: tree.Path) -> tree.Path | None:
-        """Where it is among the arguments, if its first tensor is there and still in its place."""
-        outer = first[: len(first) - len(self.first_path)]
-        return outer if len(outer) >= 2 and first[len(outer) :] == self.first_path else None
+    def path_within(self, at: tree.Path, own: tree.Path | None = None) -> tree.Path | None:
+        """Where it is among the arguments, if its first tensor is `at` there, and in its place.
+
+        `own` is the path within the batch of another tensor to go by.
+        """
+        own = self.first_path if own is None else own
+        outer = at[: len(at) - len(own)]
+        return outer if len(outer) >= 2 and at[len(outer) :] == own else None
 
     def is_alive(self) -> bool:
         return any(reference() is not None for reference in self.tensors)
@@ -69,10 +76,12 @@ class Handouts(Generic[Info]):
         self.batch_types: set[type] = set()
         self._ended: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def add(self, info: Info, source: object, batch: Any) -> None:
+    def add(self, info: Info, source: object, batch: Any, is_unknown: bool) -> None:
         found = tree.find_tensors(batch)
         paths, tensors = zip(*found) if found else ((), ())
         handout, index = Handout(info, source, paths, tensors), self._by_tensor
+        if is_unknown:
+            handout.marks = marks_of(found)
         for tensor in tensors:
             key = id(tensor)
             # A tensor leaves the index when it is freed, and that takes no Python call.

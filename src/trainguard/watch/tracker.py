@@ -180,7 +180,7 @@ class BatchTracker:
         info.utterances = utterances
         self._loaded.append(info)
         self.loads += 1
-        self.handouts.add(info, info.source, batch)
+        self.handouts.add(info, info.source, batch, is_unknown=info.items is not None)
 
     def replace(self, lost: BatchInfo) -> BatchInfo:
         """For another batch that takes the step of a lost one. It has nothing more to lose."""

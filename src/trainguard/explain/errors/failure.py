@@ -16,6 +16,7 @@ from ...watch.loader.replacement import LastGoodArguments
 from ...watch.loss.call import Call
 from ...watch.model.statistics import largest_values, statistics_are_finite
 from ..loss.kept import dump_call, has_one_batch
+from ..loss.moved import identify
 from ..rerun import CannotRetry, rewind
 from .notes import Errors, Explained
 from .retry import Retry
@@ -47,6 +48,8 @@ class Failures(NamedTuple):
         is_altered = _altered_beside_batches(call)
         is_written = bool(call.tensors) and write_counts(call.tensors) != call.writes
         call.has_lost_its_batch = is_written and not (call.is_cloned or is_altered)
+        if not is_fatal(error):
+            identify(call)
         call.release()
         if is_device_error(error):
             note_device_error(reporter, error, _WHERE, call.batches, dump)

@@ -188,7 +188,9 @@ class CallInputs:
         paired = view is not None and _is_paired(located, [path, *separate], view.row_count)
         gathers = plan.batches.gathers(expected.training, batch.info.source)
         was_sound = batch.info.source is not None
-        options = Options(expected.training, not paired, gathers, strips=True, was_sound=was_sound)
+        # A NaN that the loader has let through for a gather stays, moved or not.
+        strips = ("non-finite-input", "logged") not in batch.info.reported
+        options = Options(expected.training, not paired, gathers, strips, was_sound=was_sound)
         node = arguments.get(path)
         checked = plan.batches.check(
             node, view, batch.info, plan.batch_plans[path], options, held=batch.utterances

@@ -19,6 +19,7 @@ from ...explain.errors.notes import Errors
 from ...explain.loss import empty_terms, skipping, stand_ins
 from ...explain.loss.groups import cut_across
 from ...explain.loss.kept import dump_call
+from ...explain.loss.moved import identify
 from ...explain.loss.report import explain_call
 from ...explain.loss.samples import take_samples
 from ...explain.rerun import take_back_statistics
@@ -252,6 +253,7 @@ class LossGuard:
             decision = decide_loss(LossNumbers(totals, largest, trained, left_out, skips), call)
             # This comes before any rerun, which an interrupt may cut short.
             self.models.statistics.restore(call.statistics, decision.restore_statistics)
+            identify(call)
         first, *others = call.batches
         if not is_clear or call.plan.names.is_learning or others or first.rivals:
             is_sound = False

@@ -1,0 +1,103 @@
+"""After a fault, tells by their values which batches a call holds, if the loop has moved them.
+
+A batch in an unknown layout shows no lengths or transcripts, so until then that was a guess.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ... import tree
+from ...batch.utterances import NO_UTTERANCES
+from ...watch.batch_info import BatchInfo, CallBatch
+from ...watch.handouts import Handout
+from ...watch.loss.call import Call
+from ...watch.marks import Mark, can_mark, samples_of
+
+
+class _Match(NamedTuple):
+    handout: Handout[BatchInfo]
+    # For each of its marks, where the call has a tensor with those values.
+    paths: list[tree.Path | None]
+
+    def inputs(self) -> tuple[Mark, tree.Path | None]:
+        return max(zip(self.handout.marks, self.paths), key=lambda pair: pair[0].shape.numel())
+
+    def shows_anything(self) -> bool:
+        return any(path and _varies(mark) for mark, path in zip(self.handout.marks, self.paths))
+
+
+def identify(call: Call) -> None:
+    if call.is_intact or call.dummy or call.gaps or call.repairs:
+        return
+    with call.plan.reporter.log.survives("recognise a batch by its values"):
+        handouts = [each for each in call.plan.reporter.tracker.handouts.in_flight if each.marks]
+        given = [pair for pair in zip(call.paths, call.tensors) if handouts and can_mark(pair[1])]
+        marks = [Mark(path, tensor.shape, samples_of(tensor).cpu()) for path, tensor in given]
+        matches = [_Match(each, [_find(own, marks) for own in each.marks]) for each in handouts]
+        # A batch that a known layout or its own tensors have shown needs no other proof.
+        guessed = {each.info for each in handouts}
+        if all(batch.info in guessed or batch.rivals for batch in call.batches):
+            _settle(call, matches, marks)
+
+
+def _settle(call: Call, matches: list[_Match], marks: Sequence[Mark]) -> None:
+    proven = [each for each in matches if each.inputs()[1] and _varies(each.inputs()[0])]
+    if proven:
+        # A stand-in, or a loader that repeats itself, has the values of another batch.
+        if len({each.inputs()[1] for each in proven}) == len(proven):
+            call.batches = tuple(map(_as_batch, proven))
+            call.is_intact = all(_is_whole(*pair, marks) for pair in zip(proven, call.batches))
+        return
+    (batch, *others), shown = call.batches, [each for each in matches if each.shows_anything()]
+    if others:
+        return
+    own = next((each.handout for each in matches if each.handout.info is batch.info), None)
+    if (
+        len(shown) == 1
+        and batch.rivals
+        and (info := shown[0].handout.info) in (batch.info, *batch.rivals)
+    ):
+        # The loop has changed the inputs, and left the labels or the lengths alone.
+        call.batches = (CallBatch(info, info.utterances, batch.path),)
+    elif own and not any(each.handout is own for each in shown) and _has_other_labels(own, marks):
+        call.batches = (batch._replace(utterances=NO_UTTERANCES, in_order=False),)
+
+
+def _as_batch(match: _Match) -> CallBatch:
+    (mark, path), info = match.inputs(), match.handout.info
+    return CallBatch(info, info.utterances, match.handout.path_within(path or (), mark.path), True)
+
+
+def _is_whole(match: _Match, batch: CallBatch, marks: Sequence[Mark]) -> bool:
+    """Whether the loop has done nothing to it but move it."""
+    outer = batch.path or ()
+    inside = {each.path for each in marks if each.path[: len(outer)] == outer}
+    return all(match.paths) and inside == {(*outer, *each.path) for each in match.handout.marks}
+
+
+def _has_other_labels(handout: Handout[BatchInfo], marks: Sequence[Mark]) -> bool:
+    """For a guess that no tensor bears out. The call may hold an older batch, or shuffled rows."""
+    shapes = {each.shape for each in marks if not each.values.is_floating_point()}
+    labels = (each for each in handout.marks if not each.values.is_floating_point())
+    return any(each.shape in shapes and _varies(each) for each in labels)
+
+
+def _find(mark: Mark, marks: Sequence[Mark]) -> tree.Path | None:
+    alike = (each for each in marks if each.shape == mark.shape)
+    return next((each.path for each in alike if _are_equal(mark.values, each.values)), None)
+
+
+def _are_equal(loaded: Tensor, given: Tensor) -> bool:
+    """The loop may have cast its batch."""
+    if loaded.is_floating_point() != given.is_floating_point():
+        return False
+    loaded = loaded.to(given.dtype)
+    return bool(((loaded == given) | ((loaded != loaded) & (given != given))).all())
+
+
+def _varies(mark: Mark) -> bool:
+    return bool((mark.values != mark.values.flatten()[0]).any())

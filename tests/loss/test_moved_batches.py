@@ -1,0 +1,84 @@
+"""A batch in an unknown layout keeps its names on a device, and never gets another's."""
+
+import itertools
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy, ctc_loss
+from torch.utils.data import DataLoader
+
+from ..helpers import DEVICE, quarantine, seed, seen
+
+BAD = 13
+
+
+def moved(batch, dtype=torch.float32):
+    """Each tensor is a new one, on a CPU too."""
+    return [
+        each.to(DEVICE, dtype if each.is_floating_point() else None, copy=True) for each in batch
+    ]
+
+
+def crops(count=24, bad=BAD):
+    """All batches have one shape."""
+    return DataLoader([(torch.randn(40) * (n != bad), n % 10) for n in range(count)], 4)
+
+
+def classify(model, batch):
+    audio, labels = batch[0].float(), batch[1]
+    return cross_entropy(model(audio / audio.std(1, keepdim=True)), labels)
+
+
+def stepper(guard, loss, features=40):
+    seed(0)
+    model, loss = guard.model(torch.nn.Linear(features, 10).to(DEVICE)), guard.loss(loss)
+    optimizer = guard.optimizer(torch.optim.SGD(model.parameters(), 0.01))
+
+    def step(*batches):
+        optimizer.zero_grad()
+        loss(model, *batches).backward()
+        optimizer.step()
+
+    return step
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("ahead", [1, 3])
+@pytest.mark.parametrize("peeks", [False, True])
+def test_the_bad_row_is_dropped_and_named(guard, peeks, ahead, dtype):
+    step, data, other = stepper(guard, classify), guard.loader(crops()), guard.loader(crops(8))
+    batches = iter(data)
+    if peeks:
+        next(iter(other))
+    while waiting := [moved(each, dtype) for each in itertools.islice(batches, ahead)]:
+        for batch in waiting:
+            step(batch)
+    assert seen(guard) == [("non-finite-loss", "dropped", f"item {BAD}")]
+    assert guard.summary().lost == 1
+
+
+def test_and_so_it_is_beside_the_batch_of_a_second_loader(guard):
+    step = stepper(guard, lambda model, a, b: classify(model, a) + classify(model, b))
+    for batches in zip(guard.loader(crops()), guard.loader(crops(bad=None))):
+        step(*map(moved, batches))
+    assert seen(guard) == [("non-finite-loss", "dropped", f"item {BAD}")]
+
+
+@pytest.mark.parametrize("loop", ["replays", "shuffles"])
+def test_a_row_of_another_batch_or_place_is_not_named(guard, loop):
+    def loss(model, batch):
+        scores = model(batch[0]).log_softmax(-1).transpose(0, 1)
+        return ctc_loss(scores, batch[1], [8] * 4, [6] * 4)
+
+    step, earlier = stepper(guard, loss, 16), []
+    data = [(torch.randn(8, 16), torch.randperm(9)[:6] + 1) for _ in range(24)]
+    data[BAD][1].fill_(3)
+    for batch in map(moved, guard.loader(DataLoader(data, 4))):
+        for own in (
+            [batch, *earlier] if loop == "replays" else [[each.roll(1, 0) for each in batch]]
+        ):
+            step(own)
+        earlier = [batch]
+    assert guard.incidents and quarantine(guard) == (
+        {f"item {BAD}"} if loop == "replays" else set()
+    )
