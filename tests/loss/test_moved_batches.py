@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import cross_entropy, ctc_loss
 from torch.utils.data import DataLoader
 
-from ..helpers import DEVICE, quarantine, seed, seen
+from ..helpers import DEVICE, NAN, quarantine, seed, seen
 
 BAD = 13
 
@@ -21,7 +21,7 @@ def moved(batch, dtype=torch.float32):
 
 def crops(count=24, bad=BAD):
     """All batches have one shape."""
-    return DataLoader([(torch.randn(40) * (n != bad), n % 10) for n in range(count)], 4)
+    return DataLoader([(torch.randn(40) * (n != bad), n % 7) for n in range(count)], 4)
 
 
 def classify(model, batch):
@@ -82,3 +82,41 @@ def test_a_row_of_another_batch_or_place_is_not_named(guard, loop):
     assert guard.incidents and quarantine(guard) == (
         {f"item {BAD}"} if loop == "replays" else set()
     )
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("value", [NAN, float("inf")])
+def test_speech_that_the_loop_mixes_with_bad_noise_is_not_quarantined(guard, value, trains):
+    model = guard.model(torch.nn.Linear(40, 40).to(DEVICE)).train(trains)
+    loss = guard.loss(lambda model, noisy, clean: (model(noisy) - clean).abs().mean())
+    for number, batch in enumerate(guard.loader(crops(bad=None), training=trains)):
+        clean, noise = moved(batch)[0], torch.randn(4, 40, device=DEVICE)
+        noise[1] *= value if number == 3 else 1
+        with torch.set_grad_enabled(trains):
+            loss(model, clean + noise, clean)
+    (incident,) = guard.incidents
+    assert "that row may be sound" in incident.message and quarantine(guard) == set()
+
+
+def test_an_inf_that_the_loader_gave_is_quarantined_after_a_move(guard):
+    step, data = stepper(guard, lambda model, *batch: classify(model, batch)), crops(bad=None)
+    data.dataset[BAD][0][5] = float("inf")
+    for batch in guard.loader(data):
+        step(*moved(batch))
+    assert quarantine(guard) == {f"item {BAD}"}
+
+
+@pytest.mark.parametrize("bad", [BAD, 23])
+def test_a_prefetcher_that_computes_features_costs_no_good_row(guard, bad):
+    def prefetched(batches):
+        waiting = None
+        for batch in batches:
+            audio, labels = moved(batch)
+            yield from [waiting] if waiting else ()
+            waiting = audio[:, ::2] * 2, labels
+        yield waiting
+
+    step = stepper(guard, classify, 20)
+    for batch in prefetched(guard.loader(crops(bad=bad))):
+        step(batch)
+    assert [(each.action, each.step) for each in guard.incidents] == [("dropped", bad // 4 + 1)]

@@ -12,7 +12,7 @@ from ...watch.loader.checked import Options
 
 _AT_RANDOM = "Check the noise and the other random augmentations of the dataset."
 _TOGETHER = "Check the collate function, and the random augmentations of the dataset."
-_IN_THE_LOOP = "Check the augmentations and the features that your loop computes."
+IN_THE_LOOP = "Check the augmentations and the features that your loop computes."
 
 
 class Traced(NamedTuple):
@@ -47,7 +47,7 @@ def confirmed(finding: Finding, options: Options) -> Finding:
         return finding
     if options.was_sound:
         found = f"{finding.found} The batch had passed the loader's check."
-        return replace(finding, found=found, fix=_IN_THE_LOOP, culprits=())
+        return replace(finding, found=found, fix=IN_THE_LOOP, culprits=())
     if options.origin is None:
         return finding
     sound = options.origin().sound_again(finding.culprits)

@@ -6,16 +6,22 @@ A batch in an unknown layout shows no lengths or transcripts, so until then that
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
 
 from ... import tree
 from ...batch.utterances import NO_UTTERANCES
+from ...incidents.findings import Finding
 from ...watch.batch_info import BatchInfo, CallBatch
 from ...watch.handouts import Handout
 from ...watch.loss.call import Call
 from ...watch.marks import Mark, can_mark, samples_of
+from ..batch.spread import IN_THE_LOOP
+
+_CODES = "non-finite-input", "non-finite-loss"
+_MADE_BY_LOOP = "The loop has computed a tensor that is not finite, so that row may be sound."
 
 
 class _Match(NamedTuple):
@@ -42,6 +48,20 @@ def identify(call: Call) -> None:
         guessed = {each.info for each in handouts}
         if all(batch.info in guessed or batch.rivals for batch in call.batches):
             _settle(call, matches, marks)
+        if any(batch.info.source for batch in call.batches):
+            loaded = {path for each in matches for path in each.paths}
+            made = (t for path, t in zip(call.paths, call.tensors) if path not in loaded)
+            call.is_spoilt_by_loop = not all(t.isfinite().all() for t in filter(can_mark, made))
+
+
+def with_blame_on_loop(call: Call, findings: Sequence[Finding]) -> list[Finding]:
+    """A row that the loop has mixed with bad noise, or with another row, may be sound itself."""
+    return [
+        replace(each, found=f"{each.found} {_MADE_BY_LOOP}", fix=IN_THE_LOOP, culprits=())
+        if call.is_spoilt_by_loop and each.code in _CODES
+        else each
+        for each in findings
+    ]
 
 
 def _settle(call: Call, matches: list[_Match], marks: Sequence[Mark]) -> None:
@@ -56,12 +76,9 @@ def _settle(call: Call, matches: list[_Match], marks: Sequence[Mark]) -> None:
     if others:
         return
     own = next((each.handout for each in matches if each.handout.info is batch.info), None)
-    if (
-        len(shown) == 1
-        and batch.rivals
-        and (info := shown[0].handout.info) in (batch.info, *batch.rivals)
-    ):
+    if len(shown) == 1 and (batch.rivals or shown[0].handout is not own):
         # The loop has changed the inputs, and left the labels or the lengths alone.
+        info = shown[0].handout.info
         call.batches = (CallBatch(info, info.utterances, batch.path),)
     elif own and not any(each.handout is own for each in shown) and _has_other_labels(own, marks):
         call.batches = (batch._replace(utterances=NO_UTTERANCES, in_order=False),)

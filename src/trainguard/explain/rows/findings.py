@@ -13,6 +13,7 @@ from ...incidents.text import some
 from ...policy import as_unavoidable
 from ...watch.loss.call import Call
 from ..loss.kept import digests_of_rows, dump_call
+from ..loss.moved import with_blame_on_loop
 from ..rerun import CannotRetry
 from ..tracing.values import has_stray_minus_inf
 from .culprits import Culprits, Trials, has_rows
@@ -63,7 +64,7 @@ def repair_loss(call: Call, found: list[Finding]) -> Culprits | None:
     if is_score and len(with_inf) < len(culprits.named):
         return None
     masks = [each for each in found if each.code == "bad-mask"]
-    findings = _for_loss(bad, masks, culprits, with_inf, call)
+    findings = with_blame_on_loop(call, _for_loss(bad, masks, culprits, with_inf, call))
     plan.reporter.report([culprits.smaller.batches[0].info], findings, partial(dump_call, call))
     return culprits
 

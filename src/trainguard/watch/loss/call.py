@@ -106,6 +106,8 @@ class Call:
     shapes: Mapping[tree.Path, torch.Size] = {}
     # Its batch is the loader's own, and nothing has written to it.
     is_intact = False
+    # Among its arguments is a NaN or an inf that no loader gave. It is known only after a fault.
+    is_spoilt_by_loop = False
     # The guard has taken rows out of one of its batches, or has put copies in their places.
     is_remade = False
     # Its losses measure their audio gain, and a cross entropy in it is scored for each row.

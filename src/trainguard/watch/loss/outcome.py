@@ -19,7 +19,7 @@ from ...explain.errors.notes import Errors
 from ...explain.loss import empty_terms, skipping, stand_ins
 from ...explain.loss.groups import cut_across
 from ...explain.loss.kept import dump_call
-from ...explain.loss.moved import identify
+from ...explain.loss.moved import identify, with_blame_on_loop
 from ...explain.loss.report import explain_call
 from ...explain.loss.samples import take_samples
 from ...explain.rerun import take_back_statistics
@@ -110,6 +110,7 @@ class LossGuard:
         for batch in call.batches:
             self._tracker.computed(batch, call.plan.key, call.training)
         if found:
+            found = with_blame_on_loop(call, found)
             if any(finding.action == "raised" for finding in found):
                 statistics.restore(call.statistics)
             self.reporter.report(
