@@ -120,3 +120,11 @@ def test_a_prefetcher_that_computes_features_costs_no_good_row(guard, bad):
     for batch in prefetched(guard.loader(crops(bad=bad))):
         step(batch)
     assert [(each.action, each.step) for each in guard.incidents] == [("dropped", bad // 4 + 1)]
+
+
+def test_a_mask_that_the_loop_has_made_is_not_blamed(guard):
+    step = stepper(guard, lambda model, batch, mask: classify(model, batch))
+    for batch in guard.loader(crops()):
+        step(moved(batch), torch.full((9, 9), -float("inf")).triu(1))
+    assert "may be sound" not in guard.incidents[0].message
+    assert quarantine(guard) == {f"item {BAD}"}

@@ -131,7 +131,11 @@ class StepLogs:
     def _pairs(self) -> Iterator[tuple[Any, dict[str, Any]]]:
         """Each of Lightning's results, with the state that it had before this batch."""
         for key, each in self._results.items():
-            yield each, self._before.get(key, {**each._defaults, _RESET: True})
+            if key not in self._before:
+                # Lightning reduces its count in place, which must not reach the defaults.
+                fresh = {name: value.clone() for name, value in each._defaults.items()}
+                self._before[key] = {**fresh, _RESET: True}
+            yield each, self._before[key]
 
     def _take_back(self) -> None:
         for each, old in self._pairs():

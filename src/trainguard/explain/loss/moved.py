@@ -5,6 +5,7 @@ A batch in an unknown layout shows no lengths or transcripts, so until then that
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from ...watch.handouts import Handout
 from ...watch.loss.call import Call
 from ...watch.marks import Mark, can_mark, samples_of
 from ..batch.spread import IN_THE_LOOP
+from ..tracing.values import has_stray_minus_inf
 
 _CODES = "non-finite-input", "non-finite-loss"
 _MADE_BY_LOOP = "The loop has computed a tensor that is not finite, so that row may be sound."
@@ -50,8 +52,20 @@ def identify(call: Call) -> None:
             _settle(call, matches, marks)
         if any(batch.info.source for batch in call.batches):
             loaded = {path for each in matches for path in each.paths}
-            made = (t for path, t in zip(call.paths, call.tensors) if path not in loaded)
-            call.is_spoilt_by_loop = not all(t.isfinite().all() for t in filter(can_mark, made))
+            # A batch in a known layout has been checked again, whatever the loop has done to it.
+            known = [b.path for b in call.batches if b.path and b.info not in guessed]
+            call.is_spoilt_by_loop = any(
+                path not in loaded
+                and not any(path[: len(outer)] == outer for outer in known)
+                and _is_spoilt(tensor)
+                for path, tensor in zip(call.paths, call.tensors)
+            )
+
+
+def _is_spoilt(tensor: Tensor) -> bool:
+    if not (can_mark(tensor) and tensor.is_floating_point()):
+        return False
+    return not tensor.detach().amax() < math.inf or has_stray_minus_inf(tensor)
 
 
 def with_blame_on_loop(call: Call, findings: Sequence[Finding]) -> list[Finding]:

@@ -10,23 +10,20 @@ from typing import Any
 from ... import tree
 from ...batch.cuts.names import (
     Provenance,
-    files_of,
     match_texts,
     name_of,
     name_of_track,
-    noise_tracks,
     speech_tracks,
     trace_cuts,
     trace_supervisions,
     without_repeats,
 )
-from ...batch.cuts.noise import Noise, is_out_of_range
+from ...batch.cuts.noise import Noise
 from ...batch.cuts.sampled import Pairs, cuts_in, is_paired, is_zipped
 from ...batch.items import contents
 from ...compat.loaders import portable_error
-from ...explain.batch.salvage import Failure, load_error, load_errors_of, noise_failure, unreadable
-from ...explain.batch.spoilt import is_spoilt_batch
-from ...failures import unless_fatal
+from ...explain.batch.bad_noise import BadNoise
+from ...explain.batch.salvage import Failure, load_error, noise_failure, unreadable
 from ...incidents.findings import Utterance
 from ...incidents.text import describe_error
 from ...layouts.lhotse import is_lhotse_batch
@@ -51,6 +48,7 @@ class CutLoader:
         files = (each.file for own in quarantined.values() for each in own if each.file)
         suspects = (*options.bad_noise, *quarantined, *files)
         self._noise = Noise(dataset, options.max_abs, options.exclude.ordered, suspects)
+        self._bad_noise = BadNoise(self._noise, options)
         self._searches_in_vain = 0
 
     def load(self, sampled: Any) -> Loading:
@@ -69,10 +67,7 @@ class CutLoader:
                 self._noise.suspect(cause.noise, is_unreadable=True)
                 failures.append(noise_failure(cause))
                 continue
-            bad = self._tolerated_noise(cleaned, notes) or self._non_finite_noise(
-                cleaned, batch, notes
-            )
-            bad = bad or self._unseen_noise(cleaned, batch, notes)
+            bad = self._bad_noise.find(cleaned, Loading(batch, notes), self.load_without_noise)
             if not bad:
                 break
             failures += [each for each in bad if each not in failures]
@@ -90,54 +85,6 @@ class CutLoader:
     def load_without_noise(self, sampled: Any) -> Loading:
         with self._noise.limited(sampled, none=True) as cleaned:
             return self._load(cleaned)
-
-    def _tolerated_noise(self, sampled: Any, notes: Notes) -> list[Failure]:
-        """A dataset with `fault_tolerant=True` has left out the speech with its missing noise."""
-        if self._options.raises or not any(each.is_noise for each in notes.failures):
-            return []
-        cuts = cuts_in(sampled) or []
-        causes = [each for each in load_errors_of(cuts).values() if each.noise is not None]
-        for cause in causes:
-            self._noise.suspect(cause.noise, is_unreadable=True)
-        return list(
-            {each.name and each.name.id: each for each in map(noise_failure, causes)}.values()
-        )
-
-    def _non_finite_noise(self, sampled: Any, batch: Any, notes: Notes) -> list[Failure]:
-        failures = {}
-        for track in (
-            self._suspect_noise(sampled, batch, notes) if self._options.redraws_noise else ()
-        ):
-            if is_out_of_range(track, self._options.max_abs):
-                self._noise.suspect(track, is_unreadable=False)
-                name = name_of_track(track)._replace(file=next(iter(files_of(track)), None))
-                found = f"the mixed-in noise {name.id} is non-finite by itself"
-                failures[name.id] = Failure(name, found, "non-finite-input", 0, is_noise=True)
-        return list(failures.values())
-
-    def _unseen_noise(self, sampled: Any, batch: Any, notes: Notes) -> list[Failure]:
-        """A dataset that returns no cuts does not show which noise its `CutMix` has drawn."""
-        is_wanted = notes.items and self._options.redraws_noise and self._noise.mixers
-        if not (is_wanted and self._is_spoilt(batch)):
-            return []
-        quiet = unless_fatal(self.load_without_noise, sampled)
-        if quiet is None or self._is_spoilt(quiet.batch):
-            return []
-        found = "a batch is non-finite only with the noise that its dataset mixes in"
-        return [Failure(None, found, "non-finite-input", 0, is_noise=True)]
-
-    def _is_spoilt(self, batch: Any) -> bool:
-        return unless_fatal(is_spoilt_batch, batch, self._options) is True
-
-    def _suspect_noise(self, sampled: Any, batch: Any, notes: Notes) -> list[Any]:
-        """What was mixed into a batch whose inputs are out of range."""
-        if not notes.items:
-            mixes = notes.provenance.mixes if notes.provenance else {}
-            return [track for mix in mixes.values() for track in mix.noise]
-        # Where the dataset returns its cuts, the items are those, with the noise that it has added.
-        cuts = [item.index for item in notes.items if is_cut(item.index)] or cuts_in(sampled)
-        noise = [track for cut in cuts or () for track in noise_tracks(cut)]
-        return noise if noise and self._is_spoilt(batch) else []
 
     def _load(self, sampled: Any) -> Loading:
         if is_zipped(sampled):
