@@ -5,6 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from trainguard import GuardError, Limits
+from trainguard.compat.versions import TORCH_2
 
 from ..helpers import (
     DEVICE,
@@ -62,6 +63,7 @@ def test_a_penalty_that_is_added_to_a_bad_loss_does_not_train_alone(guard):
 
 
 @pytest.mark.skips
+@pytest.mark.skipif(not TORCH_2, reason="torch 1.13 takes such a gradient before its hooks")
 def test_a_skipped_loss_has_a_finite_gradient_at_an_output(guard):
     @guard.loss
     def loss(model, batch):
