@@ -34,6 +34,11 @@ def write_counts(tensors: Sequence[Tensor]) -> list[int]:
         return list(map(write_count, tensors))
 
 
+def same_values(first: Tensor, second: Tensor) -> bool:
+    """As `torch.equal` for one shape, but a NaN equals a NaN."""
+    return bool(((first == second) | ((first != first) & (second != second))).all())
+
+
 def norms_for(dtype: torch.dtype) -> Callable[[Sequence[Tensor]], list[Tensor]]:
     """A function that gives the norm of each tensor of this `dtype`, in at least float32."""
     if dtype not in (torch.float16, torch.bfloat16):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import tree
+from ..compat.tensors import same_values
 from ..failures import unless_fatal
 from .holders import entries_of, is_metric, is_record, table_of
 
@@ -133,7 +134,8 @@ class _Table(Saved):
         return self._changed().keys()
 
     def restore(self) -> None:
-        self._restore(self._changed())
+        changed = self._changed()
+        self._restore(changed, changed)
 
     def take_back(self, rows: Collection[int]) -> list[Later]:
         changed = self._changed()
@@ -142,21 +144,23 @@ class _Table(Saved):
             for key, value in changed.items()
             if self._before.get(key) is None or _has_rows(value, rows)
         }
-        self._restore({key: changed[key] for key in changed.keys() - left.keys()})
+        self._restore(changed, changed.keys() - left.keys())
         return [partial(self._restore_if_there, left)] if left else []
 
     def _restore_if_there(self, left: dict[Any, Any]) -> None:
-        self._lengths = {}
-        self._restore({k: v for k, v in self._changed().items() if left.get(k, self) is v})
+        self._lengths, changed = {}, self._changed()
+        self._restore(
+            changed, [key for key in changed if key in left and left[key] is changed[key]]
+        )
 
-    def _restore(self, changed: dict[Any, Any]) -> None:
-        table, every = self._table, self._changed().items()
+    def _restore(self, changed: dict[Any, Any], keys: Iterable[Any]) -> None:
+        table = self._table
         # An object that was made on first use, such as an open file, stays with all beside it.
-        if not isinstance(self.holder, nn.Module) and not all(map(self._is_data, every)):
+        if not isinstance(self.holder, nn.Module) and not all(map(self._is_data, changed.items())):
             return
         is_plain = isinstance(table, dict) and type(table).__setitem__ is dict.__setitem__
         put = partial(dict.__setitem__, table) if is_plain else table.__setitem__
-        for key in changed:
+        for key in keys:
             if key in self._before:
                 put(key, self._before[key])
             else:
@@ -280,10 +284,7 @@ class _Values(Saved):
     def changes(self) -> Collection[Any]:
         # A write through `.data` shows only in the values.
         now, before = self.holder.detach().to(self._before.device), self._before
-        is_same = (
-            now.shape != before.shape or ((now == before) | (now != now) & (before != before)).all()
-        )
-        return () if is_same else (None,)
+        return () if now.shape != before.shape or same_values(now, before) else (None,)
 
     def restore(self) -> None:
         if self.holder.shape == self._before.shape and self.changes():

@@ -75,10 +75,11 @@ class StepLogs:
 
     def trial(self, step: Callable[[], Any], is_rescoring: bool) -> Any:
         """It logs nothing. If it `is_rescoring`, `finish` puts its values in the others' place."""
+        if not is_rescoring:
+            return self._run(step, id)
         entries: list[Entry] = []
         result = self._run(step, lambda entry: entries.append(entry.copied()))
-        if is_rescoring:
-            self._waiting, self._is_rescored = entries, True
+        self._waiting, self._is_rescored = entries, True
         return result
 
     def finish(self, result: Any, skipped: Flag = False) -> Any:

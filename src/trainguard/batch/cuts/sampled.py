@@ -14,7 +14,7 @@ from ...tree import is_cut, is_cut_set
 
 
 class Pairs(tuple[Any, ...]):
-    """It marks the sets of a paired sampler whose ids differ, and so do not show that."""
+    """Sets of cuts that are paired whatever their ids, or the cuts at one place of such sets."""
 
 
 def is_zipped(index: Any) -> bool:
@@ -31,8 +31,9 @@ def cuts_in(index: Any) -> list[Any] | None:
     """`None` if `index` is not made of cuts."""
     if is_cut_set(index):
         return list(index)
-    sets = index[:1] if is_paired(index) else index
-    return [cut for cuts in sets for cut in cuts] if is_zipped(index) else None
+    if not is_zipped(index):
+        return None
+    return [cut for cuts in (index[:1] if is_paired(index) else index) for cut in cuts]
 
 
 def with_cuts(index: Any, cuts: Sequence[Any]) -> Any:

@@ -53,9 +53,13 @@ def load_error(error: Exception, items: Sequence[Any]) -> LoadError:
     return LoadError(describe_error(error), noise, file)
 
 
-def unreadable(cuts: Sequence[Any]) -> dict[int, Failure]:
-    errors = load_errors_of(cuts).items()
-    return {place: cut_failure(cuts[place], error, "failed to load") for place, error in errors}
+def unreadable(cuts: Sequence[Any], *targets: Sequence[Any]) -> dict[int, Failure]:
+    """A pair goes by its cut in `cuts`, also if one of its `targets` fails."""
+    failures: dict[int, Failure] = {}
+    for side in (cuts, *targets):
+        for place, error in load_errors_of(side).items():
+            failures.setdefault(place, cut_failure(cuts[place], error, "failed to load"))
+    return failures
 
 
 def load_errors_of(cuts: Sequence[Any]) -> dict[int, LoadError]:
@@ -164,10 +168,7 @@ def salvage_zipped(
 ) -> tuple[list[int], Any, list[Failure]]:
     """As `Salvager.salvage`. Such a dataset takes a cut of each set, so none can be tried alone."""
     cuts = cuts_in(index) or []
-    bad = {} if is_paired(index) else unreadable(cuts)
-    for side in index if is_paired(index) else ():
-        for place, error in load_errors_of(list(side)).items():
-            bad.setdefault(place, cut_failure(cuts[place], error, "failed to load"))
+    bad = unreadable(*map(list, index)) if is_paired(index) else unreadable(cuts)
     good = [place for place in range(len(cuts)) if place not in bad]
     rest = with_cuts(index, [None if place in bad else cut for place, cut in enumerate(cuts)])
     result = attempt(lambda _: load(rest), cuts) if good else first

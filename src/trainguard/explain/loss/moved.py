@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ... import tree
 from ...batch.utterances import NO_UTTERANCES
+from ...compat.tensors import same_values
 from ...incidents.findings import Finding
 from ...watch.batch_info import BatchInfo, CallBatch
 from ...watch.handouts import Handout
@@ -126,8 +127,7 @@ def _are_equal(loaded: Tensor, given: Tensor) -> bool:
     """The loop may have cast its batch."""
     if loaded.is_floating_point() != given.is_floating_point():
         return False
-    loaded = loaded.to(given.dtype)
-    return bool(((loaded == given) | ((loaded != loaded) & (given != given))).all())
+    return same_values(loaded.to(given.dtype), given)
 
 
 def _varies(mark: Mark) -> bool:

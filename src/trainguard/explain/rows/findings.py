@@ -126,7 +126,9 @@ def _with_inf(culprits: Culprits) -> list[Utterance]:
     # The logarithm of a silent clip is -inf throughout, which in a single row looks like a mask.
     is_masked = _inputs_have_inf(culprits.smaller)
     calls = ((each, alone()) for each, alone in pairs)
-    return [each for each, own in calls if _holds_inf(own) or (_inputs_have_inf(own) > is_masked)]
+    return [
+        each for each, own in calls if _holds_inf(own) or (not is_masked and _inputs_have_inf(own))
+    ]
 
 
 def _inputs_have_inf(call: Call) -> bool:
