@@ -5,11 +5,11 @@ import random
 
 import pytest
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import DataLoader, Subset
 
 from trainguard import quarantined
 
-from ..helpers import NAN, quarantine, seen, train
+from ..helpers import FEATURES, NAN, quarantine, seen, train
 from .test_items import collate, items, loader, normalised
 
 SPREADS = {
@@ -158,3 +158,37 @@ def test_skip_mode_collates_nothing_again(guard):
     guard.configure(mode="skip")
     assert len(list(guard.loader(loader(data + items(4), longest_first, shuffle=False)))) == 1
     assert seen(guard) == [("non-finite-input", "skipped", "item 1")]
+
+
+def test_a_draw_that_fails_to_load_is_no_proof_that_a_nan_is_the_items_own(guard):
+    class Drawing(list):
+        asked = itertools.count()
+
+        def __getitem__(self, index):
+            # The batch draws one bad impulse response, and every other reload a missing one.
+            item, number = super().__getitem__(index), next(self.asked)
+            if number >= 4 and number % 2 == 0:
+                raise FileNotFoundError("room.wav")
+            return {**item, "audio": item["audio"] * (NAN if number == 1 else 1)}
+
+    train(loader(Drawing(items(4, lengths=range(14, 18))), shuffle=False), guard)
+    assert guard.summary().lost == 1 and not quarantine(guard)
+
+
+@pytest.mark.parametrize("is_drawn", [False, True])
+def test_an_inf_in_an_unknown_layout_is_quarantined_only_if_it_is_the_items_own(guard, is_drawn):
+    class Mixtures(list):
+        asked = itertools.count()
+
+        def __getitem__(self, index):
+            clean = super().__getitem__(index)["audio"]
+            is_bad = next(self.asked) == 1 if is_drawn else index == 1
+            return {"mixture": clean + (float("inf") if is_bad else 0.1), "source": clean}
+
+    model = guard.model(torch.nn.Linear(FEATURES, FEATURES))
+    loss = guard.loss(lambda batch: (model(batch["mixture"]) - batch["source"]).square().mean())
+    for batch in guard.loader(DataLoader(Mixtures(items(4, lengths=(20,))), 4)):
+        loss(batch).backward()
+    assert seen(guard) == [("non-finite-input", "dropped", "item 1")]
+    assert quarantine(guard) == (set() if is_drawn else {"item 1"})
+    assert ("a random draw" in guard.incidents[0].message) == is_drawn

@@ -11,7 +11,7 @@ from ...batch.cuts.names import speech_tracks
 from ...batch.cuts.noise import is_out_of_range
 from ...batch.items import contents
 from ...failures import unless_fatal
-from ...tree import is_cut
+from ...tree import is_cut, tensors
 from ...watch.loader.items import ItemLoader
 from ...watch.loader.notes import Loading
 from ...watch.loader.options import FetchOptions
@@ -50,6 +50,11 @@ class Alone:
             return not all(self._is_spoilt(self.batch(index)) for _ in range(_DRAWS))
         return not all(self._items.spoils_inputs(*self._with_array(index)) for _ in range(_DRAWS))
 
+    def is_finite_at_some_draw(self, index: Any) -> bool:
+        """For an inf in an unknown layout, which only the loss shows to be a fault."""
+        draws = (tensors(self._load([index]).batch) for _ in range(_DRAWS))
+        return any(all(bool(each.isfinite().all()) for each in own) for own in draws)
+
     def is_bad_cut(self, cut: Any, *targets: Any) -> bool:
         """The dataset may also read another field of the cut, such as a target recording."""
         tracks = (track for each in (cut, *targets) for track in speech_tracks(each))
@@ -58,5 +63,5 @@ class Alone:
         return unless_fatal(self.is_sound_at_some_draw, cut) is False
 
     def _with_array(self, index: Any) -> tuple[Any, Any]:
-        item = self._items.read([index])[0]
+        item = self._items.read_redrawing([index])[0]
         return item, contents.of_item(index, self._options.names.by_index(index), item)[1]

@@ -50,12 +50,16 @@ def confirmed(finding: Finding, options: Options) -> Finding:
         return replace(finding, found=found, fix=IN_THE_LOOP, culprits=())
     if options.origin is None:
         return finding
-    sound = options.origin().sound_again(finding.culprits)
+    return acquitted(finding, options.origin().sound_again(finding.culprits))
+
+
+def acquitted(finding: Finding, sound: set[str]) -> Finding:
+    """`sound` are the ids of the culprits that were finite when they were loaded again."""
     if not sound:
         return finding
     guilty = tuple(each for each in finding.culprits if each.id not in sound)
     cause = "another row, or a random draw" if guilty else "a random draw"
-    found = f"{finding.found} Loaded again, {some(sorted(sound))} is finite, so its NaN came from "
+    found = f"{finding.found} Loaded again, {some(sorted(sound))} is finite, so that came from "
     fix, named = finding.fix if guilty else _AT_RANDOM, guilty or finding.named
     return replace(finding, found=f"{found}{cause}.", fix=fix, named=named, culprits=guilty)
 

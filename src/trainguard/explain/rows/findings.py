@@ -12,6 +12,7 @@ from ...incidents.findings import Action, Finding, Utterance, ids_of
 from ...incidents.text import some
 from ...policy import as_unavoidable
 from ...watch.loss.call import Call
+from ..batch.spread import acquitted
 from ..loss.kept import digests_of_rows, dump_call
 from ..loss.moved import with_blame_on_loop
 from ..rerun import CannotRetry
@@ -81,11 +82,19 @@ def _for_loss(
     others = [each for each in culprits.named if each not in with_inf]
     own, found = culprits.without(others), f"{some(ids_of(with_inf))} holds inf."
     holds = _dropped(Finding("non-finite-input", found, "dropped"), found, own)
-    findings = as_unavoidable(replace(holds, found=found, culprits=own.named))
+    holds = replace(holds, found=found, culprits=own.named)
+    findings = as_unavoidable(holds if call.is_spoilt_by_loop else _confirmed(holds, own.smaller))
     if others:
         rest = culprits.without(own.drops)
         findings += [*masks, *_for_values(bad, rest, call)]
     return findings
+
+
+def _confirmed(finding: Finding, call: Call) -> Finding:
+    """The dataset may have drawn the inf, with the noise or the speaker that it mixes in."""
+    of_batch = call.batches[0].info.items
+    items = of_batch() if of_batch else None
+    return acquitted(finding, items.finite_again(finding.culprits)) if items else finding
 
 
 def _for_values(bad: Finding, culprits: Culprits, call: Call) -> list[Finding]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -18,7 +19,7 @@ from ...batch.items.names import ItemNames, rank_suffix
 from ...explain.batch.alone import Alone
 from ...explain.batch.load_errors import LoadErrors
 from ...failures import unless_fatal
-from ...incidents.findings import Utterance
+from ...incidents.findings import Utterance, ids_of
 from ...incidents.reporter import Reporter
 from ...layouts import read_view
 from ...monitors.protocol import Monitors
@@ -78,6 +79,8 @@ class Items(NamedTuple):
     names: list[Utterance]
     # It collates the items at these places with the user's own function.
     load: Callable[[list[int]], Checked]
+    # The ids of those among these rows whose items can be loaded with no NaN and no inf.
+    finite_again: Callable[[Sequence[Utterance]], set[str]]
 
     def among(self, held: Sequence[Utterance]) -> Items:
         """Those that are left in a batch which has lost rows, if all its rows have names."""
@@ -86,7 +89,7 @@ class Items(NamedTuple):
         if not 0 < len(left) == len(held):
             return self
         names = [self.names[at]._replace(row=row) for row, at in enumerate(left)]
-        return Items(names, lambda keep: self.load([left[row] for row in keep]))
+        return self._replace(names=names, load=lambda keep: self.load([left[row] for row in keep]))
 
 
 class Feed:
@@ -168,6 +171,11 @@ class Feed:
         # A place in this batch is none in the one that the loader gave.
         return Checked(batch, named) if all(each.id for each in named) else Checked(batch)
 
+    def finite_again(self, items: Sequence[Item], rows: Sequence[Utterance]) -> set[str]:
+        own = [item for item in items if item.name.id in ids_of(rows)]
+        answers = self.each_alone(own, Alone.is_finite_at_some_draw) if own else ()
+        return {item.name.id for item in compress(own, answers)}
+
     def _look_up(self, utterances: Sequence[Utterance]) -> Sequence[Utterance]:
         if not any(each.among for each in utterances):
             return utterances
@@ -202,7 +210,7 @@ def _items_of(reference: weakref.ref[Feed], notes: Notes | Sealed) -> Items | No
     if feed is None or not items or any(item.index is None for item in items):
         return None
     names = [item.as_utterance(at) for at, item in enumerate(items)]
-    return Items(names, partial(feed.collate_again, items))
+    return Items(names, partial(feed.collate_again, items), partial(feed.finite_again, items))
 
 
 def _sizes_vary(loader: Any) -> bool:

@@ -79,7 +79,7 @@ class Fetcher(Dataset[Fetched]):
         return Loading(batch, before.then(notes) if before.excluded else notes)
 
     def alone(self) -> Alone:
-        return Alone(partial(self._load_some, True), self._items, self._options)
+        return Alone(partial(self._load_redrawing, True), self._items, self._options)
 
     def load_together(self, indexes: list[Any]) -> Loading:
         sampled = as_sampled(indexes)
