@@ -11,7 +11,7 @@ from trainguard import GuardError, quarantined
 from ..helpers import NAN, finite, quarantine, same, seed, seen, state
 
 sb = pytest.importorskip("speechbrain")
-from speechbrain.dataio.batch import PaddedBatch  # noqa: E402
+from speechbrain.dataio.batch import PaddedBatch, PaddedData  # noqa: E402
 from speechbrain.processing.features import InputNormalization  # noqa: E402
 from speechbrain.utils.train_logger import FileTrainLogger  # noqa: E402
 
@@ -275,7 +275,8 @@ def test_an_error_in_a_pipeline_that_yields_costs_no_other_item(guard, stage, wo
     assert seen(guard) == [("load-error", "dropped", "u5")] and "é" in guard.incidents[0].message
 
 
-def test_a_batch_that_takes_a_lost_ones_turn_is_in_no_training_metric(guard, tmp_path):
+@pytest.mark.parametrize("fault", ["nan", "features"])
+def test_a_lost_batch_and_its_stand_in_are_in_no_training_metric(guard, tmp_path, fault):
     class Scoring(Asr):
         def compute_objectives(self, predictions, batch, stage):
             self.metric.append(batch.id, predictions[1])
@@ -284,16 +285,43 @@ def test_a_batch_that_takes_a_lost_ones_turn_is_in_no_training_metric(guard, tmp
     brain = brain_of(tmp_path, Scoring)
     brain.metric = sb.utils.metric_stats.MetricStats(torch.clone)
     guard_brain(brain, guard)
-    fit(brain, dataset(u5="nan"), size=1, epochs=1)
+    fit(brain, dataset(u5=fault), size=1, epochs=1)
     assert brain.metric.ids == [f"u{number}" for number in range(8) if number != 5]
 
 
-def test_a_nan_in_the_clean_speech_is_quarantined_too(guard):
+@pytest.mark.parametrize("key", ["clean_sig", "target"])
+def test_a_nan_in_the_clean_speech_is_quarantined_too(guard, key):
     seed(0)
-    rows = {
-        f"u{n}": {"sig": torch.randn(99 + n), "clean_sig": torch.randn(99 + n)} for n in range(8)
-    }
-    rows["u5"]["clean_sig"][9] = NAN
-    data = sb.dataio.dataset.DynamicItemDataset(rows, output_keys=["id", "sig", "clean_sig"])
+    rows = {f"u{n}": {"sig": torch.randn(99 + n), key: torch.randn(99 + n)} for n in range(8)}
+    rows["u5"][key][9] = NAN
+    data = sb.dataio.dataset.DynamicItemDataset(rows, output_keys=["id", "sig", key])
     list(guard.loader(sb.dataio.dataloader.make_dataloader(data, batch_size=4)))
     assert quarantine(guard) == {"u5"} and "random" not in guard.incidents[0].message
+
+
+class WithCopies(OwnStep):
+    """As with `concat_original=True`, a faster copy of each row follows the batch."""
+
+    def compute_forward(self, batch, stage):
+        audio, lengths = (each.repeat(2, *[1] * (each.dim() - 1)) for each in batch.sig)
+        lengths[len(batch) :] *= 0.5
+        batch.tokens = PaddedData(*(torch.cat([each, each]) for each in batch.tokens))
+        return self.modules.model(audio.unfold(1, 8, 8)).log_softmax(-1), lengths
+
+
+def test_a_field_that_the_recipe_enlarges_on_its_batch_is_no_fault(guard, tmp_path):
+    plain, guarded = fit(brain_of(tmp_path, WithCopies), dataset()), brain_of(tmp_path, WithCopies)
+    guard_brain(guarded, guard)
+    fit(guarded, dataset())
+    assert guard.incidents == [] and same(state(guarded.modules), state(plain.modules))
+
+
+@pytest.mark.parametrize(("tokens", "named"), [(80, {"u2"}), (30, set())])
+def test_an_utterance_is_unalignable_only_if_all_its_copies_are(guard, tmp_path, tokens, named):
+    data = [dataset()[number] for number in range(8)]
+    data[2]["tokens"] = torch.tensor([1, 2] * (tokens // 2))
+    brain = brain_of(tmp_path, WithCopies)
+    guard_brain(brain, guard)
+    fit(brain, torch.utils.data.DataLoader(data, 4, collate_fn=PaddedBatch), epochs=1)
+    (incident,) = guard.incidents
+    assert incident.code == "unalignable" and set(incident.ids) == quarantine(guard) == named

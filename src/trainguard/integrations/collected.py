@@ -1,28 +1,37 @@
-"""Takes back what a step adds to lists and metrics when its batch only takes a lost one's turn."""
+"""Takes back what a step has added to lists and metrics, if its batch counts for nothing."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
 
 from ..effects.holders import is_metric
 
+_MOST_LOADERS = 100
 
-@contextmanager
-def uncollected(holders: Iterable[Any]) -> Iterator[None]:
-    parts = list(holders)
-    outer = [own for part in parts for own in vars(part).values() if type(own) is list]
-    # With several loaders, NeMo keeps one list for each.
-    lists = [(own, len(own)) for each in outer for own in (each, *each) if type(own) is list]
-    tables: list[Any] = [vars(part) for part in parts if is_metric(part)]
-    # A wrapper of a metric lists the states of that one, and has none itself.
-    metrics = [(own, name) for own in tables for name in own["_defaults"] if name in own]
-    states = [own[name].clone() if isinstance(own[name], Tensor) else None for own, name in metrics]
-    yield
-    for own, size in lists:
-        del own[size:]
-    for (own, name), state in zip(metrics, states):
-        own[name] = own[name] if state is None else state
+
+class Collected:
+    """The lists and the metric states of some objects, as they are before a step."""
+
+    def __init__(self, holders: Iterable[Any]) -> None:
+        parts = list(holders)
+        outer = [own for part in parts for own in vars(part).values() if type(own) is list]
+        # With several loaders, NeMo keeps one list for each.
+        inner = [own for each in outer for own in each[:_MOST_LOADERS] if type(own) is list]
+        self._lists = [(own, len(own)) for own in (*outer, *inner)]
+        tables: list[Any] = [vars(part) for part in parts if is_metric(part)]
+        # A wrapper of a metric lists the states of that one, and has none itself.
+        self._states = [
+            (own, name, own[name].clone())
+            for own in tables
+            for name in own["_defaults"]
+            if isinstance(own.get(name), Tensor)
+        ]
+
+    def take_back(self) -> None:
+        for own, size in self._lists:
+            del own[size:]
+        for own, name, state in self._states:
+            own[name] = state

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from ..watch.loader.loader import feed_of
 from ..watch.loader.nemo import name_tarred_items
 from ..watch.loss.results import find_losses
 from ..watch.loss.running import in_trial, running
-from .collected import uncollected
+from .collected import Collected
 from .common import guard_from
 from .launcher.run import Run
 from .lightning_gathers import patches_for
@@ -154,8 +154,10 @@ class Guarding:
                 if in_trial():
                     return logs.trial(own, running()[-1].is_rescoring)
                 is_stand_in = any(call.dummy for call in running()[-1:])
-                with uncollected(_collecting(module, training)) if is_stand_in else nullcontext():
-                    return logs.run(own, is_stand_in)
+                collected = Collected(_collecting(module, training) if is_stand_in else ())
+                result = logs.run(own, is_stand_in)
+                collected.take_back()
+                return result
 
         guarded = self.guard.loss(run)
 

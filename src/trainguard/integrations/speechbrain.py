@@ -7,7 +7,7 @@ import inspect
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from types import MethodType
 from typing import Any
@@ -26,7 +26,7 @@ from ..guard import Guard, Internals
 from ..watch.loader.exclusion import Excluded
 from ..watch.loader.feed import LoaderOptions
 from ..watch.loader.loader import feed_of
-from .collected import uncollected
+from .collected import Collected
 from .common import MeanLoss, guard_from, is_wrapped, wrap_methods
 from .launcher.run import Run
 from .normalization import Normalizations
@@ -173,14 +173,16 @@ class _Hooks:
         # A batch that raises has not trained either.
         skipped: Any = True
         self._normalizations.begin_batch()
+        collected, is_dummy = Collected(self._metrics()), self._is_dummy(batch)
         try:
-            with uncollected(self._metrics()) if self._is_dummy(batch) else nullcontext():
-                loss = plain(batch, *args, **kwargs)
+            loss = plain(batch, *args, **kwargs)
             skipped = self._internals.losses.trained_nothing(
                 loss if isinstance(loss, Tensor) else None
             )
         finally:
             self._normalizations.end_batch(bool(skipped))
+        if is_dummy or skipped:
+            collected.take_back()
         return self._mean_loss.corrected(loss, bool(skipped)) if isinstance(loss, Tensor) else loss
 
     def _is_dummy(self, batch: Any) -> bool:

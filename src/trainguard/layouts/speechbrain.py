@@ -36,6 +36,8 @@ def read(batch: Any, provenance: object) -> BatchView | None:
     (lengths, *tokens), summary = read_fields(given, inputs)
     targets = read_targets(*(tokens or (None, None)))
     names = ids_in(getattr(batch, "id", None))
+    # Targets such as a pitch track may hold NaN on purpose, so only other audio is checked.
+    audio = (n for n in floats if n.endswith("sig") or padded[n][0].shape == inputs.shape)
     return BatchView(
         SPEECHBRAIN if inputs.dim() == 2 else _SPEECHBRAIN_FEATURES,
         Fields(inputs=(key, 0)),
@@ -46,8 +48,7 @@ def read(batch: Any, provenance: object) -> BatchView | None:
         axes_given=True,
         malformed=disagreement({"input rows": len(inputs), **dict(targets.sizes)}),
         summary=summary,
-        # Targets such as a pitch track may hold NaN on purpose, so only other audio is checked.
-        other_inputs=tuple((name, 0) for name in floats if name != key and name.endswith("sig")),
+        other_inputs=tuple((name, 0) for name in audio if name != key),
         after_repair=_mended,
     )
 

@@ -180,6 +180,9 @@ class BatchFinder:
             return None
         candidates = self._handouts.owners(tensors) or self._candidates(training)
         candidates = [each for each in candidates if not _other_labels(each, view)]
+        if view.malformed and candidates:
+            # The loader has found its fields to agree, so the loop has enlarged one on purpose.
+            return None
         alike, key = _by_content(candidates, view.utterances)
         # A tuple of a model's outputs, if it has no gradient, looks like a batch of inputs.
         may_be_outputs = isinstance(node, (tuple, list)) and not (alike or is_named)

@@ -145,6 +145,8 @@ class RowNames:
         if any(batch.rivals for batch in batches):
             return {}
         pairings = _pairings(rows, _orders_of([batch.utterances for batch in batches]))
+        if not pairings and len(batches) == 1:
+            return self._of_stretched_copies(rows, batches, wanted)
         if len(pairings) > 1 or len(batches) > 1 or self._losses_differ:
             pairings = _best(pairings)
         if self._losses_differ:
@@ -156,6 +158,25 @@ class RowNames:
             for row, utterance in (answers[0].items() if answers else ())
             if utterance.proven and all(other.get(row) is utterance for other in answers)
         }
+
+    def _of_stretched_copies(
+        self, rows: LossRows, batches: Sequence[CallBatch], wanted: Collection[int]
+    ) -> dict[int, Utterance]:
+        """For a batch that is followed by copies of itself at other speeds.
+
+        An utterance is named only if all its copies are wanted, since one may be too fast.
+        """
+        size, count = len(batches[0].utterances), len(rows.frames)
+        if not 0 < size < count or rows.tokens is None or rows.segments is not None:
+            return {}
+        tokens, starts = list(rows.tokens()), range(0, count, size)
+        if tokens != tokens[:size] * len(starts):
+            return {}
+        in_all = {row for row in range(size) if all(start + row in wanted for start in starts)}
+        copies = (LossRows(rows.frames[at : at + size], lambda: tokens[:size]) for at in starts)
+        first, *others = (self.utterances(each, batches, in_all) for each in copies)
+        agreed = (row for row in first if all(other.get(row) is first[row] for other in others))
+        return {start + row: first[row] for row in agreed for start in starts}
 
     def every_utterance(
         self, losses: Sequence[LossRows], batches: Sequence[CallBatch]
