@@ -17,6 +17,7 @@ from ..helpers import (
     batch_of,
     compute_loss,
     finite,
+    net,
     quarantine,
     seen,
     train,
@@ -418,3 +419,15 @@ def test_the_last_batch_of_an_earlier_loader_is_not_taken_for_a_moved_one(guard,
             loss.backward(), optimizer.step(), optimizer.zero_grad()
     (incident,) = guard.incidents
     assert "item 2" in incident.message
+
+
+def test_rows_to_which_batchnorm_spreads_the_nan_of_an_unalignable_one_are_not_named(guard):
+    def with_backward(model, batch):
+        (loss := compute_loss(model, batch)).backward()
+        return loss
+
+    bad = with_fault(with_fault(batch_of(), "nan-loss"), "unalignable")
+    guard.configure(locate=False)
+    for batch in guard.loader([bad]):
+        guard.loss(with_backward)(guard.model(net()), batch)
+    assert [each.ids for each in guard.incidents if each.code == "non-finite-loss"] == [()]

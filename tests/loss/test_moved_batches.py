@@ -128,3 +128,14 @@ def test_a_mask_that_the_loop_has_made_is_not_blamed(guard):
         step(moved(batch), torch.full((9, 9), -float("inf")).triu(1))
     assert "may be sound" not in guard.incidents[0].message
     assert quarantine(guard) == {f"item {BAD}"}
+
+
+def test_a_function_that_writes_to_its_inputs_is_not_taken_for_the_loop(guard):
+    def in_place(model, batch):
+        return cross_entropy(model(batch[0].div_(batch[0].abs().amax(1, keepdim=True))), batch[1])
+
+    step, data = stepper(guard, in_place), crops(bad=None)
+    data.dataset[BAD][0][3] = float("inf")
+    for batch in guard.loader(data):
+        step(moved(batch))
+    assert quarantine(guard) == {f"item {BAD}"} and "The loop" not in guard.incidents[0].message

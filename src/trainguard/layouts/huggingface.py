@@ -15,7 +15,7 @@ from .view import BatchView, Fields, Kind
 
 # Whisper's encoder takes one width only, so a repair never trims these inputs.
 HUGGING_FACE = Kind("Hugging Face", trims=False)
-_WHISPER_FRAMES = 3000
+_WHISPER_FRAMES, _FEWEST_PLACEHOLDERS = 3000, 4
 _is_label = (-100).__ne__
 _ID_KEYS = ("id", "ids", "utt_id", "utt_ids")
 
@@ -35,6 +35,7 @@ def read(batch: Any, provenance: object) -> BatchView | None:
     if len(inputs) != len(labels):
         # Audio language models split long audio into chunks, so a row of text may have several.
         return None
+    placeholders = _with_placeholders(batch) if "input_ids" in batch else []
     # Beside `input_ids`, the mask belongs to the text.
     mask = None if "input_ids" in batch else batch.get("attention_mask")
     masked = mask.shape[1] if isinstance(mask, Tensor) and mask.dim() == 2 else None
@@ -49,7 +50,10 @@ def read(batch: Any, provenance: object) -> BatchView | None:
         heard = mask != 0
         # Some feature extractors pad on the left, so a row need not start at zero.
         spans = [heard.sum(1), heard.view(torch.uint8).argmax(1)]
-    (labels, *spans), summary = read_fields([labels, *spans], inputs, time_axis=time_axis)
+    given = [labels, *(spans or placeholders)]
+    (labels, *spans), summary = read_fields(given, inputs, time_axis=time_axis)
+    if placeholders and _differ(spans.pop()):
+        return None
     lengths, starts = [each.tolist() for each in spans] or ([width] * len(inputs), [])
     if starts and _marks_padding(lengths, starts, width):
         return None
@@ -72,6 +76,25 @@ def read(batch: Any, provenance: object) -> BatchView | None:
         # Beside `input_ids`, the labels must stay as wide as those.
         after_repair=None if "input_ids" in batch or not has_labels else _with_labels_trimmed,
     )
+
+
+def has_row_without_clip(batch: Any) -> bool:
+    """Another row may then have two, so clip 2 need not be of row 2 although the counts agree."""
+    return isinstance(batch, Mapping) and any(map(_differ, _with_placeholders(batch)))
+
+
+def _differ(flags: Tensor) -> bool:
+    return len(set(flags.tolist())) > 1
+
+
+def _with_placeholders(batch: Any) -> list[Tensor]:
+    """A vector that says which rows repeat one token, as where a clip is to go into the text."""
+    ids, mask = batch.get("input_ids"), batch.get("attention_mask")
+    if not (is_whole(ids, (2,)) and ids.shape[1] >= _FEWEST_PLACEHOLDERS):
+        return []
+    is_text = mask != 0 if getattr(mask, "shape", None) == ids.shape else ids != ids[:, -1:]
+    runs = ids.unfold(1, _FEWEST_PLACEHOLDERS, 1)
+    return [((runs == runs[..., :1]).all(2) & is_text[:, : runs.shape[1]]).any(1)]
 
 
 def _marks_padding(lengths: list[int], starts: list[int], width: int) -> bool:

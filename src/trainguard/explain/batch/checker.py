@@ -212,8 +212,9 @@ def _also(finding: Finding, sentence: str) -> Finding:
 def _split_by_nan(way: Way) -> tuple[list[int], Checked] | None:
     every = range(len(way.names))
     # A collate function that pairs each row with another refuses a single one.
-    alone = (unless_fatal(way.pick, [row]) or way.pick([row, row]) for row in every)
-    bad = [row for row, each in enumerate(alone) if has_nan(each.batch)]
+    alone = (unless_fatal(way.pick, [row]) or unless_fatal(way.pick, [row, row]) for row in every)
+    # An item of text alone may make no batch by itself. The rest then has to show it sound.
+    bad = [row for row, each in enumerate(alone) if each is not None and has_nan(each.batch)]
     if not 0 < len(bad) < len(every):
         return None
     rest = way.pick([row for row in every if row not in bad])

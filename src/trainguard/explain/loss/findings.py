@@ -213,7 +213,8 @@ def bad_loss(
         if worst == float("inf"):
             bad.update(fault.at for fault in rows.faults if fault.code == "non-finite-loss")
         # Once BatchNorm has mixed the rows all are bad, and that tells nothing about any of them.
-        if bad and (len(bad) < len(rows.frames) or len(rows.frames) == 1):
+        has_sound_row = len(bad.union(fault.at for fault in rows.faults)) < len(rows.frames)
+        if bad and (has_sound_row or len(rows.frames) == 1):
             named += call.plan.names.utterances(rows, call.batches, bad).values()
     hidden = "a loss in the function is NaN." if is_unseen else "the loss hides rows that are NaN."
     return Finding(

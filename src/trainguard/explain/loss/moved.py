@@ -44,7 +44,9 @@ def identify(call: Call) -> None:
         return
     with call.plan.reporter.log.survives("recognise a batch by its values"):
         handouts = [each for each in call.plan.reporter.tracker.handouts.in_flight if each.marks]
-        given = [pair for pair in zip(call.paths, call.tensors) if handouts and can_mark(pair[1])]
+        # The function may have written to its tensors, and then those that were kept are copies.
+        tensors = list(zip(call.paths, map(call.kept.get, call.paths)))
+        given = [pair for pair in tensors if handouts and can_mark(pair[1])]
         marks = [Mark(path, tensor.shape, samples_of(tensor).cpu()) for path, tensor in given]
         matches = [_Match(each, [_find(own, marks) for own in each.marks]) for each in handouts]
         # A batch that a known layout or its own tensors have shown needs no other proof.
@@ -59,7 +61,7 @@ def identify(call: Call) -> None:
                 path not in loaded
                 and not any(path[: len(outer)] == outer for outer in known)
                 and _is_spoilt(tensor)
-                for path, tensor in zip(call.paths, call.tensors)
+                for path, tensor in tensors
             )
 
 

@@ -133,7 +133,7 @@ def _with_inf(culprits: Culprits) -> list[Utterance]:
     """An inf that the other rows hold too is a mask, and no fault."""
     pairs = () if _holds_inf(culprits.smaller) else zip(culprits.named, culprits.alone)
     # The logarithm of a silent clip is -inf throughout, which in a single row looks like a mask.
-    is_masked = _inputs_have_inf(culprits.smaller)
+    is_masked = any(bool(each.isinf().any()) for each in _floats(culprits.smaller))
     calls = ((each, alone()) for each, alone in pairs)
     return [
         each for each, own in calls if _holds_inf(own) or (not is_masked and _inputs_have_inf(own))

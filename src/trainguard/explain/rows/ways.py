@@ -11,9 +11,11 @@ from ... import tree
 from ...batch.utterances import Utterances
 from ...failures import unless_fatal
 from ...incidents.findings import Utterance
+from ...layouts.huggingface import has_row_without_clip
 from ...watch.batch_info import BatchInfo
 from ...watch.loader.checked import Checked
 from ...watch.loader.fields import RowFields, count_rows
+from ...watch.loader.screen import has_nan
 from .slicing import Slicer
 
 
@@ -58,7 +60,7 @@ def ways_for(
     floats = [(t.is_floating_point(), t.numel(), path) for path, t in tensors]
     # The inputs must be among what is sliced. They are the largest floats, or else tokens.
     largest = max(floats, key=lambda each: each[:2], default=(False, 0, ()))[2]
-    if slicer.rows < 2 or not slicer.covers(largest):
+    if slicer.rows < 2 or not slicer.covers(largest) or has_row_without_clip(batch):
         return
     # The loop may have sorted the rows, and then only the batch's own ids can name them.
     in_order &= is_intact or slicer.ids() == [each.id for each in held]
@@ -69,6 +71,17 @@ def ways_for(
         return Checked(slicer.pick(keep), Utterances.of(kept if held and in_order else ()))
 
     yield Way(names, pick)
+
+
+def collated_to_size(
+    good: Checked, info: BatchInfo, fields: RowFields, rows: int
+) -> Checked | None:
+    """So many rows of a good batch's items. One of text alone may make no batch by itself."""
+    way = next(ways_for(good.batch, info, good.utterances, fields), None)
+    has = len(way.names) if way and not way.is_by_row else 0
+    picks = ([(first + row) % has for row in range(rows)] for first in range(has))
+    made = (unless_fatal(way.pick, each) for each in picks) if way else ()
+    return next((each for each in made if each and not has_nan(each.batch)), None)
 
 
 def _is_in_list(path: tree.Path) -> bool:

@@ -7,6 +7,8 @@ from collections import deque
 from ... import tree
 from ...batch.gaps import more_gaps, nearest_rows
 from ...compat.devices import world_size
+from ...explain.rows.ways import collated_to_size
+from ...failures import unless_fatal
 from ...incidents.findings import Finding
 from ...policy import as_unavoidable
 from ..batch_info import BatchInfo, Source
@@ -36,6 +38,7 @@ class BatchQueue:
         # The lost batches that wait for a good one to take their place.
         self._owed: list[Loaded] = []
         self._good_rows: int | None = None
+        self._good_info: BatchInfo | None = None
         self._sizes: set[int] = set()
         # A loader that is read in step with another must not fall behind it by a lost batch.
         self._is_zipped = False
@@ -119,6 +122,7 @@ class BatchQueue:
                     self._last_good.keep(Checked(tree.copy(batch), utterances))
                 else:
                     self._last_good.keep_intact(Checked(batch, utterances))
+                self._good_info = loaded.info
                 self._good_rows = loaded.rows and loaded.rows - len(gaps) * bool(self.on_gaps)
             while self._owed and self._last_good:
                 self.ready.append(self._dummy_for(self._owed.pop(0)))
@@ -161,10 +165,16 @@ class BatchQueue:
             lost.options.gathers or self.on_gaps or self._batches.gathering.trains_on_gathered
         )
         if keeps_rows and has and lost.rows and has != lost.rows:
-            checked = self._with_rows(checked, has, [min(row, has - 1) for row in range(lost.rows)])
+            checked = self._resized(checked, has, lost.rows)
         rows = lost.rows or has or 0
         self._tracker.note_gaps(info, (), rows)
         return Loaded(info, checked._replace(gaps=tuple(range(rows))), lost.options, rows)
+
+    def _resized(self, good: Checked, has: int, rows: int) -> Checked:
+        """A field of an unknown layout may not follow the rows, as clips do not follow texts."""
+        info, fields = self._good_info, self._feed.plan.fields
+        made = info and info.items and unless_fatal(collated_to_size, good, info, fields, rows)
+        return made or self._with_rows(good, has, [min(row, has - 1) for row in range(rows)])
 
     def _with_rows(self, checked: Checked, has: int, picks: list[int]) -> Checked:
         with self._reporter.log.survives("fill a batch up"):
