@@ -81,3 +81,12 @@ def test_a_lost_last_batch_ends_no_evaluation(guard, tmp_path, clips):
     guard_trainer(trainer, guard)
     assert trainer.evaluate(data)["eval_loss"] == pytest.approx(expected)
     assert seen(guard) == [("non-finite-input", "skipped", "u8")]
+
+
+@pytest.mark.parametrize("bad", [4, 5, 7])
+def test_a_row_that_raises_is_found_beside_rows_of_text_alone(guard, tmp_path, bad):
+    trainer, data = trainer_of(tmp_path), examples(8, {4: 0, 6: 0})
+    data[bad]["text"].insert(0, 99)
+    guard_trainer(trainer, guard)
+    trainer.evaluate(data)
+    assert [each[1:] for each in seen(guard)] == [("dropped", f"u{bad}")]

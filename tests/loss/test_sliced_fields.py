@@ -47,6 +47,9 @@ FIELDS = {
     "a hop for each frame": lambda items, n: {"wave": torch.ones(len(n), n.max() * 10)},
     "pairs": lambda items, n: {"alike": n[:, None] + n},
     "places": lambda items, n: {"diagonal": torch.arange(len(n)), "order": n.argsort()},
+    "negatives": lambda items, n: {
+        "negatives": (n % 7 + 7 * torch.arange(len(n)))[:, None, None].expand(-1, 7, 2)
+    },
     "ranks": lambda items, n: {"ranks": n.argsort(descending=True).argsort()},
 }
 

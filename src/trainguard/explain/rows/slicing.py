@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ... import tree
+from ...layouts.rows import is_whole
 from ...watch.loader.fields import Field, Sample, fields_in, sample_of
 from ..batch.select import like, take
 
@@ -150,6 +151,9 @@ class Slicer:
         sizes_vary = len({each.rows for each in samples}) > 1
         if path in self.places:
             return self.renumbered(path, keep)
+        if not axis and _indexes_own_frames(value):
+            moves = value.new_tensor([new - old for new, old in enumerate(keep)]) * value.shape[1]
+            return take(value, keep) + moves.view(-1, *[1] * (value.dim() - 1))
         is_square = all(each.fields[path].shape[:2] == (each.rows,) * 2 for each in samples)
         # A batch may have as many rows as its longest transcript has tokens.
         padded = (each[:2] for lengths, _ in self._lengths() for each in self._padded_to(lengths))
@@ -282,6 +286,14 @@ def _are_close(pair: tuple[Sequence[Any], Sequence[float]]) -> bool:
 def _numbers_rows(field: Field, rows: int) -> bool:
     values = field.values or ()
     return all(type(each) is int for each in values) and sorted(values) == list(range(rows))
+
+
+def _indexes_own_frames(value: Any) -> bool:
+    """As wav2vec 2.0's negatives, which count the frames of all rows as one sequence."""
+    if not (is_whole(value, (3,)) and len(value) > 1 and value.numel()):
+        return False
+    rows = torch.div(value, value.shape[1], rounding_mode="floor").flatten(1)
+    return bool((rows == torch.arange(len(value), device=value.device)[:, None]).all())
 
 
 def _inverse(order: list[int]) -> list[int]:

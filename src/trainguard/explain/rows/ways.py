@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -50,7 +51,7 @@ def ways_for(
         and (is_intact or unless_fatal(_loads_alike, items, batch))
     ):
         keyed = _with_keys(items.names, held)
-        yield Way(keyed, lambda keep: _collated_again(items.load(keep), held, batch), False)
+        yield Way(keyed, partial(_collated_again, items, held, batch), False)
         is_intact = True
     in_order = [each.row for each in held] == list(range(len(held)))
     slicer = Slicer(batch, rows, fields.samples)
@@ -102,14 +103,17 @@ def _names_by_row(slicer: Slicer, info: BatchInfo, is_intact: bool) -> list[Utte
 
 def _loads_alike(items: Any, batch: Any) -> bool:
     """If not, the loop may have changed the batch, and a new one would lack that change."""
-    new = _collated_again(items.load(list(range(len(items.names)))), (), batch).batch
+    new = _collated_again(items, (), batch, list(range(len(items.names)))).batch
     pairs = zip(tree.tensors(new), tree.tensors(batch))
     return all(a.shape == b.shape and bool(((a == b) | (a != a)).all()) for a, b in pairs)
 
 
-def _collated_again(loaded: Checked, held: Sequence[Utterance], like: Any) -> Checked:
+def _collated_again(items: Any, held: Sequence[Utterance], like: Any, keep: list[int]) -> Checked:
+    loaded = items.load(keep)
     old, new = ({_field_of(at) for at, _ in tree.find_tensors(b)} for b in (like, loaded.batch))
-    if type(loaded.batch) is not type(like) or not old <= new:
+    # Some of the items may give fewer fields than all do, as rows of text alone give no audio.
+    is_part = new < old and len(set(keep)) < len(items.names)
+    if type(loaded.batch) is not type(like) or not (old <= new or is_part):
         raise LookupError("the loop has changed this batch")
     named = Utterances.of(_with_keys(loaded.utterances, held))
     return Checked(placed_like(loaded.batch, like), named)

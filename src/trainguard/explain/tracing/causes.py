@@ -19,7 +19,7 @@ BAD_MASK = "bad-mask"
 BAD_WEIGHTS = "bad weights"
 _FLOAT16_ROOT = 255.0
 _FIXES = {
-    BAD_INPUT: "Check what happens to the batch between the loader and the model.",
+    BAD_INPUT: "Check that data, and what happens to the batch between the loader and the model.",
     BAD_WEIGHTS: "Resume from a checkpoint with finite weights.",
     "half-precision overflow": "Run that module in float32 or bfloat16, or scale its inputs down.",
     BAD_MASK: "True must mean hidden, and every query must keep at least one key.",
