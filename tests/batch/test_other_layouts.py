@@ -107,3 +107,11 @@ def test_nemo_with_sample_ids(guard, dtype, names):
     (fixed,) = guard.loader([(*with_fault(batch_of(), "nan-input"), indexes)])
     assert fixed[4].tolist() == [7, 9, 3] and quarantine(guard) == names
     assert seen(guard) == [("non-finite-input", "dropped", *(names or ["batch 1 row 1"]))]
+
+
+def test_a_nan_in_espnets_speaker_embedding_drops_its_row(guard):
+    keys = "speech", "speech_lengths", "text", "text_lengths"
+    tensors = {**dict(zip(keys, batch_of())), "spembs": torch.randn(4, 5)}
+    tensors["spembs"][2] = NAN
+    ((ids, rest),) = guard.loader([(list("abcd"), tensors)])
+    assert ids == list("abd") and rest["spembs"].isfinite().all() and quarantine(guard) == {"c"}

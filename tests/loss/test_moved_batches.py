@@ -139,3 +139,31 @@ def test_a_function_that_writes_to_its_inputs_is_not_taken_for_the_loop(guard):
     for batch in guard.loader(data):
         step(moved(batch))
     assert quarantine(guard) == {f"item {BAD}"} and "The loop" not in guard.incidents[0].message
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_total_of_shape_one_is_not_taken_for_the_one_row_left(guard, raises):
+    def gatherable(model, batch):
+        if raises and not batch[0].any(1).all():
+            raise ValueError("silence")
+        return classify(model, batch)[None], {"rows": torch.tensor([len(batch[0])])}
+
+    model, loss = guard.model(torch.nn.Linear(40, 10).to(DEVICE)), guard.loss(gatherable)
+    results = [loss(model, moved(b)) for b in guard.loader(DataLoader(crops(4, 3).dataset, 2))]
+    assert [(total.shape, info["rows"].tolist()) for total, info in results] == [
+        ((1,), [2]),
+        ((1,), [1]),
+    ]
+
+
+def test_an_error_about_the_order_of_the_rows_is_raised_and_blames_none(guard):
+    def packed(model, batch):
+        torch.nn.utils.rnn.pack_padded_sequence(batch[0], batch[1].cpu() + 1, True)
+        return classify(model, batch)
+
+    step = stepper(guard, packed)
+    data = [(torch.randn(40), length) for length in (6, 5, 4, 3, 6, 5, 2, 3)]
+    with pytest.raises(RuntimeError, match="must be sorted"):
+        for batch in guard.loader(DataLoader(data, 4)):
+            step(moved(batch))
+    assert not quarantine(guard) and guard.summary().lost == 0

@@ -172,6 +172,15 @@ def test_the_next_epoch_and_one_batch_for_ever_are_no_duplicates(strict):
     assert strict.incidents == []
 
 
+@on_cpu
+def test_a_moved_batch_that_one_function_trains_on_twice_is_no_duplicate(strict):
+    model, loss = strict.model(net()), strict.loss(compute_loss)
+    for batch in strict.loader(batches(8)):
+        moved = tuple(each.clone() for each in batch)
+        loss(model, moved).backward(), loss(model, moved).backward()
+    assert strict.incidents == []
+
+
 def audio(number, loud=None, features=False):
     inputs, *rest = batch_of(number, (400, 300, 200, 100))
     inputs = inputs[..., 0] * 0.05 * (1 + number % 4)

@@ -8,7 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from espnet2.asr.espnet_model import ESPnetASRModel
+from espnet2.gan_tts.espnet_model import ESPnetGANTTSModel
+from espnet2.gan_tts.vits import VITS
 from espnet2.tasks.asr import ASRTask
+from espnet2.train.collate_fn import CommonCollateFn
+from espnet2.train.gan_trainer import GANTrainer
+from espnet2.tts.feats_extract.linear_spectrogram import LinearSpectrogram
 
 from trainguard import GuardError, quarantined
 from trainguard.integrations.espnet import guard_task
@@ -191,6 +196,52 @@ def test_split_data_survives_a_missing_file(guard, tmp_path):
     guard_task(task, guard)
     task.main(cmd=command)
     assert seen(guard) == [("load-error", "dropped", "train7")]
+
+
+class VitsTask(ASRTask):
+    """ESPnet's own task for VITS needs a pitch extractor that is not installed."""
+
+    trainer, num_optimizers = GANTrainer, 2
+
+    @classmethod
+    def build_collate_fn(cls, args, train):
+        return CommonCollateFn(int_pad_value=0)
+
+    @classmethod
+    def build_model(cls, args):
+        frames = {"n_fft": 128, "hop_length": 64}
+        generator = {
+            "hidden_channels": 8, "segment_size": 8, "text_encoder_blocks": 1, "flow_flows": 1,
+            "decoder_channels": 16, "decoder_upsample_scales": [8, 8],
+            "decoder_upsample_kernel_sizes": [16, 16], "posterior_encoder_layers": 1,
+        }  # fmt: skip
+        # Its vocabulary ends before the x of "six".
+        vits = VITS(
+            LETTERS.index("x") + 1,
+            65,
+            RATE,
+            generator_params=generator,
+            discriminator_type="hifigan_period_discriminator",
+            discriminator_params={"channels": 4, "max_downsample_channels": 8},
+            mel_loss_params={**frames, "fs": RATE, "n_mels": 10},
+        )
+        return ESPnetGANTTSModel(LinearSpectrogram(**frames), *[None] * 5, vits)
+
+    @classmethod
+    def build_optimizers(cls, args, model):
+        parts = model.tts.generator, model.tts.discriminator
+        return [torch.optim.Adam(each.parameters(), 1e-4) for each in parts]
+
+
+@pytest.mark.parametrize("generator_first", [False, True])
+def test_a_gan_loses_a_bad_row_once_and_caches_nothing_of_it(guard, tmp_path, generator_first):
+    task = type("Task", (VitsTask,), {})
+    guard_task(task, guard)
+    best = [["train", "generator_loss", "min"]]
+    task.main(cmd=arguments(tmp_path, generator_first=generator_first, best_model_criterion=best))
+    assert {code for code, *_ in seen(guard)} == {"bad-token"}
+    assert quarantine(guard) == {f"{split}{n}" for split in ("train", "valid") for n in (2, 7)}
+    assert (guard.summary().steps, guard.summary().seen, guard.summary().lost) == (3, 24, 4)
 
 
 def test_strict_mode(guard, tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import MethodType
@@ -56,6 +57,8 @@ class _Hooks:
         self._guard, self._exclude, self._internals = guard, exclude, Internals(guard)
         # By the `id` of the model, which is DDP's wrapper on many ranks.
         self._forwards: dict[int, Callable[..., Any]] = {}
+        # How many utterances had been lost when the latest training batch was loaded.
+        self._lost_before = 0
 
     def trainer_like(self, trainer: Any) -> Any:
         """ESPnet's trainers are classes that are never instantiated."""
@@ -117,6 +120,7 @@ class _Hooks:
 
     def _before_training_batch(self, number: int) -> None:
         self._guard.set_position(step=number + 1)
+        self._lost_before = self._internals.reporter.tracker.lost
 
     def _plottable(self, model: nn.Module, loader: Any) -> Iterator[Any]:
         """These utterances are the first of the validation set, so their faults are on record."""
@@ -151,7 +155,8 @@ class _Hooks:
             named = {} if ids is None else {"utt_id": ids}
             return type(model).forward(model, **tensors, **named, **others)
 
-        guarded = self._guard.loss(loss, batch="batch")
+        # A GAN's two turns are two functions, so that their batch counts once.
+        turns = defaultdict[Any, Any](lambda: self._guard.loss(loss, batch="batch"))
 
         @functools.wraps(model.forward)
         def forward(*args: Any, **given: Any) -> Any:
@@ -160,11 +165,20 @@ class _Hooks:
                 return type(model).forward(model, *args, **given)
             ids = given.pop("utt_id", None)
             others = {k: given.pop(k) for k, v in list(given.items()) if isinstance(v, bool)}
-            result = guarded(model, (ids, given), others)
+            result = turns[others.get("forward_generator")](model, (ids, given), others)
+            if model.training and self._internals.reporter.tracker.lost > self._lost_before:
+                _forget_cached_outputs(model)
             first = next((each for _, each in find_losses(result)), None)
             return _weighed(result, self._internals.losses.trained_nothing(first))
 
         return forward
+
+
+def _forget_cached_outputs(model: nn.Module) -> None:
+    """A GAN keeps its generator's outputs for its other turn, which may have other rows now."""
+    for module in model.modules():
+        if getattr(module, "cache_generator_outputs", False):
+            vars(module)["_cache"] = None
 
 
 def _weighed(result: Any, skipped: Any) -> Any:

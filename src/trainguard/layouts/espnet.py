@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from .rows import ids_in
+from .rows import ids_in, is_float
 from .tuples import read_four
 from .view import BatchView, Fields
 
@@ -25,4 +25,7 @@ def read(batch: Any, provenance: object) -> BatchView | None:
     ids, tensors = batch if is_pair else (None, batch)
     if not isinstance(tensors, Mapping) or not all(map(tensors.__contains__, _KEYS)):
         return None
-    return read_four([tensors[key] for key in _KEYS], _IN_PAIR if is_pair else _ALONE, ids_in(ids))
+    view = read_four([tensors[key] for key in _KEYS], _IN_PAIR if is_pair else _ALONE, ids_in(ids))
+    if view is not None and is_float(tensors.get("spembs")):
+        view.other_inputs = ((*view.fields.inputs[:-1], "spembs"),)
+    return view

@@ -34,7 +34,7 @@ class DuplicateMonitor(Monitor):
 
     def on_batch(self, view: BatchView, info: BatchInfo, peak: float | None) -> list[Finding]:
         # A batch is checked again if it has been moved or changed since the loader.
-        if not info.training or info.serial <= self._last_serial:
+        if not info.training or info.is_repeat or info.serial <= self._last_serial:
             return []
         self._batches, self._last_serial = self._batches + 1, info.serial
         rows = [each for each in view.utterances if not each.positional]

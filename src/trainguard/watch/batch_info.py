@@ -84,6 +84,8 @@ class BatchInfo:
     is_remade = False
     # The guard has let a length past the width through, and the loss may not take that.
     is_cut_short = False
+    # The loop trains once more on a batch that its loader gave once.
+    is_repeat = False
     # It is run as training is, and counts as no step.
     is_probe = False
     position: Position | None = None

@@ -194,7 +194,7 @@ class BatchTracker:
         """A batch that one function trains on twice counts as two."""
         old = handout.info
         info = self.open(len(old.utterances), training, old.source, old.fetched_in)
-        info.name = old.name
+        info.name, info.is_repeat = old.name, True
         # They are made now, or each pass over a cached batch would lengthen a chain of them.
         rows = self.identify(info, old.utterances)
         info.utterances, info.dummy = Utterances.of(rows, rows.columns), old.dummy

@@ -73,6 +73,22 @@ def _with_copies(function: Callable[..., Any], call: Call) -> Any:
 
 def in_their_places(call: Call, result: Any) -> Any:
     """A lost row gets an entry that cannot be taken for a result, or in training does no harm."""
+    totals = [] if call.is_filled else _without_rows(result, call.shapes)
+    result = _with_lost_rows(call, result)
+    for path, tensor in totals:
+        result = with_loss(result, path, tensor)
+    return result
+
+
+def _without_rows(result: Any, first: Mapping[tree.Path, torch.Size]) -> tree.Located:
+    """A total may have the shape (1,), as for DataParallel, and so look like the one row left."""
+    found = [(path, each) for path, each in tree.find_tensors(result) if not each.is_nested]
+    if first:
+        return [(path, each) for path, each in found if first.get(path) == each.shape]
+    return found if scores.is_only_totals(result) else []
+
+
+def _with_lost_rows(call: Call, result: Any) -> Any:
     if call.places is not None:
         with call.plan.reporter.log.survives("fill in what a function has left on its objects"):
             _fill_what_is_left_behind(call, *call.places)

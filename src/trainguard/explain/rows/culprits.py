@@ -110,7 +110,8 @@ class Trials:
                 bad = find_rows(count, lambda keep: self.fails(pick(keep)), hints, most)  # noqa: B023
                 if bad is None:
                     continue
-                if not self._numbers and self._fails_by_width(pick, bad, count):
+                causes = () if self._numbers else (self._fails_by_width, self._fails_by_order)
+                if any(is_cause(pick, bad, count) for is_cause in causes):
                     return None
                 guilty = self._guilty(pick, bad, count)
                 places = bad if is_by_row else _rows_of([names[at] for at in bad], call)
@@ -136,6 +137,13 @@ class Trials:
         if _shapes(pick(good + good[:1] * len(bad))) == _shapes(self._call):
             return False
         return len({self.fails(pick([row, row])) for row in good[:_MOST_WIDTHS]}) > 1
+
+    def _fails_by_order(self, pick: Any, bad: list[int], count: int) -> bool:
+        """A model may want its rows sorted, as a packed RNN does, and then no row is at fault."""
+        row, good = bad[0], [each for each in range(count) if each not in bad][:_MOST_PARTNERS]
+        if self.fails(pick([row, row])):
+            return False
+        return any(self.fails(pick([row, g])) != self.fails(pick([g, row])) for g in good)
 
     def _guilty(self, pick: Any, bad: list[int], count: int) -> list[int]:
         """A loss on pairs of rows cannot run without a culprit unless its partner goes too."""
