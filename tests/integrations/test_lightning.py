@@ -26,7 +26,7 @@ lightning = pytest.importorskip("lightning")
 from lightning.pytorch.tuner import Tuner  # noqa: E402
 from torchmetrics import AUROC, Accuracy, ClasswiseWrapper, MeanSquaredError, SumMetric  # noqa: E402
 
-from trainguard.integrations.collected import uncollected  # noqa: E402
+from trainguard.integrations.collected import Collected  # noqa: E402
 from trainguard.integrations.lightning import GuardCallback  # noqa: E402
 
 
@@ -422,8 +422,9 @@ def test_items_are_named_and_excluded(guard):
 def test_a_stand_in_leaves_nothing_in_the_lists_of_several_loaders():
     task = Task()
     task.outputs = [["first"], []]
-    with uncollected([task]):
-        task.outputs[1].append("stand-in")
+    collected = Collected([task])
+    task.outputs[1].append("stand-in")
+    collected.take_back()
     assert task.outputs == [["first"], []]
 
 
