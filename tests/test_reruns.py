@@ -15,6 +15,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from .helpers import (
+    MARKS,
     VERSION,
     Calls,
     batch_of,
@@ -593,3 +594,43 @@ def test_a_meter_counts_only_the_last_run_of_a_first_batch_with_two_faults(guard
     batch[0][3, 0, 0] = 7
     train([batch], guard, loss=loss)
     assert meter["rows"] == 2 and meter["loss"] > 0 and guard.summary().lost == 2
+
+
+class Caching(torch.nn.Module):
+    """As VITS, it runs its generator in the first of two turns, and keeps that for the second."""
+
+    def __init__(self, bad_turn):
+        super().__init__()
+        self.generator, self.cache, self.bad_turn = net(norm=False), None, bad_turn
+
+    def forward(self, batch, turn):
+        inputs, reuses = batch[0], self.cache is not None
+        if (inputs[:, 1, 0] == MARKS["exception"]).any():
+            raise KeyError("no such speaker")
+        outputs = self.cache if reuses else (self.generator(inputs),)
+        self.cache = None if reuses else outputs
+        is_bad = (inputs[:, 1, 0] == MARKS["nan-loss"]) & (turn == self.bad_turn)
+        scores = outputs[0] if turn else outputs[0].detach() * self.generator.output.bias
+        return (scores.mean((1, 2)) / (~is_bad).to(scores)).mean()
+
+
+def two_turns(guard, model, data):
+    loss = guard.loss(lambda model, batch, turn: model(batch, turn))
+    for batch in guard.loader(data):
+        for turn in (0, 1):
+            loss(guard.model(model), batch, turn).backward()
+        assert model.cache is None
+
+
+@pytest.mark.parametrize("at", [0, 2])
+@pytest.mark.parametrize("bad_turn", [0, 1])
+def test_no_row_is_dropped_from_one_of_two_calls_that_share_a_cache(guard, bad_turn, at):
+    two_turns(guard, Caching(bad_turn), [*batches(at), BAD_LOSS, *batches(2)])
+    assert [each[:2] for each in seen(guard)] == [("non-finite-loss", "skipped")]
+
+
+def test_an_error_beside_such_a_cache_is_raised_with_that_reason(guard):
+    with pytest.raises(KeyError):
+        two_turns(guard, Caching(0), [batch_of(), with_fault(batch_of(), "exception")])
+    message = guard.incidents[0].message
+    assert "caches its outputs" in message and "overrides" not in message

@@ -223,6 +223,21 @@ def test_what_fault_tolerant_drops_is_a_load_error(make_guard, tmp_path, mode, k
     assert (guard.summary().seen, quarantined(tmp_path / "run")) == (8, {"cut0"})
 
 
+def test_targets_that_were_made_before_the_audio_was_left_out_lose_their_row(guard, tmp_path):
+    class Diarization(torch.utils.data.Dataset):
+        def __getitem__(self, cuts):
+            targets = torch.tensor([[[float(cut.id[-1])]] for cut in cuts])
+            audio, lengths, _ = AudioSamples(fault_tolerant=True)(cuts)
+            return {"audio": audio, "lengths": lengths, "targets": targets}
+
+    cuts = make_cuts(tmp_path)
+    (tmp_path / "cut1.wav").unlink()
+    batches = list(guard.loader(loader_of(cuts, dataset=Diarization())))
+    assert all(len(each["audio"]) == len(each["targets"]) for each in batches)
+    assert 1 not in torch.cat([each["targets"] for each in batches])
+    assert seen(guard) == [("load-error", "dropped", "cut1")]
+
+
 def test_a_zipped_batch_loses_only_its_bad_cut(make_guard, tmp_path):
     class Pairs(torch.utils.data.Dataset):
         def __getitem__(self, pair):

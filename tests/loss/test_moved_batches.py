@@ -167,3 +167,37 @@ def test_an_error_about_the_order_of_the_rows_is_raised_and_blames_none(guard):
         for batch in guard.loader(DataLoader(data, 4)):
             step(moved(batch))
     assert not quarantine(guard) and guard.summary().lost == 0
+
+
+def with_inf(count=8, bad=5):
+    data = crops(count, bad=None).dataset
+    data[bad][0][3] = float("inf")
+    return data
+
+
+def test_two_tensors_with_the_same_values_are_not_taken_for_the_loops_work(guard):
+    step = stepper(guard, lambda model, batch: classify(model, batch[1:]))
+    for batch in guard.loader(DataLoader([(audio, audio, n) for audio, n in with_inf()], 4)):
+        step(moved(batch))
+    assert quarantine(guard) == {"item 5"}
+
+
+def test_an_inf_of_which_the_collate_function_makes_a_nan_is_the_fault_of_its_item(guard):
+    def mixing(items):
+        audio = torch.stack([each[0] for each in items])
+        return {"clean": audio, "mixed": audio + 0 * audio.roll(1, 0)}
+
+    def apart(items):
+        return mixing(items) if items[1:] else dict.fromkeys(("clean", "mixed"), items[0][0][None])
+
+    list(guard.loader(DataLoader(with_inf(), 4, collate_fn=apart)))
+    assert seen(guard) == [("non-finite-input", "dropped", "item 5")]
+    assert quarantine(guard) == {"item 5"}
+
+
+def test_the_loss_among_the_scores_of_an_evaluation_is_found_by_its_key(guard):
+    model = guard.model(torch.nn.Linear(40, 10).to(DEVICE)).eval()
+    scores = guard.loss(lambda m, batch: {"wer": torch.ones(()), "val_loss": classify(m, batch)})
+    with torch.no_grad():
+        results = [scores(model, moved(b)) for b in guard.loader(DataLoader(with_inf(), 4))]
+    assert all(each["val_loss"].isfinite() for each in results) and guard.summary().lost == 1

@@ -259,3 +259,12 @@ def test_a_teacher_that_the_function_only_names_keeps_the_update_of_a_repaired_s
 
     rest = tuple(part[[0, 2, 3]] for part in batch_of(1))
     assert same(run(guard, with_fault(batch_of(1), "nan-loss")), run(None, rest))
+
+
+def test_a_buffer_that_is_found_in_a_bad_pass_resets_no_other(guard):
+    model = guard.model(net(norm=False, middle=WritesThroughData()))
+    critic = guard.model(nn.utils.spectral_norm(nn.Linear(8, 2)).to(DEVICE))
+    criterion = guard.loss(lambda critic, scores: critic(scores).mean())
+    for number, batch in enumerate(guard.loader(batches(4))):
+        criterion(critic, model(batch[0] * (NAN if number == 1 else 1))).backward()
+    assert critic.weight_u.norm().item() == pytest.approx(1) and guard.summary().lost == 4

@@ -57,6 +57,10 @@ class Saved:
         self.restore()
         return []
 
+    def has_handed_over(self) -> bool:
+        """Whether outputs have been left for another call, or those of another were used up."""
+        return False
+
     def has_grown(self) -> bool:
         """For a list: whether entries have been appended, and none has been replaced."""
         return False
@@ -176,6 +180,10 @@ class _Table(Saved):
             # Any other flag may have been set by a signal handler.
             return key in self._flags
         return value is None or value is _ABSENT or isinstance(value, _DATA) or _is_meter(value)
+
+    def has_handed_over(self) -> bool:
+        pairs = ((self._before.get(key, _ABSENT), now) for key, now in self._changed().items())
+        return any(a is None and _is_cache(b) for pair in pairs for a, b in (pair, pair[::-1]))
 
     def is_spoilt(self) -> bool:
         changed = self._changed()
@@ -334,6 +342,12 @@ def _is_meter(value: Any) -> bool:
     table = table_of(value) if is_record(value) else None
     is_data = table and all(each is None or isinstance(each, _DATA) for each in table.values())
     return bool(is_data) or is_metric(value)
+
+
+def _is_cache(value: Any) -> bool:
+    """Several outputs with their graph. A single tensor is more often left only to be looked at."""
+    is_group = type(value) in (tuple, list, dict)
+    return is_group and any(each.grad_fn is not None for _, each in tree.find_tensors(value))
 
 
 def _has_rows(value: Any, rows: Collection[int]) -> bool:

@@ -45,8 +45,12 @@ class SideEffects:
         self._flags = {each: each.requires_grad for each in parameters}
         self._weights = list(_saved_weights(self._flags))
         self._done: list[Saved] = []
+        self._tables = [*self._saved, *(before.saved.values() if before else ())]
+        # A run has filled or emptied a cache that another call shares, as a GAN's two turns do.
+        self.shares_cache = False
 
     def undo(self) -> None:
+        self.shares_cache |= any(each.has_handed_over() for each in self._tables)
         # A signal handler may have noted its signal in any table.
         is_ending = isinstance(sys.exc_info()[1], (KeyboardInterrupt, SystemExit))
         for each in self._weights if is_ending else (*self._saved, *self._weights):

@@ -21,6 +21,7 @@ from ..monitors.subsampling import shortest_input
 from ..watch.loader.exclusion import Excluded
 from ..watch.loader.feed import LoaderOptions
 from ..watch.loss.results import find_losses
+from ..watch.loss.running import in_trial
 from .common import guard_from
 from .launcher.run import Run
 
@@ -153,7 +154,10 @@ class _Hooks:
         def loss(model: nn.Module, batch: Any, others: dict[str, Any]) -> Any:
             ids, tensors = batch
             named = {} if ids is None else {"utt_id": ids}
-            return type(model).forward(model, **tensors, **named, **others)
+            result = type(model).forward(model, **tensors, **named, **others)
+            if in_trial():
+                _forget_cached_outputs(model)
+            return result
 
         # A GAN's two turns are two functions, so that their batch counts once.
         turns = defaultdict[Any, Any](lambda: self._guard.loss(loss, batch="batch"))

@@ -114,9 +114,9 @@ class Checker:
             split = unless_fatal(_split_by_nan, way)
             if split is None:
                 continue
-            bad, rest = split
+            bad, rest, what = split
             named = tuple(way.names[row] for row in bad)
-            found = f"{some(each.id for each in named)} holds NaN{_in_fields(given.batch)}."
+            found = f"{some(each.id for each in named)} holds {what}{_in_fields(given.batch)}."
             finding = Finding(
                 "non-finite-input", found, "dropped", named=named, culprits=named, drops=named
             )
@@ -209,16 +209,20 @@ def _also(finding: Finding, sentence: str) -> Finding:
     return replace(finding, wording={finding.action: f"{sentence_for(finding)} {sentence}"})
 
 
-def _split_by_nan(way: Way) -> tuple[list[int], Checked] | None:
+def _split_by_nan(way: Way) -> tuple[list[int], Checked, str] | None:
     every = range(len(way.names))
     # A collate function that pairs each row with another refuses a single one.
     alone = (unless_fatal(way.pick, [row]) or unless_fatal(way.pick, [row, row]) for row in every)
     # An item of text alone may make no batch by itself. The rest then has to show it sound.
-    bad = [row for row, each in enumerate(alone) if each is not None and has_nan(each.batch)]
-    if not 0 < len(bad) < len(every):
-        return None
-    rest = way.pick([row for row in every if row not in bad])
-    return None if has_nan(rest.batch) else (bad, rest)
+    batches = {row: each.batch for row, each in enumerate(alone) if each is not None}
+    # Mixing makes a NaN of an inf, and takes it to other rows. An inf in every row is a mask.
+    for or_inf in (True, False):
+        bad = [row for row, batch in batches.items() if has_nan(batch, or_inf)]
+        if 0 < len(bad) < len(every):
+            rest = way.pick([row for row in every if row not in bad])
+            what = "NaN" if all(has_nan(batches[row]) for row in bad) else "NaN or inf"
+            return None if has_nan(rest.batch) else (bad, rest, what)
+    return None
 
 
 def _in_fields(batch: Any) -> str:

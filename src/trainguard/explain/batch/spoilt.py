@@ -18,5 +18,5 @@ def is_spoilt_array(array: Any, options: FetchOptions) -> bool:
 def is_spoilt_batch(batch: Any, options: FetchOptions) -> bool:
     view = read_view(batch, options.layout)
     if view is None or view.malformed:
-        return has_nan(batch)
+        return has_nan(batch, or_inf=True)
     return not inputs_in_range(batch, view, options.max_abs)

@@ -121,7 +121,9 @@ def _has_other_labels(handout: Handout[BatchInfo], marks: Sequence[Mark]) -> boo
 
 
 def _find(mark: Mark, marks: Sequence[Mark]) -> tree.Path | None:
-    alike = (each for each in marks if each.shape == mark.shape)
+    """Clean and noisy audio may agree where they were sampled, and then their places decide."""
+    alike = [each for each in marks if each.shape == mark.shape]
+    alike.sort(key=lambda each: each.path[-len(mark.path) :] != mark.path)
     return next((each.path for each in alike if _are_equal(mark.values, each.values)), None)
 
 

@@ -32,6 +32,7 @@ from ..side_effects import SideEffects
 from .search import find_rows
 from .ways import Way, ways_for
 
+SHARES_CACHE = "the model caches its outputs for another call on the same rows"
 _MOST_WIDTHS, _MOST_PARTNERS = 32, 8
 
 
@@ -93,7 +94,10 @@ class Trials:
         return has_failed
 
     def fails(self, call: Call) -> bool:
-        return self._fails(call, self.effects.undo)
+        has_failed = self._fails(call, self.effects.undo)
+        if self.effects.shares_cache:
+            raise CannotRetry(SHARES_CACHE)
+        return has_failed
 
     def culprits(
         self, hinted: Sequence[Utterance] = (), may_be_most: bool = False

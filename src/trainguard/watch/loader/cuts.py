@@ -98,6 +98,9 @@ class CutLoader:
             asked = list(sampled)
             dropped = self._dropped_by_dataset(batch, asked)
             kept = [cut for place, cut in enumerate(asked) if place not in dropped]
+            if dropped and kept and len(asked) in _sizes_in(batch):
+                # The dataset may have made its targets before it left the audio out.
+                batch, cuts = self._with_cuts(sampled.from_cuts(kept))
             notes = self._describe(batch, cuts, kept)
             if dropped:
                 notes = replace(notes, failures=tuple(dropped.values()), gaps=tuple(dropped))
@@ -110,8 +113,9 @@ class CutLoader:
         if is_lhotse_batch(batch):
             is_whole = len(batch["supervisions"]["text"]) >= sum(len(c.supervisions) for c in asked)
         else:
-            sizes = [each.shape[0] for _, each in tree.find_tensors(batch) if each.dim()]
-            is_whole = batch is not None and (not sizes or len(asked) in sizes)
+            sizes = _sizes_in(batch)
+            most = max(map(sizes.count, range(len(asked))), default=0)
+            is_whole = batch is not None and (not sizes or sizes.count(len(asked)) >= max(most, 1))
         if is_whole or self._searches_in_vain >= _MOST_SEARCHES_IN_VAIN:
             return {}
         dropped = unreadable(asked)
@@ -176,6 +180,10 @@ class CutLoader:
         if not times:
             return names
         return tuple(each._replace(unrepeated=without_repeats(each.id, times)) for each in names)
+
+
+def _sizes_in(batch: Any) -> list[int]:
+    return [each.shape[0] for _, each in tree.find_tensors(batch) if each.dim()]
 
 
 def _holder_of_cuts(batch: Any) -> dict[str, Any]:

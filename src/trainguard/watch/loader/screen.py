@@ -70,7 +70,7 @@ def inputs_in_range(batch: Any, view: BatchView, max_abs: float) -> bool:
     return all(in_range(each, max_abs) for each in (view.inputs, *others))
 
 
-def has_nan(batch: Any) -> bool:
+def has_nan(batch: Any, or_inf: bool = False) -> bool:
     """For an unknown batch, in which inf may be a mask, and NaN in a small field "no label"."""
     floats = []
     for leaf in tree.leaves(batch):
@@ -86,6 +86,8 @@ def has_nan(batch: Any) -> bool:
         if each.numel() * _SMALL > largest
     ]
     peaks = read_lists([tensor.detach().amax() for tensor in floats])
+    if or_inf and math.inf in peaks:
+        return True
     return not all(map(_is_padded_with_nan, compress(floats, map(math.isnan, peaks))))
 
 

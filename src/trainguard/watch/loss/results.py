@@ -31,7 +31,14 @@ def find_losses(result: Any) -> tree.Located:
             (training_scalars if value.numel() == 1 else training).append((path, value))
         elif value is not None:
             (scalars if value.numel() == 1 else others).append((path, value))
-    return training_scalars or training[:1] or _terms_within(result) or (scalars or others)[:1]
+    return (
+        training_scalars or training[:1] or _terms_within(result) or _likeliest(scalars or others)
+    )
+
+
+def _likeliest(scores: tree.Located) -> tree.Located:
+    """No gradient shows which score of an evaluation is its loss, and a name like val_loss may."""
+    return ([each for each in scores if "loss" in str(each[0][0]).lower()] or scores)[:1]
 
 
 def _terms_within(result: Any) -> tree.Located:

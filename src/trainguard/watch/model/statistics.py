@@ -62,10 +62,6 @@ class _Group:
             flat = self.views[0].new_empty(sum(self.sizes))
             return flat, tuple(flat.split(self.sizes))
 
-    def initial(self) -> Tensor:
-        values = (_INITIAL.get(key, 0) for _, key in self.places)
-        return torch.cat(list(map(torch.full_like, self.views, values)))
-
 
 Snapshot = Mapping[_Group, Tensor]
 
@@ -201,11 +197,18 @@ class Statistics:
         self._fallback[group] = before.reshape(-1)
 
     def _earlier(self, group: _Group) -> Tensor:
-        for old, flat in self._fallback.items():
-            # A large model may have been built without memory, and so without values.
-            if (old.places, old.sizes) == (group.places, group.sizes) and not flat.is_meta:
+        # A large model may have been built without memory, and so without values.
+        known = [pair for pair in self._fallback.items() if not pair[1].is_meta]
+        for old, flat in known:
+            if (old.places, old.sizes) == (group.places, group.sizes):
                 return flat.to(group.views[0])
-        return group.initial()
+        # The buffers were grouped in another way then, as before one more was seen to change.
+        parts = {
+            (place, len(part)): part
+            for old, flat in known
+            for place, part in zip(old.places, flat.split(old.sizes))
+        }
+        return torch.cat(list(map(partial(_part_for, parts), group.places, group.views)))
 
     def _regroup(self, found: list[Any]) -> None:
         self._found, self._buffers = found, list(filter(is_plain, found))
@@ -222,6 +225,11 @@ class Statistics:
                 members.setdefault((buffer.device, buffer.dtype), []).append(slot)
         self._groups = list(map(_Group, members.values()))
         self._addresses, self._seen_writes = addresses, None
+
+
+def _part_for(earlier: Mapping[Any, Tensor], place: tuple[str, str], view: Tensor) -> Tensor:
+    part = earlier.get((place, len(view)))
+    return torch.full_like(view, _INITIAL.get(place[1], 0)) if part is None else part.to(view)
 
 
 def _getter(slot: Slot) -> partial[Any]:
