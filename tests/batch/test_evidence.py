@@ -238,6 +238,20 @@ def test_targets_that_were_made_before_the_audio_was_left_out_lose_their_row(gua
     assert seen(guard) == [("load-error", "dropped", "cut1")]
 
 
+def test_a_stored_inf_that_only_some_draws_turn_into_nan_is_quarantined(guard, tmp_path):
+    class Warping(torch.utils.data.Dataset):
+        def __getitem__(self, cuts):
+            audio = AudioSamples()(cuts)[0]
+            return {"audio": audio + 0 * audio if len(cuts) > 1 else audio, "cut": cuts}
+
+    cuts = make_cuts(tmp_path)
+    audio, rate = soundfile.read(tmp_path / "cut1.wav")
+    audio[9] = -float("inf")
+    soundfile.write(tmp_path / "cut1.wav", audio, rate, "FLOAT")
+    list(guard.loader(loader_of(cuts, dataset=Warping())))
+    assert quarantine(guard) == {"cut1"} and "random" not in guard.incidents[0].message
+
+
 def test_a_zipped_batch_loses_only_its_bad_cut(make_guard, tmp_path):
     class Pairs(torch.utils.data.Dataset):
         def __getitem__(self, pair):

@@ -423,7 +423,9 @@ def test_the_last_batch_of_an_earlier_loader_is_not_taken_for_a_moved_one(guard,
 
 def test_rows_to_which_batchnorm_spreads_the_nan_of_an_unalignable_one_are_not_named(guard):
     def with_backward(model, batch):
-        (loss := compute_loss(model, batch)).backward()
+        # Subsampling leaves the row no frame, so its own loss shows no NaN.
+        frames = batch[1].masked_fill(batch[1] == 4, 0)
+        (loss := compute_loss(model, (batch[0], frames, *batch[2:]))).backward()
         return loss
 
     bad = with_fault(with_fault(batch_of(), "nan-loss"), "unalignable")

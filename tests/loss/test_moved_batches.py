@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import cross_entropy, ctc_loss
 from torch.utils.data import DataLoader
 
-from ..helpers import DEVICE, NAN, quarantine, seed, seen
+from ..helpers import DEVICE, NAN, batch_of, compute_loss, net, quarantine, seed, seen, with_fault
 
 BAD = 13
 
@@ -162,7 +162,7 @@ def test_an_error_about_the_order_of_the_rows_is_raised_and_blames_none(guard):
         return classify(model, batch)
 
     step = stepper(guard, packed)
-    data = [(torch.randn(40), length) for length in (6, 5, 4, 3, 6, 5, 2, 3)]
+    data = [(torch.randn(40), length) for length in (6, 5, 4, 3, 6, 5, 4, 7)]
     with pytest.raises(RuntimeError, match="must be sorted"):
         for batch in guard.loader(DataLoader(data, 4)):
             step(moved(batch))
@@ -201,3 +201,29 @@ def test_the_loss_among_the_scores_of_an_evaluation_is_found_by_its_key(guard):
     with torch.no_grad():
         results = [scores(model, moved(b)) for b in guard.loader(DataLoader(with_inf(), 4))]
     assert all(each["val_loss"].isfinite() for each in results) and guard.summary().lost == 1
+
+
+@pytest.mark.parametrize("value", [float("inf"), -float("inf")])
+def test_the_only_row_of_a_batch_is_quarantined_for_its_inf(guard, value):
+    step, data = stepper(guard, classify), crops(5, bad=None)
+    data.dataset[4][0][3] = value
+    guard.configure(locate=False)
+    for batch in guard.loader(data):
+        step(moved(batch))
+    assert seen(guard) == [("non-finite-loss", "skipped", "item 4")]
+    assert quarantine(guard) == {"item 4"} and "holds inf" in guard.incidents[0].message
+
+
+def test_a_nan_that_the_loader_has_let_through_is_not_blamed_on_the_loop(guard):
+    guard.configure(overrides={"non-finite-input": "log"})
+    model, loss = guard.model(net()), guard.loss(lambda model, *parts: compute_loss(model, parts))
+    for batch in guard.loader([with_fault(batch_of(), "nan-input")]):
+        loss(model, *(each.clone() for each in batch)).backward()
+    assert [each.code for each in guard.incidents] == ["non-finite-input", "non-finite-loss"]
+    assert "The loop has" not in guard.incidents[1].message
+
+
+def test_the_first_batch_of_a_dataset_of_batches_counts_its_rows(guard):
+    whole = [{"x": torch.randn(6, 40), "class": torch.arange(6) % 3} for _ in range(2)]
+    list(guard.loader(DataLoader(whole, batch_size=None)))
+    assert guard.summary().seen == 12

@@ -98,6 +98,9 @@ class BatchInfo:
         # It leads the ids of rows that have none, as in "batch 12 row 3".
         self.name = name
 
+    def has_logged(self, code: str) -> bool:
+        return (code, "logged") in self.reported
+
     @property
     def where(self) -> Place:
         return Place(self.step, self.position, self.training)

@@ -47,7 +47,9 @@ class Alone:
     def is_sound_at_some_draw(self, index: Any) -> bool:
         """Whether the dataset can give this item with no NaN, and so has drawn that at random."""
         if is_cut(index):
-            return not all(self._is_spoilt(self.batch(index)) for _ in range(_DRAWS))
+            # Time warping makes a NaN of a stored -inf at only some draws.
+            draws = (self._is_spoilt(self.batch(index)) for _ in range(_DRAWS))
+            return not (self._has_bad_speech(index) or all(draws))
         return not all(self._items.spoils_inputs(*self._with_array(index)) for _ in range(_DRAWS))
 
     def is_finite_at_some_draw(self, index: Any) -> bool:
@@ -57,10 +59,11 @@ class Alone:
 
     def is_bad_cut(self, cut: Any, *targets: Any) -> bool:
         """The dataset may also read another field of the cut, such as a target recording."""
-        tracks = (track for each in (cut, *targets) for track in speech_tracks(each))
-        if any(is_out_of_range(track, self._options.max_abs) for track in tracks):
-            return True
-        return unless_fatal(self.is_sound_at_some_draw, cut) is False
+        has_bad_target = any(map(self._has_bad_speech, targets))
+        return has_bad_target or unless_fatal(self.is_sound_at_some_draw, cut) is False
+
+    def _has_bad_speech(self, cut: Any) -> bool:
+        return any(is_out_of_range(track, self._options.max_abs) for track in speech_tracks(cut))
 
     def _with_array(self, index: Any) -> tuple[Any, Any]:
         item = self._items.read_redrawing([index])[0]

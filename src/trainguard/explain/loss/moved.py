@@ -53,7 +53,10 @@ def identify(call: Call) -> None:
         guessed = {each.info for each in handouts}
         if all(batch.info in guessed or batch.rivals for batch in call.batches):
             _settle(call, matches, marks)
-        if any(batch.info.source for batch in call.batches):
+        infos = [batch.info for batch in call.batches]
+        # A NaN that the loader has let through, as for a gather, is not the loop's.
+        was_let_through = any(info.has_logged("non-finite-input") for info in infos)
+        if any(info.source for info in infos) and not was_let_through:
             loaded = {path for each in matches for path in each.paths}
             # A batch in a known layout has been checked again, whatever the loop has done to it.
             known = [b.path for b in call.batches if b.path and b.info not in guessed]

@@ -14,7 +14,7 @@ from ...watch.loss.call import Call
 from ...watch.model.models import are_same
 from ...watch.model.statistics import Snapshot, statistics_are_finite
 from ...watch.training import Purpose
-from ..rows.findings import BAD_INDEX
+from ..rows.findings import BAD_INDEX, of_only_row
 from ..step.statistics import bad_statistics
 from ..tracing.locate import locate
 from . import findings, naming
@@ -60,6 +60,7 @@ def explain_call(
         found = [each for each in found if each.code != bad.code or _is_left_out(each, policy)]
         found += (
             _from_unalignable_rows(call, bad, found, totals)
+            or of_only_row(call, bad)
             or locate(call, bad, backward=False)
             or findings.with_diagnosis(bad, call.batches, None)
         )

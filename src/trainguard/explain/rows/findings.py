@@ -8,9 +8,10 @@ from functools import partial
 from torch import Tensor
 
 from ... import tree
-from ...incidents.findings import Action, Finding, Utterance, ids_of
+from ...incidents.findings import Action, Finding, Utterance, fix_of, ids_of
 from ...incidents.text import some
 from ...policy import as_unavoidable
+from ...watch.batch_info import certain_utterances
 from ...watch.loss.call import Call
 from ..batch.spread import acquitted
 from ..loss.kept import digests_of_rows, dump_call
@@ -22,6 +23,7 @@ from .culprits import Culprits, Trials, has_rows
 BAD_INDEX = Finding(
     "bad-token", "an index is past the end of an embedding, or of a loss's classes.", "skipped"
 )
+_HOLDS_INF = Finding("non-finite-input", "a row holds inf.", "dropped")
 # A call is run again for an exception, and then once more for a NaN in the rest.
 _MOST_REPAIRS = 2
 
@@ -70,6 +72,16 @@ def repair_loss(call: Call, found: list[Finding]) -> Culprits | None:
     return culprits
 
 
+def of_only_row(call: Call, bad: Finding) -> list[Finding]:
+    """A batch of one row cannot be searched, and needs no search if that row holds inf."""
+    named = tuple(certain_utterances(call.batches))
+    if len(named) != 1 or call.batches[1:] or call.is_spoilt_by_loop or not _holds_inf(call):
+        return []
+    found = f"{bad.found} {named[0].id} holds inf."
+    own = replace(bad, found=found, fix=fix_of(_HOLDS_INF), named=named, culprits=named)
+    return [_confirmed(own, call)]
+
+
 def _for_loss(
     bad: Finding, masks: list[Finding], culprits: Culprits, with_inf: list[Utterance], call: Call
 ) -> list[Finding]:
@@ -81,7 +93,7 @@ def _for_loss(
         return [*masks, *_for_values(bad, culprits, call)]
     others = [each for each in culprits.named if each not in with_inf]
     own, found = culprits.without(others), f"{some(ids_of(with_inf))} holds inf."
-    holds = _dropped(Finding("non-finite-input", found, "dropped"), found, own)
+    holds = _dropped(_HOLDS_INF, found, own)
     holds = replace(holds, found=found, culprits=own.named)
     findings = as_unavoidable(holds if call.is_spoilt_by_loop else _confirmed(holds, own.smaller))
     if others:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -38,9 +38,11 @@ class RowFields:
 
     def size(self, batch: Any, counted: int) -> int:
         """For a batch that came whole from a generator or a dataset, and so has counted as one."""
-        if counted == 1 and self._column is not None:
+        if counted == 1:
             with suppress(LookupError, TypeError, AttributeError):
-                return len(tree.get(batch, self._column))
+                first = () if self.samples else [sample_of(batch, count_rows(batch))]
+                if (column := _column_of(first) if first else self._column) is not None:
+                    return len(tree.get(batch, column))
         return counted
 
     def note(self, batch: Any, rows: int | None) -> None:
@@ -52,12 +54,16 @@ class RowFields:
         rows = rows or count_rows(batch)
         if len(self.samples) < _FIRST_KEPT or all(each.rows != rows for each in self.samples):
             self.samples.append(sample_of(batch, rows))
-            shapes = {path: field.shape for path, field in self.samples[0].fields.items()}
-            for each in self.samples:
-                fields = {path: f.shape for path, f in each.fields.items() if path in shapes}
-                shapes = {p: shape for p, shape in fields.items() if each.rows in shape[:2]}
-            columns = [path for path, shape in shapes.items() if len(shape) == 1]
-            self._column = columns[0] if columns and len(shapes) > 1 else None
+            self._column = _column_of(self.samples)
+
+
+def _column_of(samples: Sequence[Sample]) -> tree.Path | None:
+    shapes = {path: field.shape for path, field in samples[0].fields.items()}
+    for each in samples:
+        fields = {path: f.shape for path, f in each.fields.items() if path in shapes}
+        shapes = {p: shape for p, shape in fields.items() if each.rows in shape[:2]}
+    columns = [path for path, shape in shapes.items() if len(shape) == 1]
+    return columns[0] if columns and len(shapes) > 1 else None
 
 
 def sample_of(batch: Any, rows: int) -> Sample:

@@ -189,7 +189,7 @@ class CallInputs:
         gathers = plan.batches.gathers(expected.training, batch.info.source)
         was_sound = batch.info.source is not None
         # A NaN that the loader has let through for a gather stays, moved or not.
-        strips = ("non-finite-input", "logged") not in batch.info.reported
+        strips = not batch.info.has_logged("non-finite-input")
         options = Options(expected.training, not paired, gathers, strips, was_sound=was_sound)
         node = arguments.get(path)
         checked = plan.batches.check(
