@@ -10,7 +10,7 @@ from lhotse.dataset.collation import collate_audio
 
 from trainguard import Layout
 
-from ..helpers import NAN, batch_of, quarantine, same, seen, with_fault
+from ..helpers import NAN, batch_of, compute_loss, quarantine, same, seen, train, with_fault
 from ..speech import RATE, loader_of, make_cuts
 
 
@@ -115,3 +115,10 @@ def test_a_nan_in_espnets_speaker_embedding_drops_its_row(guard):
     tensors["spembs"][2] = NAN
     ((ids, rest),) = guard.loader([(list("abcd"), tensors)])
     assert ids == list("abd") and rest["spembs"].isfinite().all() and quarantine(guard) == {"c"}
+
+
+def test_an_unalignable_row_of_a_wenet_stream_goes_by_its_key(guard):
+    keys = "feats", "feats_lengths", "target", "target_lengths"
+    batch = {"keys": list("abcd"), **dict(zip(keys, with_fault(batch_of(), "unalignable")))}
+    train(iter([batch]), guard, loss=lambda model, b: compute_loss(model, [b[k] for k in keys]))
+    assert seen(guard) == [("unalignable", "dropped", "b")] and quarantine(guard) == {"b"}

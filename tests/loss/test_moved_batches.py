@@ -7,7 +7,18 @@ import torch
 from torch.nn.functional import cross_entropy, ctc_loss
 from torch.utils.data import DataLoader
 
-from ..helpers import DEVICE, NAN, batch_of, compute_loss, net, quarantine, seed, seen, with_fault
+from ..helpers import (
+    DEVICE,
+    NAN,
+    batch_of,
+    compute_loss,
+    net,
+    on_cpu,
+    quarantine,
+    seed,
+    seen,
+    with_fault,
+)
 
 BAD = 13
 
@@ -156,6 +167,17 @@ def test_a_total_of_shape_one_is_not_taken_for_the_one_row_left(guard, raises):
     ]
 
 
+def test_the_one_row_left_after_an_error_is_not_taken_for_a_total(guard):
+    def with_guesses(model, batch):
+        if not batch[0].any(1).all():
+            raise ValueError("silence")
+        return classify(model, batch), model(batch[0]).argmax(1)
+
+    model, loss = guard.model(torch.nn.Linear(40, 10).to(DEVICE)), guard.loss(with_guesses)
+    results = [loss(model, moved(b)) for b in guard.loader(DataLoader(crops(4, 3).dataset, 2))]
+    assert [len(guesses) for _, guesses in results] == [2, 2]
+
+
 def test_an_error_about_the_order_of_the_rows_is_raised_and_blames_none(guard):
     def packed(model, batch):
         torch.nn.utils.rnn.pack_padded_sequence(batch[0], batch[1].cpu() + 1, True)
@@ -182,6 +204,7 @@ def test_two_tensors_with_the_same_values_are_not_taken_for_the_loops_work(guard
     assert quarantine(guard) == {"item 5"}
 
 
+@on_cpu
 def test_an_inf_of_which_the_collate_function_makes_a_nan_is_the_fault_of_its_item(guard):
     def mixing(items):
         audio = torch.stack([each[0] for each in items])
@@ -223,6 +246,7 @@ def test_a_nan_that_the_loader_has_let_through_is_not_blamed_on_the_loop(guard):
     assert "The loop has" not in guard.incidents[1].message
 
 
+@on_cpu
 def test_the_first_batch_of_a_dataset_of_batches_counts_its_rows(guard):
     whole = [{"x": torch.randn(6, 40), "class": torch.arange(6) % 3} for _ in range(2)]
     list(guard.loader(DataLoader(whole, batch_size=None)))

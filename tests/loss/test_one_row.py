@@ -149,12 +149,12 @@ def ordered(items):
 WEIGHTS = [0.1, 0.2, 0.3, 0.4]
 # Each makes a batch from items, and takes it apart again.
 LAYOUTS = {
-    "WeNet": (
+    "with keys": (
         lambda items: (
             {"keys": [i["id"] for i in ordered(items)]}
-            | dict(zip(("feats", "feats_lengths", "target", "target_lengths"), pad(ordered(items))))
+            | dict(zip(("feats", "feats_lengths", "label", "label_lengths"), pad(ordered(items))))
         ),
-        lambda b: (b["feats"], b["feats_lengths"], b["target"], b["target_lengths"]),
+        lambda b: (b["feats"], b["feats_lengths"], b["label"], b["label_lengths"]),
     ),
     "fairseq": (
         lambda items: {
@@ -212,7 +212,7 @@ def test_any_layout_loses_one_row(guard, layout, fault, source):
     actual = train(data, guard, loss=loss)
     rest = [[item for item in group if item is not items[13]] for group in groups]
     assert same(state(*actual), state(*train(map(collate, rest), loss=loss)))
-    name = "batch 4 row 1" if source == "generator" and layout != "WeNet" else "u13"
+    name = "batch 4 row 1" if source == "generator" and layout != "with keys" else "u13"
     assert seen(guard) == [(CODES.get(fault, "non-finite-input"), "dropped", name)]
     assert guard.summary().lost == 1
 

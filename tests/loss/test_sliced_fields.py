@@ -50,6 +50,7 @@ FIELDS = {
     "negatives": lambda items, n: {
         "negatives": (n % 7 + 7 * torch.arange(len(n)))[:, None, None].expand(-1, 7, 2)
     },
+    "lengths in a column": lambda items, n: {"n": n[:, None]},
     "ranks": lambda items, n: {"ranks": n.argsort(descending=True).argsort()},
 }
 
@@ -81,6 +82,26 @@ def test_a_field_that_follows_the_rows_is_made_anew(kind):
 def test_a_field_that_can_be_read_in_two_ways_is_not_guessed_at(fields):
     with pytest.raises(LookupError):
         sliced(fields, [[11, 14, 7, 8], [21, 13, 15, 9]])
+
+
+STALE = {
+    "bounds": lambda n: {
+        "text": torch.randint(9, (int((n // 3).sum()),)),
+        "bounds": nn.functional.pad((n // 3).cumsum(0), (1, 0)),
+    },
+    "one packed row": lambda n: {"text": torch.randint(9, (1, int(n.sum())))},
+    "the row of each frame": lambda n: {"rows": torch.arange(len(n)).repeat_interleave(n)},
+}
+
+
+@on_cpu
+@pytest.mark.parametrize("at", [0, 2])
+@pytest.mark.parametrize("kind", STALE)
+def test_a_batch_is_lost_sooner_than_sliced_beside_packed_tokens_or_indexes(guard, kind, at):
+    data = [collate(items_of(own)) for own in ([11, 14, 7, 8], [21, 13, 15], [12, 30, 9, 17])]
+    data[at]["x"][1, 2] = NAN
+    assert len(list(guard.loader([each | STALE[kind](each["n"]) for each in data]))) == 2
+    assert [each[:2] for each in seen(guard)] == [("non-finite-input", "skipped")]
 
 
 class Pooled(nn.Linear):

@@ -9,7 +9,7 @@ from typing import Any
 from ..batch.cuts.names import Provenance
 from ..batch.layout import Layout
 from ..incidents.record import UsageError
-from . import declared, espnet, hubert, huggingface, lhotse, speechbrain, synthesis, tuples
+from . import declared, espnet, hubert, huggingface, lhotse, speechbrain, synthesis, tuples, wenet
 from .view import BatchView
 
 Reader = Callable[[Any, "Provenance | None"], "BatchView | None"]
@@ -20,6 +20,7 @@ _KNOWN: tuple[tuple[Any, Reader], ...] = (
     ((tuple, list), tuples.read),
     (Mapping, hubert.read),
     (Mapping, synthesis.read),
+    (Mapping, wenet.read),
     ((tuple, list, Mapping), espnet.read),
     (object, speechbrain.read),
 )

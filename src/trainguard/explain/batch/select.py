@@ -44,5 +44,7 @@ def take(tensor: Tensor, picks: list[int], axis: int = 0) -> Tensor:
 def like(old: Any, new: Any) -> Any:
     """These values in a tensor, array or list of the kind that `old` is."""
     if isinstance(old, Tensor):
-        return tree.pinned_like(new if isinstance(new, Tensor) else old.new_tensor(new), old)
+        is_column = old.shape[1:] == (1,)
+        made = new if isinstance(new, Tensor) else old.new_tensor(new).view(-1, *[1] * is_column)
+        return tree.pinned_like(made, old)
     return np.asarray(new, old.dtype) if isinstance(old, np.ndarray) else type(old)(new)

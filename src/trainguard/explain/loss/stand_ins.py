@@ -73,19 +73,26 @@ def _with_copies(function: Callable[..., Any], call: Call) -> Any:
 
 def in_their_places(call: Call, result: Any) -> Any:
     """A lost row gets an entry that cannot be taken for a result, or in training does no harm."""
-    totals = [] if call.is_filled else _without_rows(result, call.shapes)
+    totals = [] if call.is_filled else _without_rows(call, result)
     result = _with_lost_rows(call, result)
     for path, tensor in totals:
         result = with_loss(result, path, tensor)
     return result
 
 
-def _without_rows(result: Any, first: Mapping[tree.Path, torch.Size]) -> tree.Located:
+def _without_rows(call: Call, result: Any) -> tree.Located:
     """A total may have the shape (1,), as for DataParallel, and so look like the one row left."""
     found = [(path, each) for path, each in tree.find_tensors(result) if not each.is_nested]
-    if first:
-        return [(path, each) for path, each in found if first.get(path) == each.shape]
-    return found if scores.is_only_totals(result) else []
+    # If this batch has had no run with all its rows, the function's first batch has.
+    totals = call.plan.totals.get(call.expected.training, ())
+    whole = call.shapes or dict.fromkeys(totals, torch.Size([1]))
+    return [(path, each) for path, each in found if whole.get(path) == each.shape]
+
+
+def totals_in(call: Call, result: Any) -> list[tree.Path]:
+    """Where a result has tensors of the shape (1,), although its batch has more rows."""
+    found = tree.find_tensors(result) if call.batches[0].info.size > 1 else []
+    return [path for path, each in found if not each.is_nested and each.shape == (1,)]
 
 
 def _with_lost_rows(call: Call, result: Any) -> Any:

@@ -80,6 +80,22 @@ class Slicer:
         joined = [other for lengths, _ in self._lengths() for other in self._joined_by(lengths)]
         return path in joined or any(path[:end] in self.axes for end in range(len(path) + 1))
 
+    def would_go_stale(self) -> bool:
+        """Whether `pick` would leave indexes as they are, or tokens that are packed together."""
+        lengths = [path for path, _ in self._lengths()]
+        joined = {other for path in lengths for other in self._joined_by(path)}
+        derived = {other for path in lengths for other, _ in self._derived_from(path)}
+        for path, value in self._values.items():
+            if not is_whole(value, (1, 2, 3)) or value.numel() <= self.rows or path in derived:
+                continue
+            if path in joined:
+                # Tokens come in no order, and the row or the place of each frame does.
+                if bool((value[1:] >= value[:-1]).all() and (value[-1] > value[0]).all()):
+                    return True
+            elif not (self.covers(path) or self._follows_width(path) or self._is_table(path)):
+                return True
+        return False
+
     def pick(self, keep: list[int]) -> Any:
         new = {path: self._rows_of(path, keep) for path in self.axes}
         for path, lengths in self._lengths():
@@ -195,6 +211,19 @@ class Slicer:
         is_table &= not (all(type(each) is float for each in values) and max(values or [0]) == 1)
         is_table &= len(others) > 1 and all(own.values == values for _, own in others)
         return is_table and not self._is_repeated()
+
+    def _follows_width(self, path: tree.Path) -> bool:
+        """As the positions of the frames, which all rows share."""
+
+        def holds(sample: Sample) -> bool:
+            shapes = (field.shape for own, field in sample.fields.items() if own in self.axes)
+            return any(sample.fields[path].shape[-1] in shape[1:] for shape in shapes)
+
+        return self._always(holds, path)
+
+    def _is_table(self, path: tree.Path) -> bool:
+        own, (_, *earlier) = self._own.fields[path], self._samples_with(path)
+        return len(own.shape) == 1 and {each.fields[path] for each in earlier} == {own}
 
     def _is_repeated(self) -> bool:
         """Whether one batch has come again and again, as a small validation set does.

@@ -63,6 +63,8 @@ def ways_for(
     largest = max(floats, key=lambda each: each[:2], default=(False, 0, ()))[2]
     if slicer.rows < 2 or not slicer.covers(largest) or has_row_without_clip(batch):
         return
+    if slicer.would_go_stale():
+        return
     # The loop may have sorted the rows, and then only the batch's own ids can name them.
     in_order &= is_intact or slicer.ids() == [each.id for each in held]
     names = list(held) if held and in_order else _names_by_row(slicer, info, is_intact)

@@ -102,6 +102,9 @@ def count_rows(batch: Any) -> int:
 def _values(value: Any) -> tuple[Any, ...] | None:
     if type(value) is int:
         return (value,)
+    if isinstance(value, Tensor) and shape_of(value)[1:] == (1,) and not value.is_floating_point():
+        # FunASR keeps its lengths in a column.
+        value = value[:, 0]
     shape = shape_of(value)
     if len(shape) != 1 or shape[0] > _MOST_VALUES or not getattr(value, "is_cpu", True):
         return None

@@ -281,6 +281,8 @@ class _GuardedLoss:
             if call.gaps or call.places:
                 self._guard.latest_gaps = call.gaps
                 return stand_ins.in_their_places(call, result)
+            if call.expected.training not in plan.totals and not call.is_remade:
+                plan.totals[call.expected.training] = stand_ins.totals_in(call, result)
             return result
         except Exception as error:
             dump, where = functools.partial(dump_call, call), "when the guard read the loss"
