@@ -634,3 +634,35 @@ def test_an_error_beside_such_a_cache_is_raised_with_that_reason(guard):
         two_turns(guard, Caching(0), [batch_of(), with_fault(batch_of(), "exception")])
     message = guard.incidents[0].message
     assert "caches its outputs" in message and "overrides" not in message
+
+
+@pytest.mark.parametrize("kind", ["list", "sum"])
+def test_what_a_failed_run_has_collected_and_not_cleared_is_in_no_loss(guard, kind):
+    def loss(model, batch):
+        hidden = model(batch[0]).square().mean()
+        if kind == "list":
+            model.terms.append(hidden)
+        else:
+            model.balance = model.balance + hidden
+        total = compute_loss(model, batch) + sum(model.terms) + model.balance
+        model.terms.clear()
+        model.balance = 0.0
+        return total
+
+    def run(guard, fifth):
+        model = net(norm=False)
+        model.terms, model.balance = [], 0.0
+        return state(train([*batches(4), fifth, *batches(2)], guard, model, loss=loss)[0])
+
+    rest = tuple(part[[0, 2, 3]] for part in batch_of())
+    assert same(run(guard, with_fault(batch_of(), "exception")), run(None, rest))
+
+
+@pytest.mark.parametrize("wrap", [lambda scores: {0: scores}, lambda scores: (scores, 1)])
+def test_outputs_that_are_left_in_a_container_keep_their_rows(guard, wrap):
+    def loss(model, batch):
+        model.last = wrap(model(batch[0]).detach())
+        return compute_loss(model, batch)
+
+    model, _ = train([*batches(4), BAD_LOSS], guard, net(norm=False), loss=loss)
+    assert guard.summary().lost == 1 and len(model.last[0]) == 4

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .. import tree
 from ..reach import of_other_threads
 from . import holders
 from .holders import Path, is_metric, is_record
@@ -59,15 +60,19 @@ class Before:
         tables = ((path, each) for path, each in self._own().items() if each.kind == "table")
         entries = ((path, holders.first_entries(holders.table_of(e.holder))) for path, e in tables)
         return {
-            (*path, key): value
+            (path, key, inner): tensor
             for path, own in entries
             for key, value in own.items()
-            if type(value) is Tensor
+            if type(value) in (Tensor, dict, tuple)
+            for inner, tensor in tree.find_tensors(value)
+            if type(tensor) is Tensor
         }
 
-    def put(self, path: Path, value: Tensor) -> None:
-        table: Any = holders.table_of(self.saved[path[:-1]].holder)
-        table[path[-1]] = value
+    def put(self, at: Path, value: Tensor) -> None:
+        """`at` is a key of `left_behind`."""
+        path, key, inner = at
+        table: Any = holders.table_of(self.saved[path].holder)
+        table[key] = tree.with_value(table[key], inner, value)
 
     def as_now(self) -> Before:
         """The same objects, saved as they are now."""

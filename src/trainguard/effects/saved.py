@@ -181,6 +181,14 @@ class _Table(Saved):
             return key in self._flags
         return value is None or value is _ABSENT or isinstance(value, _DATA) or _is_meter(value)
 
+    def forget_first_run(self) -> bool:
+        """A sum that a second run has doubled began at zero, as one that each call resets does."""
+        for key, now in self._changed().items():
+            first: Any = self._before.get(key)
+            if _are_comparable(first, now) and torch.allclose(2 * first.detach(), now.detach()):
+                self._before[key] = torch.zeros_like(first)
+        return False
+
     def has_handed_over(self) -> bool:
         pairs = ((self._before.get(key, _ABSENT), now) for key, now in self._changed().items())
         return any(a is None and _is_cache(b) for pair in pairs for a, b in (pair, pair[::-1]))
@@ -363,8 +371,16 @@ def _may_be_repeated(first: Any, second: Any) -> bool:
     """A second run gives the same entry, or after a NaN in the first another NaN."""
     if badness([first]) and badness([second]):
         return True
+    if _are_comparable(first, second):
+        return torch.allclose(first.detach(), second.detach())
     is_plain = type(first) is type(second) and isinstance(first, (int, float, str))
     return is_plain and first == second
+
+
+def _are_comparable(first: Any, second: Any) -> bool:
+    are_plain = all(type(each) is Tensor and is_dense(each) for each in (first, second))
+    forms = ((each.shape, each.dtype, each.device) for each in (first, second))
+    return are_plain and len(set(forms)) == 1
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -88,6 +88,8 @@ class Trials:
         passes = DdpPasses() if call.ddp_passes is None and in_process_group() else None
         with passes.learning() if passes else nullcontext():
             has_failed = self._fails(call, self.effects.note_first_run)
+        # The trial has given each module its attributes back, with what the first run did to them.
+        self.effects.undo()
         call.ddp_passes = passes or call.ddp_passes
         if self._has_met_collective and passes is not None:
             raise CannotRetry("it has issued a collective of its own, as SyncBatchNorm does")
