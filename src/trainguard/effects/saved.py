@@ -16,14 +16,24 @@ from torch import Tensor, nn
 from .. import tree
 from ..compat.tensors import same_values
 from ..failures import unless_fatal
-from .holders import entries_of, is_metric, is_record, table_of
+from .holders import entries_of, table_of
+from .kinds import (
+    DATA,
+    LARGEST,
+    are_comparable,
+    badness,
+    has_rows,
+    is_array,
+    is_cache,
+    is_dense,
+    is_heavy,
+    is_meter,
+    may_be_repeated,
+)
 
-# A larger tensor is taken for a frozen weight or an activation, which a copy may not fit beside.
-LARGEST = 2**22
 # A larger table is a lexicon or a manifest. Of a longer list, a clean step keeps only the end.
 _LARGEST_TABLE, _LONGEST_LIST = 10_000, 1000
 _ABSENT: Any = object()
-_DATA = int, float, str, list, tuple, dict, set, deque, Tensor, np.generic, np.ndarray
 Later = Callable[[], None]
 
 
@@ -121,7 +131,7 @@ class _Table(Saved):
     def __init__(self, holder: Any, table: Any, is_light: bool, flags: Collection[Any]) -> None:
         self.holder, self._table, self._flags = holder, table, flags
         self._before = entries_of(table)
-        self._unsaved = [key for key, each in self._before.items() if is_light and _is_heavy(each)]
+        self._unsaved = [key for key, each in self._before.items() if is_light and is_heavy(each)]
         # torchmetrics puts a longer list in the place of each that it collects in.
         self._lengths: dict[Any, tuple[int, int]] = {}
         for key in self._unsaved:
@@ -146,7 +156,7 @@ class _Table(Saved):
         left = {
             key: value
             for key, value in changed.items()
-            if self._before.get(key) is None or _has_rows(value, rows)
+            if self._before.get(key) is None or has_rows(value, rows)
         }
         self._restore(changed, changed.keys() - left.keys())
         return [partial(self._restore_if_there, left)] if left else []
@@ -179,19 +189,19 @@ class _Table(Saved):
         if type(value) is bool:
             # Any other flag may have been set by a signal handler.
             return key in self._flags
-        return value is None or value is _ABSENT or isinstance(value, _DATA) or _is_meter(value)
+        return value is None or value is _ABSENT or isinstance(value, DATA) or is_meter(value)
 
     def forget_first_run(self) -> bool:
         """A sum that a second run has doubled began at zero, as one that each call resets does."""
         for key, now in self._changed().items():
             first: Any = self._before.get(key)
-            if _are_comparable(first, now) and torch.allclose(2 * first.detach(), now.detach()):
+            if are_comparable(first, now) and torch.allclose(2 * first.detach(), now.detach()):
                 self._before[key] = torch.zeros_like(first)
         return False
 
     def has_handed_over(self) -> bool:
         pairs = ((self._before.get(key, _ABSENT), now) for key, now in self._changed().items())
-        return any(a is None and _is_cache(b) for pair in pairs for a, b in (pair, pair[::-1]))
+        return any(a is None and is_cache(b) for pair in pairs for a, b in (pair, pair[::-1]))
 
     def is_spoilt(self) -> bool:
         changed = self._changed()
@@ -216,7 +226,7 @@ class _Entries(Saved):
         if is_long and type(holder) is not list:
             return None
         saved = cls(holder, len(holder) - 1 if is_long else 0)
-        if is_light and _is_heavy(saved._before):
+        if is_light and is_heavy(saved._before):
             return _Length(holder) if type(holder) is list else None
         return saved
 
@@ -253,7 +263,7 @@ class _Entries(Saved):
         added = now[len(before) :]
         if not self.has_grown() or len(added) > len(before):
             return False
-        if not all(map(_may_be_repeated, before[-len(added) :], added)):
+        if not all(map(may_be_repeated, before[-len(added) :], added)):
             return False
         del before[-len(added) :]
         return True
@@ -266,7 +276,7 @@ class _Entries(Saved):
 
     def _new_arrays(self) -> list[Any]:
         known = set(map(id, self._before))
-        return [each for each in self._now() if id(each) not in known and _is_array(each)]
+        return [each for each in self._now() if id(each) not in known and is_array(each)]
 
 
 class _Length(Saved):
@@ -287,7 +297,7 @@ class _Length(Saved):
         return bool(self.changes())
 
     def has_new_arrays(self) -> bool:
-        return any(map(_is_array, self.holder[self._before :]))
+        return any(map(is_array, self.holder[self._before :]))
 
 
 class _Values(Saved):
@@ -343,68 +353,3 @@ class _Stream(Saved):
     def take_back(self, rows: Collection[int]) -> list[Later]:
         """The same draw would bring the same NaN."""
         return []
-
-
-def _is_meter(value: Any) -> bool:
-    """It holds only data, so one that a run has made can be thrown away and made again."""
-    table = table_of(value) if is_record(value) else None
-    is_data = table and all(each is None or isinstance(each, _DATA) for each in table.values())
-    return bool(is_data) or is_metric(value)
-
-
-def _is_cache(value: Any) -> bool:
-    """Several outputs with their graph. A single tensor is more often left only to be looked at."""
-    is_group = type(value) in (tuple, list, dict)
-    return is_group and any(each.grad_fn is not None for _, each in tree.find_tensors(value))
-
-
-def _has_rows(value: Any, rows: Collection[int]) -> bool:
-    is_plain = type(value) is np.ndarray or (type(value) is Tensor and not value.is_nested)
-    return is_plain and any(size in rows for size in value.shape[:2])
-
-
-def _is_array(value: Any) -> bool:
-    return bool(getattr(value, "ndim", 0))
-
-
-def _may_be_repeated(first: Any, second: Any) -> bool:
-    """A second run gives the same entry, or after a NaN in the first another NaN."""
-    if badness([first]) and badness([second]):
-        return True
-    if _are_comparable(first, second):
-        return torch.allclose(first.detach(), second.detach())
-    is_plain = type(first) is type(second) and isinstance(first, (int, float, str))
-    return is_plain and first == second
-
-
-def _are_comparable(first: Any, second: Any) -> bool:
-    are_plain = all(type(each) is Tensor and is_dense(each) for each in (first, second))
-    forms = ((each.shape, each.dtype, each.device) for each in (first, second))
-    return are_plain and len(set(forms)) == 1
-
-
-def is_dense(tensor: Tensor) -> bool:
-    is_special = tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_inference()
-    return tensor.layout == torch.strided and not is_special
-
-
-def _is_heavy(value: Any) -> bool:
-    """Whether holding on to it through a call could keep a graph, or much memory, alive."""
-    values = value if type(value) in (list, tuple, deque) else (value,)
-    tensors = [each for each in values if issubclass(type(each), Tensor)]
-    has_graph = any(each.grad_fn is not None for each in tensors)
-    return has_graph or sum(each.numel() for each in tensors) > LARGEST // 4
-
-
-def badness(values: Iterable[Any]) -> int:
-    """A NaN counts twice, since a table of minima begins at infinity."""
-    total = 0
-    for value in values:
-        if isinstance(value, Tensor) and is_dense(value) and value.is_floating_point():
-            total += int((~value.isfinite()).sum() + value.isnan().sum())
-        elif (
-            isinstance(value, (float, np.floating, np.ndarray))
-            and np.result_type(value).kind == "f"
-        ):
-            total += int((~np.isfinite(value)).sum() + np.isnan(value).sum())
-    return total

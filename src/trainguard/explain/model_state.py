@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat.modules import buffers_of, unwrap
-from ..effects.saved import LARGEST
+from ..effects.kinds import LARGEST
 from ..watch.model.candidates import is_plain
 
 

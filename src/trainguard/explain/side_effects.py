@@ -11,7 +11,8 @@ from torch import nn
 from ..compat.modules import buffers_of, hook_tables
 from ..effects import holders
 from ..effects.habits import Before, Habits
-from ..effects.saved import Saved, is_dense, save, save_hooks, save_weight
+from ..effects.kinds import is_dense
+from ..effects.saved import Saved, save, save_hooks, save_weight
 from ..reach import of_other_threads
 
 # A write through `.data` shows only in the values, so up to so many weights are copied to the host.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import tree
-from ..effects.saved import is_dense
+from ..effects.kinds import is_dense
 
 # How many places are taken on each axis. Either of the first two may have the rows.
 _MOST = 1024, 32, 2

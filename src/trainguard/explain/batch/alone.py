@@ -47,8 +47,8 @@ class Alone:
     def is_sound_at_some_draw(self, index: Any) -> bool:
         """Whether the dataset can give this item with no NaN, and so has drawn that at random."""
         if is_cut(index):
-            # Time warping makes a NaN of a stored -inf at only some draws.
             draws = (self._is_spoilt(self.batch(index)) for _ in range(_DRAWS))
+            # Time warping makes a NaN of a stored -inf at only some draws.
             return not (self._has_bad_speech(index) or all(draws))
         return not all(self._items.spoils_inputs(*self._with_array(index)) for _ in range(_DRAWS))
 

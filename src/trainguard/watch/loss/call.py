@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ... import tree
 from ...device import Values
 from ...effects.habits import Before, Habits
-from ...effects.saved import is_dense
+from ...effects.kinds import is_dense
 from ...explain.loss.naming import RowNames
 from ...explain.model_state import ModelState
 from ...incidents.findings import Finding, Utterance

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...compat.tensors import plain_write_count, write_count
 from ...device import read_lists
-from ...effects.saved import LARGEST
+from ...effects.kinds import LARGEST
 
 # A cache may be written in each pass, so each buffer's values are compared only so often.
 _MOST_COMPARISONS = 3
