@@ -341,3 +341,22 @@ def test_a_mask_is_split_with_its_row(guard):
     batch["mask"] = torch.arange(50) >= torch.tensor([[50], [25]])
     (fixed,) = guard.loader([batch])
     assert same(fixed["mask"], torch.arange(30) >= fixed["supervisions"]["num_frames"][:, None])
+
+
+@pytest.mark.parametrize(
+    ("width_for", "width"),
+    [(lambda n: n + 5, 24), (lambda n: -(-n // 8) * 8, 40), (lambda n: 40, 40)],
+    ids=["right context", "rounded up", "fixed"],
+)
+@pytest.mark.parametrize("has_frame_labels", [False, True])
+def test_a_margin_past_the_longest_row_is_kept(guard, width_for, width, has_frame_labels):
+    def padded(*lengths):
+        inputs, *rest = batch_of(0, lengths)
+        inputs = nn.functional.pad(inputs, (0, 0, 0, width_for(max(lengths)) - max(lengths)))
+        return inputs, *rest, *[torch.ones(3, max(lengths), 2)] * has_frame_labels
+
+    data = [padded(28, 20, 16), padded(20, 18, 16), padded(36, 19, 16)]
+    data[2][0][0, 3] = NAN
+    fixed = list(guard.loader(data))[2]
+    assert fixed[1].tolist() == [19, 16]
+    assert fixed[0].shape[1] == (width_for(36) if has_frame_labels else width)

@@ -1,11 +1,12 @@
 import pytest
 import torch
 import torchaudio
+from torch.nn.functional import pad
 from torchaudio.functional import rnnt_loss
 
 from trainguard import GuardError
 
-from ..helpers import DEVICE, NAN, batch_of, same, seen
+from ..helpers import DEVICE, FEATURES, MARKS, NAN, batch_of, same, seen, with_fault
 
 
 def run(batch, wrap=lambda f: f, module=False, reduction="none", frames=None, spoil=None):
@@ -67,3 +68,25 @@ def test_untrimmed_padding_is_explained(guard, longest, named):
     with pytest.raises(GuardError, match=f"exactly trimmed padding.*are {longest} frames and 5"):
         run(batch_of(), guard.loss, frames=[longest, 10, 8, 6])
     assert (guard.incidents[0].code, len(guard.incidents[0].ids)) == ("bad-loss-input", named)
+
+
+@pytest.mark.parametrize("fault", ["nan-input", "exception"])
+def test_padding_that_a_dropped_row_has_left_is_trimmed(guard, fault):
+    """Emformer has frames past the longest row, and the tokens that it is given are shifted."""
+
+    def loss(model, batch):
+        inputs, lengths, targets, counts, shifted = (each.to(DEVICE) for each in batch)
+        if (inputs == MARKS["exception"]).any():
+            raise KeyError("no such word")
+        logits = model(inputs[:, :-4, None] * shifted[:, None, :, None])
+        return rnnt_loss(logits, targets.int(), lengths.int(), counts.int(), 0, reduction="sum")
+
+    def extended(inputs, lengths, targets, counts):
+        return pad(inputs, (0, 0, 0, 4)), lengths, targets, counts, pad(targets, (1, 0))
+
+    model = torch.nn.Linear(FEATURES, 8).to(DEVICE)
+    inputs, lengths, targets, counts = batch_of()
+    wanted = loss(model, extended(inputs[1:, :20], lengths[1:], targets[1:, :3], counts[1:]))
+    (batch,) = guard.loader([extended(*with_fault(batch_of(), fault, 0))])
+    torch.testing.assert_close(guard.loss(loss)(model, batch), wanted)
+    assert [each[1:] for each in seen(guard)] == [("dropped", "batch 1 row 0")]

@@ -61,6 +61,9 @@ def _rnnt_loss(
     try:
         result = original(logits, safe, frames, lengths, blank, *args, **kwargs)
     except RuntimeError:
+        if trimmed := _trimmed_after_drop(call, logits, targets, frames, lengths):
+            rest = logit_lengths, target_lengths, blank, *args
+            return _rnnt_loss(original, *trimmed, *rest, **kwargs)
         _refuse_untrimmed(call, logits, targets, logit_lengths, target_lengths)
         raise
     raw = result[0] if isinstance(result, tuple) else result
@@ -108,6 +111,18 @@ def _gain(
         lengths, torch.arange(count, device=logits.device), frames - 1
     ]
     return gain.columns(own[:count], -ends, gain.if_reversible(lengths))
+
+
+def _trimmed_after_drop(
+    call: Call, logits: Tensor, targets: Tensor, frames: Tensor, lengths: Tensor
+) -> tuple[Tensor, Tensor] | None:
+    """The operator takes no spare padding, and a dropped row may have been the longest."""
+    if not (call.is_remade or call.is_trial or call.repairs) or not len(logits):
+        return None
+    width, tokens = int(frames.max()), int(lengths.max())
+    trimmed = logits[:, :width, : tokens + 1], targets[:, :tokens]
+    is_smaller = trimmed[0].shape != logits.shape or trimmed[1].shape != targets.shape
+    return (trimmed[0].contiguous(), trimmed[1].contiguous()) if is_smaller else None
 
 
 def _refuse_untrimmed(

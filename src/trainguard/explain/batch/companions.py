@@ -57,6 +57,10 @@ def has_subsampled_companion(batch: Any, view: BatchView) -> bool:
     )
 
 
+def has_companion_of_width(batch: Any, view: BatchView, width: int) -> bool:
+    return any(width in tensor.shape[1:] for _, tensor in _others(batch, view))
+
+
 def targets_have_companion(batch: Any, view: BatchView, width: int) -> bool:
     """Such as a mask of the targets, or a copy of them that is shifted by one token."""
     return any(

@@ -14,7 +14,13 @@ from ...incidents.findings import Finding
 from ...layouts.view import BatchView
 from ...watch.loader.plan import BatchPlan
 from ..rows.slicing import Slicer
-from .companions import Companion, companions_of, has_subsampled_companion, targets_have_companion
+from .companions import (
+    Companion,
+    companions_of,
+    has_companion_of_width,
+    has_subsampled_companion,
+    targets_have_companion,
+)
 from .select import like, select, take
 
 
@@ -68,7 +74,8 @@ def rebuild(batch: Any, view: BatchView, repair: Repair, plan: BatchPlan) -> Any
         starts = [0] * len(kept)
     else:
         end = max(start + length for start, length in zip(starts, lengths))
-        width = end if 0 < end < view.width and _may_trim(batch, view, plan) else view.width
+        margin = _margin(batch, view, plan)
+        width = view.width if margin is None or end <= 0 else min(end + margin, view.width)
         tensors = [_trimmed(each, sources, width) for each in timed]
     if repair.scrub_above is not None:
         bad = ~torch.isfinite(tensors[0]) | (tensors[0].abs().double() > repair.scrub_above)
@@ -98,14 +105,16 @@ def rebuild(batch: Any, view: BatchView, repair: Repair, plan: BatchPlan) -> Any
     return view.after_repair(result, batch) if view.after_repair else result
 
 
-def _may_trim(batch: Any, view: BatchView, plan: BatchPlan) -> bool:
-    """Recipes that get batches as wide as their longest row may assert that, so it is kept so."""
+def _margin(batch: Any, view: BatchView, plan: BatchPlan) -> int | None:
+    """The frames to keep past the longest row, or `None` for all. Recipes may assert the width."""
     if not view.kind.trims or has_subsampled_companion(batch, view):
-        return False
+        return None
     # A length of zero may be the longest row's, and then only earlier batches can tell.
     if plan.padded_to_longest and min(each.length for each in view.utterances) <= 0:
-        return True
-    return any(each.start + each.length >= view.width for each in view.utterances)
+        return 0
+    margin = max(view.width - max(each.start + each.length for each in view.utterances), 0)
+    is_usual = margin == plan.margin() and not has_companion_of_width(batch, view, view.longest)
+    return margin if is_usual or not margin else None
 
 
 def _trimmed(timed: Companion, rows: list[int], width: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -37,6 +38,10 @@ class BatchPlan:
         self._unconfirmed: dict[Kind, object] = {}
         # The last batch with sound lengths was exactly as wide as its longest utterance.
         self.padded_to_longest = False
+        # How far past their longest rows all sound batches have been padded, or else zero, and
+        # the greatest common divisor of their widths.
+        self._margin: int | None = None
+        self._divisor = 0
         # Its collate function has been seen to cut a row short, and to keep the whole length.
         self.cuts_short = False
         self.fields = RowFields()
@@ -57,6 +62,9 @@ class BatchPlan:
         longest = max(view.utterances.columns.lengths, default=0)
         width = view.inputs.shape[view.time_axis]
         self.padded_to_longest = longest == width
+        if self._margin != 0 and longest <= width and all(view.utterances.columns.lengths):
+            self._margin = width - longest if self._margin in (None, width - longest) else 0
+            self._divisor = math.gcd(self._divisor, width)
         if view.by_position and self.lengths.to_come:
             self.lengths.vote(view)
         if self._unconfirmed:
@@ -76,6 +84,11 @@ class BatchPlan:
             self._unconfirmed[view.kind] = None
         if first.width != width or certain:
             self._certain.add(view.kind)
+
+    def margin(self) -> int:
+        """The frames that each batch has past its longest row, as for Emformer's right context."""
+        # Widths that are fixed or rounded up have a divisor larger than their margin.
+        return self._margin if self._margin and self._divisor <= self._margin else 0
 
     def gives_up_on(self, view: BatchView) -> bool:
         """For a misfit that shows axis 1 to be the features, which the first filled by chance."""
