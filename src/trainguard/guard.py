@@ -134,6 +134,7 @@ class Guard:
         if self._start():
             if self._models.add(model, shapes) and self._reporter.tracker.has_had_gradients:
                 # The next trial of a sweep is not to be stopped for what the last one lost.
+                self._steps.begin_stage()
                 self._reporter.tracker.budget.restart()
             self._optimizers.watch()
             self._loss_scale.watch()

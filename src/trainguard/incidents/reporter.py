@@ -68,8 +68,11 @@ class Reporter:
     def forget_experiment(self) -> None:
         self._advised.clear()
         self.log.restart()
-        self.soundness = Soundness()
+        self.begin_stage()
         self.tracker.forget_position()
+
+    def begin_stage(self) -> None:
+        self.soundness = Soundness()
 
     def folder(self) -> RunFolder | None:
         """The run folder. It is opened late, since a Guard is made before its rank is known."""

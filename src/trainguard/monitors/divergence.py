@@ -51,6 +51,9 @@ class _Levels:
 class DivergenceMonitor(Monitor):
     def __init__(self, reporter: Reporter, optimizers: Optimizers) -> None:
         self._reporter, self._rate = reporter, optimizers.highest_rate
+        self.on_stage()
+
+    def on_stage(self) -> None:
         self._functions: Callable[[int], _Levels] = by_function(_Levels)
         self._latest = _Levels()
 

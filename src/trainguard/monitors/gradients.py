@@ -1,4 +1,4 @@
-"""Leaves a row out for the rest of a run once it has twice made a step's gradients non-finite."""
+"""Leaves a row out for the rest of a stage once it has twice made a step's gradients non-finite."""
 
 from __future__ import annotations
 
@@ -23,11 +23,14 @@ class GradientMonitor(Monitor):
     """A shuffle takes a row from rank to rank, so it counts what the other ranks have seen too."""
 
     def __init__(self, reporter: Reporter) -> None:
-        self._reporter, self._started, self.is_idle = reporter, time.time(), True
+        self._reporter, self._rank = reporter, 0
+        self._journals: Follower | None = None
+        self.on_stage()
+
+    def on_stage(self) -> None:
+        self._started, self.is_idle = time.time(), True
         self._times: Counter[tuple[str, str | None]] = Counter()
         self._out: dict[str, Evidence] = {}
-        self._journals: Follower | None = None
-        self._rank = 0
 
     def on_folder(self, folder: RunFolder | None) -> None:
         self._journals = Follower(folder.place[0], CODE) if folder else None

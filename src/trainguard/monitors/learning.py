@@ -32,14 +32,17 @@ _CLEAR_GAIN = 1.0
 class LearningMonitor(Monitor):
     def __init__(self, reporter: Reporter, models: ModelGuard, optimizers: Optimizers) -> None:
         self._reporter, self._optimizers = reporter, optimizers
-        self._courses = by_function(Course)
         self._pointers = Pointers(models, optimizers)
-        self._latest: deque[Reading] = deque(maxlen=_LATEST)
         self._path: Path | None = None
         # For each function: what the run folder ended on, and this run's first losses.
         self._ended: dict[str, tuple[list[Reading], list[float]]] = {}
         # Each is given the metrics whenever they have changed.
         self.listeners: list[Callable[[dict[str, float]], object]] = []
+        self.on_stage()
+
+    def on_stage(self) -> None:
+        self._courses = by_function(Course)
+        self._latest: deque[Reading] = deque(maxlen=_LATEST)
 
     def metrics(self) -> dict[str, float]:
         latest = list(self._latest)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from typing import Any
 
 from torch import nn
 
@@ -13,12 +14,14 @@ from ..incidents.text import some
 from ..parallel import fsdp
 from ..watch.batch_info import BatchInfo
 from ..watch.model.models import ModelGuard
+from ..watch.step.gradients import Gradients
 from ..watch.step.optimizers import Optimizers
+from ..watch.step.steps import STEPS_FOR_OPTIMIZERS
 from .protocol import Monitor
 
 _CODE = "untrained-parameter"
-# By then every optimizer of a loop has stepped, and every layer that LayerDrop skips has run.
-_STEPS_FOR_OPTIMIZERS, _STEPS_FOR_GRADIENTS = 10, 100
+# By then every layer that LayerDrop skips has run.
+_STEPS_FOR_GRADIENTS = 100
 
 
 class ParameterMonitor(Monitor):
@@ -29,16 +32,20 @@ class ParameterMonitor(Monitor):
         # By name: how often each parameter had been written to at the first step.
         self._writes: dict[str, int] = {}
         self._without_gradient: dict[str, tuple[weakref.ref[nn.Module], str]] = {}
-        self._have_trained: set[weakref.ref[nn.Module]] = set()
+        # The models that were in `train()` mode at the last step.
+        self._in_training: set[weakref.ref[nn.Module]] = set()
 
-    def on_step(self, info: BatchInfo) -> list[Finding]:
+    def on_step(self, info: BatchInfo, optimizer: Any) -> list[Finding]:
         found = []
         for reference in self._models.references:
             model = reference()
-            if model is not None and not model.training:
-                found += self._check_mode(model)
-            elif model is not None and reference not in self._have_trained:
-                self._have_trained.add(weakref.ref(model, self._have_trained.discard))
+            if model is None or model.training == (reference in self._in_training):
+                continue
+            if model.training:
+                self._in_training.add(weakref.ref(model, self._in_training.discard))
+            else:
+                self._in_training.discard(reference)
+                found += self._check_mode(model, optimizer)
         if self._steps > _STEPS_FOR_GRADIENTS:
             return found
         is_new, self._last_step = info.step != self._last_step, info.step
@@ -47,7 +54,7 @@ class ParameterMonitor(Monitor):
             self._start()
         waiting = self._without_gradient.items()
         self._without_gradient = {n: slot for n, slot in waiting if _wants_gradient(*slot)}
-        if is_new and self._steps == _STEPS_FOR_OPTIMIZERS:
+        if is_new and self._steps == STEPS_FOR_OPTIMIZERS:
             found += self._outside_optimizers()
         if is_new and self._steps == _STEPS_FOR_GRADIENTS and self._without_gradient:
             names = list(self._without_gradient)
@@ -91,10 +98,10 @@ class ParameterMonitor(Monitor):
         fix = "Create the optimizer after the last change to the model, or freeze that part."
         return [Finding(_CODE, found, "logged", fix=fix, details={"parameters": names})]
 
-    def _check_mode(self, model: nn.Module) -> list[Finding]:
-        if self._reporter.has_advised("eval-mode") or weakref.ref(model) not in self._have_trained:
-            return []
-        if all(each.grad is None for each in model.parameters()):
+    def _check_mode(self, model: nn.Module, optimizer: Any) -> list[Finding]:
+        """A model that has finished training, and is kept as a teacher, still has gradients."""
+        held = set(map(id, Gradients.parameters_of(optimizer)))
+        if not any(id(each) in held and each.grad is not None for each in model.parameters()):
             return []
         found = "the model trains in eval() mode from this step on, and did not before."
         return self._reporter.news([Finding("eval-mode", found, "logged")])

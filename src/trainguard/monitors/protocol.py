@@ -54,7 +54,7 @@ class Trained(NamedTuple):
 class Monitor:
     """Override what you need, since only that is called. Findings go through the policy."""
 
-    # While it is set, only the last three methods are called.
+    # While it is set, only the last four methods are called.
     is_idle = False
 
     def on_batch(self, view: BatchView, info: BatchInfo, peak: float | None) -> Sequence[Finding]:
@@ -76,9 +76,12 @@ class Monitor:
         """
         return ()
 
-    def on_step(self, info: BatchInfo) -> Sequence[Finding]:
+    def on_step(self, info: BatchInfo, optimizer: Any) -> Sequence[Finding]:
         """Before each optimizer step, while the gradients are there."""
         return ()
+
+    def on_stage(self) -> None:
+        """When another model or optimizer takes over, of which earlier losses say nothing."""
 
     def on_pass(self) -> None:
         """When a loader starts."""
@@ -110,6 +113,10 @@ class Monitors:
     def on_folder(self, folder: RunFolder | None) -> None:
         for monitor in self.all:
             monitor.on_folder(folder)
+
+    def on_stage(self) -> None:
+        for monitor in self.all:
+            monitor.on_stage()
 
     def on_pass(self) -> None:
         for monitor in self.all:

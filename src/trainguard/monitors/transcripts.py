@@ -90,6 +90,9 @@ class TranscriptMonitor(Monitor):
         # Recent training rows, and how many of them were left out. Older ones fade.
         self._rows = self._left_out = 0.0
 
+    def on_stage(self) -> None:
+        self._peers = by_function(Peers)
+
     def on_folder(self, folder: RunFolder | None) -> None:
         if self._file is not None:
             self._file.close()

@@ -68,7 +68,8 @@ class Optimizers:
 
     def highest_rate(self) -> float | None:
         """A rate that is a tensor on a device is left out, since reading it would wait."""
-        every = (_torch_optimizer(reference()) for reference in list(self._wrapped.values()))
+        every = [_torch_optimizer(reference()) for reference in list(self._wrapped.values())]
+        every = [each for each in every if id(each) in self._steps.in_use] or every
         rates = (group.get("lr") for each in every for group in getattr(each, "param_groups", ()))
         known = (r for r in rates if isinstance(r, (int, float)) or getattr(r, "is_cpu", False))
         return max(map(float, known), default=None)
@@ -94,6 +95,7 @@ class Optimizers:
         if id(optimizer) in self._wrapped:
             return
         self._wrap(optimizer)
+        self._steps.note_new_optimizer()
         key, wrapped, gradients = id(optimizer), self._wrapped, self._gradients
         gradients[key], forget = Gradients(), self._steps.forget_parameters
         wrapped[key] = weakref.ref(

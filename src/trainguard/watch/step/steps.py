@@ -37,6 +37,8 @@ from .verdict import FLOAT16_MAX, FLOAT32_MAX, StepDecision, decide_step, is_sou
 
 # It bounds the batches that are kept for one step under a GradScaler.
 _MOST_CALLS = 64
+# By then every optimizer of a loop has stepped.
+STEPS_FOR_OPTIMIZERS = 10
 
 
 class StepGuard:
@@ -58,6 +60,9 @@ class StepGuard:
         # Several optimizers may share one backward pass, so the last step's inputs are kept.
         self._last: StepInputs | None = None
         self._stepped: set[int] = set()
+        # The `id` of each optimizer that has stepped in this stage, and the steps before that.
+        self.in_use: set[int] = set()
+        self._stage_began = 0
         # The tracker's `loads` at the last backward pass, and whether an optimizer that is not
         # guarded has stepped since.
         self._loads, self.other_has_stepped = 0, False
@@ -78,6 +83,18 @@ class StepGuard:
         self._accumulated = Accumulated.of(self._accumulated, micro_batch)
         for batch in micro_batch.batches:
             self._tracker.accumulated(batch.info, micro_batch.function)
+
+    def begin_stage(self) -> None:
+        """Another model or optimizer takes over, as in a sweep or after a change of head."""
+        with self._reporter.log.survives("read the last results from the device"):
+            self._queue.deliver(wait=True)
+        self._reporter.begin_stage()
+        self._monitors.on_stage()
+        self.in_use, self._stage_began = set(), self._tracker.due_steps
+
+    def note_new_optimizer(self) -> None:
+        if abs(self._tracker.due_steps - self._stage_began) > STEPS_FOR_OPTIMIZERS:
+            self.begin_stage()
 
     def look_for_skip(self) -> None:
         """A skip shows at the next backward pass, and after a run's last there is none."""
@@ -199,6 +216,7 @@ class StepGuard:
             self._last = StepInputs(self._tracker.finish_step(), self._accumulated)
             self._accumulated, self._probes.marked, self._stepped = None, [], set()
         self._stepped.add(id(optimizer))
+        self.in_use.add(id(optimizer))
         batches, accumulated, _ = self._last
         calls = []
         for call in self.calls:
@@ -225,7 +243,7 @@ class StepGuard:
             if is_known and (isinstance(rate, complex) or not math.isfinite(rate)):
                 found += bad_rate(rate) if not found else []
         for monitor in self._monitors.on_step if sees_gradients else ():
-            found += () if monitor.is_idle else monitor.on_step(batches[-1])
+            found += () if monitor.is_idle else monitor.on_step(batches[-1], optimizer)
         if found:
             self._reporter.report(batches, self._policy.decide(found))
         return StepInputs(batches, accumulated, tuple(calls))
