@@ -62,8 +62,9 @@ def _rnnt_loss(
         result = original(logits, safe, frames, lengths, blank, *args, **kwargs)
     except RuntimeError:
         if trimmed := _trimmed_after_drop(call, logits, targets, frames, lengths):
-            rest = logit_lengths, target_lengths, blank, *args
-            return _rnnt_loss(original, *trimmed, *rest, **kwargs)
+            return _rnnt_loss(
+                original, *trimmed, logit_lengths, target_lengths, blank, *args, **kwargs
+            )
         _refuse_untrimmed(call, logits, targets, logit_lengths, target_lengths)
         raise
     raw = result[0] if isinstance(result, tuple) else result
