@@ -18,7 +18,7 @@ from ...watch.model.statistics import largest_values, statistics_are_finite
 from ..loss.kept import dump_call, has_one_batch
 from ..loss.moved import identify
 from ..rerun import CannotRetry, rewind
-from ..rows.culprits import SHARES_CACHE
+from ..rows.culprits import SharesCache
 from .notes import Errors, Explained
 from .retry import Retry
 
@@ -113,18 +113,21 @@ class Failures(NamedTuple):
                 rewind(call)
             if text:
                 add_note(errors[0], f"It was first raised here:\n{text}")
-            self._report(call, errors[0], explained, str(refusal))
+            self._report(call, errors[0], explained, str(refusal), type(refusal) is SharesCache)
             return ()
 
     def _report(
-        self, call: Call, error: Exception, explained: Explained, why_not: str | None
+        self,
+        call: Call,
+        error: Exception,
+        explained: Explained,
+        why_not: str | None,
+        is_cached: bool = False,
     ) -> None:
         could_drop = has_one_batch(call) and call.expected.training in call.plan.has_worked
         # For a batch that has lost rows, the guard has tried all that the override would.
-        could_drop &= not call.batches[0].info.is_remade
-        # The override cannot get past a cache, and the user can switch that off.
-        could_drop &= why_not != SHARES_CACHE
-        why_not = why_not if _is_requested(call, explained) or why_not == SHARES_CACHE else None
+        could_drop &= not (call.batches[0].info.is_remade or is_cached)
+        why_not = why_not if _is_requested(call, explained) or is_cached else None
         dump = partial(dump_call, call)
         self.errors.report(error, explained, call.batches, dump, could_drop, why_not)
 

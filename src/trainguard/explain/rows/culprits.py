@@ -32,8 +32,11 @@ from ..side_effects import SideEffects
 from .search import find_rows
 from .ways import Way, ways_for
 
-SHARES_CACHE = "the model caches its outputs for another call on the same rows"
 _MOST_WIDTHS, _MOST_PARTNERS = 32, 8
+
+
+class SharesCache(CannotRetry):
+    """No override gets past this, and the user can switch the cache off."""
 
 
 class Culprits(NamedTuple):
@@ -98,7 +101,7 @@ class Trials:
     def fails(self, call: Call) -> bool:
         has_failed = self._fails(call, self.effects.undo)
         if self.effects.shares_cache:
-            raise CannotRetry(SHARES_CACHE)
+            raise SharesCache("the model caches its outputs for another call on the same rows")
         return has_failed
 
     def culprits(
