@@ -5,6 +5,8 @@ import torch
 from torch import nn
 
 from ..helpers import (
+    DEVICE,
+    FEATURES,
     MARKS,
     NAN,
     VERSION,
@@ -196,3 +198,27 @@ def test_a_bad_row_that_a_drop_has_left_alone_is_not_taken_for_a_need_of_whole_b
     train(data, guard, loss=spelled)
     assert seen(guard)[1] == ("exception", "skipped", "b1")
     assert "full size" not in guard.incidents[1].message
+
+
+def packed(x, lengths, weight):
+    frames = nn.utils.rnn.pack_padded_sequence(x, lengths, True)
+    return nn.utils.rnn.pad_packed_sequence(frames, True)[0]
+
+
+def decoded(x, lengths, weight):
+    return torch.cat([x[: int((lengths > t).sum()), t] for t in range(x.shape[1])])
+
+
+def gated(x, lengths, weight):
+    return x * weight.chunk(2)[0].sum() * weight.view(2, 2, -1).sum()
+
+
+@pytest.mark.parametrize("use", [packed, decoded, gated])
+def test_what_is_as_long_as_the_batch_by_chance_groups_no_rows(guard, use):
+    def loss(model, batch):
+        return use(model(batch[0].to(DEVICE)), batch[1], model.weight).square().mean()
+
+    # Two of the four rows that are left go on for two frames more.
+    batch = with_fault(batch_of(0, (24, 20, 18, 12, 9)), "nan-input", 4)
+    train([batch], guard, nn.Linear(FEATURES, 4).to(DEVICE), loss=loss)
+    assert seen(guard) == [("non-finite-input", "dropped", "batch 1 row 4")]

@@ -142,6 +142,12 @@ def shapes_of_view(node: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     return tuple(node._saved_self_sym_sizes), tuple(node._input_metadata[0].shape)
 
 
+def size_before_slice(node: Any) -> int:
+    """That of the first axis, if this node takes any part of it, or else zero."""
+    is_slice = type(node).__name__.startswith("SliceBackward") and VERSION > (2, 4)
+    return node._saved_self_sym_sizes[0] if is_slice and not node._saved_dim else 0
+
+
 def cut_of_first_axis(node: Any) -> tuple[int, int, int] | None:
     """If this node takes the beginning of that axis: its size, the part's end, and the step."""
     kind = type(node).__name__
