@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import tree
 from ..batch.cuts.names import Provenance
 from .lhotse import LHOTSE_FEATURES
 from .on_device import read_fields
@@ -45,13 +44,4 @@ def read(batch: Any, provenance: Provenance | None) -> BatchView | None:
         ambiguous=not could_be_lengths(lengths, features.shape[1]),
         summary=summary,
         other_inputs=(("audio",),) if has_audio else (),
-        after_repair=_with_audio_trimmed if has_audio else None,
     )
-
-
-def _with_audio_trimmed(repaired: Any, original: Any) -> Any:
-    audio, lengths = repaired["audio"], repaired["audio_lens"]
-    if not is_whole(lengths, (1,)) or original["audio_lens"].max() != original["audio"].shape[-1]:
-        return repaired
-    trimmed = tree.pinned_like(audio[..., : int(lengths.max())].contiguous(), audio)
-    return tree.with_value(repaired, ("audio",), trimmed)

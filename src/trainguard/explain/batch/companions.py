@@ -61,12 +61,15 @@ def has_companion_of_width(batch: Any, view: BatchView, width: int) -> bool:
     return any(width in tensor.shape[1:] for _, tensor in _others(batch, view))
 
 
-def targets_have_companion(batch: Any, view: BatchView, width: int) -> bool:
+def companions_of_targets(batch: Any, view: BatchView) -> list[tree.Path]:
     """Such as a mask of the targets, or a copy of them that is shifted by one token."""
-    return any(
-        not tensor.is_floating_point() and abs(tensor.shape[1] - width) <= 1
-        for _, tensor in _others(batch, view)
-    )
+    width = view.token_width
+    return [
+        path
+        for path, tensor in _others(batch, view)
+        if width is not None and abs(tensor.shape[1] - width) <= 1
+        if not tensor.is_floating_point()
+    ]
 
 
 def _others(batch: Any, view: BatchView) -> tree.Located:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import torch
@@ -13,14 +12,14 @@ from ... import tree
 from ...incidents.findings import Finding
 from ...layouts.view import BatchView
 from ...watch.loader.plan import BatchPlan
-from ..rows.slicing import Slicer
 from .companions import (
     Companion,
     companions_of,
+    companions_of_targets,
     has_companion_of_width,
     has_subsampled_companion,
-    targets_have_companion,
 )
+from .own_fields import own_fields
 from .select import like, select, take
 
 
@@ -71,12 +70,12 @@ def rebuild(batch: Any, view: BatchView, repair: Repair, plan: BatchPlan) -> Any
     if repair.crop:
         spans = list(zip(sources, starts, lengths))
         tensors = [_cropped(each, spans, view.kind.padding, each is inputs) for each in timed]
-        starts = [0] * len(kept)
+        starts, is_trimmed = [0] * len(kept), True
     else:
         end = max(start + length for start, length in zip(starts, lengths))
         margin = _margin(batch, view, plan)
         width = view.width if margin is None or end <= 0 else min(end + margin, view.width)
-        tensors = [_trimmed(each, sources, width) for each in timed]
+        tensors, is_trimmed = [_trimmed(each, sources, width) for each in timed], margin == 0
     if repair.scrub_above is not None:
         bad = ~torch.isfinite(tensors[0]) | (tensors[0].abs().double() > repair.scrub_above)
         tensors[0] = tensors[0].masked_fill(bad, view.kind.padding)
@@ -85,16 +84,11 @@ def rebuild(batch: Any, view: BatchView, repair: Repair, plan: BatchPlan) -> Any
     if fields.per_utterance is not None:
         group = select(batch[fields.per_utterance], repair.keep, len(view.utterances))
         result = tree.with_children(result, {fields.per_utterance: group})
-    if view.one_to_one and plan.fields.samples:
-        slicer = Slicer(batch, view.row_count, plan.fields.samples)
-        known = (*fields, (fields.per_utterance, "text"))
-        for fixed in filterfalse(known.__contains__, slicer.left_alone()):
-            result = tree.with_value(result, fixed, tree.get(batch, fixed))
-        is_whole = sources == list(range(view.row_count))
-        for places in () if is_whole else filterfalse(known.__contains__, slicer.places):
-            result = tree.with_value(result, places, slicer.renumbered(places, sources))
+    paths = [each.path for each in timed]
+    for own, value in own_fields(batch, view, repair.keep, plan, paths, is_trimmed).items():
+        result = tree.with_value(result, own, value)
     for path, value in (
-        *zip((each.path for each in timed), tensors),
+        *zip(paths, tensors),
         (fields.lengths, lengths),
         (fields.starts, starts),
         (fields.rows, rows),
@@ -157,6 +151,6 @@ def _targets(batch: Any, view: BatchView, keep: list[int]) -> Tensor | None:
         parts = targets.split(counts)
         return torch.cat([parts[index] for index in keep])
     width = targets.shape[1]
-    if view.kind.trims and max(counts) >= width and not targets_have_companion(batch, view, width):
+    if view.kind.trims and max(counts) >= width and not companions_of_targets(batch, view):
         targets = targets[:, : max(0, *(counts[index] for index in keep))]
     return take(targets, keep)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, product
 from typing import Any
@@ -52,7 +52,7 @@ class UnknownOrder(LookupError):
 class Slicer:
     def __init__(self, batch: Any, rows: int, earlier: Sequence[Sample]) -> None:
         self._batch, self.rows = batch, rows
-        self._own, self._earlier = sample_of(batch, rows), earlier
+        self._own, self._earlier = sample_of(batch, rows, reads_device=True), earlier
         self._values = dict(fields_in(batch))
         # The batch axis of each field that has one.
         self.axes: dict[tree.Path, int] = {}
@@ -89,15 +89,26 @@ class Slicer:
             if not is_whole(value, (1, 2, 3)) or value.numel() <= self.rows or path in derived:
                 continue
             if path in joined:
-                # Tokens come in no order, and the row or the place of each frame does.
-                if bool((value[1:] >= value[:-1]).all() and (value[-1] > value[0]).all()):
+                if _numbers_parts(value):
                     return True
             elif not (self.covers(path) or self._follows_width(path) or self._is_table(path)):
                 return True
         return False
 
     def pick(self, keep: list[int]) -> Any:
-        new = {path: self._rows_of(path, keep) for path in self.axes}
+        batch = self._batch
+        for path, value in self.changes(keep).items():
+            batch = tree.with_value(batch, path, value)
+        return batch
+
+    def changes(
+        self,
+        keep: list[int],
+        known: Container[Any] = (),
+        keeps_width: Callable[[tree.Path, Sequence[int]], bool] = lambda *_: False,
+    ) -> dict[tree.Path, Any]:
+        """The fields' values for these rows, but for those that are `known` to the caller."""
+        new = {path: self._rows_of(path, keep) for path in self.axes if path not in known}
         for path, lengths in self._lengths():
             kept, padded = [lengths[row] for row in keep], list(self._padded_to(path))
             sides = (
@@ -105,10 +116,13 @@ class Slicer:
             )
             is_left = any(sides)
             for other, axis, width_for in padded:
-                width = max(width_for(max(kept)), 1)
-                span = slice(-width, None) if is_left else slice(width)
-                new[other] = new[other][(slice(None),) * axis + (span,)]
+                if other in new and not keeps_width(other, lengths):
+                    width = max(width_for(max(kept)), 1)
+                    span = slice(-width, None) if is_left else slice(width)
+                    new[other] = new[other][(slice(None),) * axis + (span,)]
             for other in self._joined_by(path):
+                if _numbers_parts(self._values[other]) and other not in known:
+                    raise UnknownOrder("a field may hold the row or the place of each frame")
                 parts = self._values[other].split(list(lengths))
                 new[other] = torch.cat([parts[row] for row in keep])
         for path, lengths in self._lengths():
@@ -116,15 +130,14 @@ class Slicer:
                 old, values = self._values[other], formula([lengths[row] for row in keep])
                 new[other] = values[0] if type(old) is int else like(old, values)
         new.update(dict.fromkeys(self._row_counts(), len(keep)))
-        batch = self._batch
-        for path, value in new.items():
-            if isinstance(value, Tensor):
-                value = tree.pinned_like(value.contiguous(), self._values[path])
-            batch = tree.with_value(batch, path, value)
-        return batch
+        return {
+            path: tree.pinned_like(v.contiguous(), self._values[path]) if torch.is_tensor(v) else v
+            for path, v in new.items()
+            if path not in known
+        }
 
     @cached_property
-    def places(self) -> list[tree.Path]:
+    def _places(self) -> list[tree.Path]:
         """The fields that have always numbered the rows, each once, as a sort order does."""
         return [
             path
@@ -133,8 +146,8 @@ class Slicer:
             and (len(self._samples_with(path)) > 2 or self.rows > _FEW_ROWS)
         ]
 
-    def renumbered(self, path: tree.Path, keep: list[int]) -> Any:
-        """One of the `places`, for the rows that are kept. Raises `UnknownOrder` if unsure."""
+    def _renumbered(self, path: tree.Path, keep: list[int]) -> Any:
+        """One of the `_places`, for the rows that are kept. Raises `UnknownOrder` if unsure."""
         value, samples = self._values[path], self._samples_with(path)
         old, new = list(self._own.fields[path].values or ()), range(len(keep))
         orders = [list(each.fields[path].values or ()) for each in samples]
@@ -150,7 +163,7 @@ class Slicer:
         """Whether these orders, one for each sample, sort some field of lengths."""
         for path, _ in self._lengths():
             columns = [each.fields.get(path, Field((), None)).values or () for each in samples]
-            if list(map(len, columns)) != list(map(len, orders)) or path in self.places:
+            if list(map(len, columns)) != list(map(len, orders)) or path in self._places:
                 continue
             taken = [[column[row] for row in order] for column, order in zip(columns, orders)]
             ways = (all(each == sorted(each, reverse=r) for each in taken) for r in (False, True))
@@ -165,8 +178,8 @@ class Slicer:
         value, axis, field = self._values[path], self.axes[path], self._own.fields[path]
         samples = self._samples_with(path)
         sizes_vary = len({each.rows for each in samples}) > 1
-        if path in self.places:
-            return self.renumbered(path, keep)
+        if path in self._places:
+            return self._renumbered(path, keep)
         if not axis and _indexes_own_frames(value):
             moves = value.new_tensor([new - old for new, old in enumerate(keep)]) * value.shape[1]
             return take(value, keep) + moves.view(-1, *[1] * (value.dim() - 1))
@@ -295,7 +308,7 @@ class Slicer:
         sizes_vary = len({each.rows for each in samples}) > 1
         for path, value in self._values.items():
             follows = all(each.fields[path].values == (each.rows,) for each in samples)
-            if type(value) is int and follows and (sizes_vary or _is_a_count(path)):
+            if type(value) is int and follows and (sizes_vary or _counts_rows(path)):
                 yield path
 
     def _with_same_fields(self) -> list[Sample]:
@@ -304,12 +317,23 @@ class Slicer:
 
 
 def _is_a_count(path: tree.Path) -> bool:
-    return any(word in str(path[-1]) for word in ("size", "sentences", "tokens", "max_"))
+    return any(word in str(path[-1]) for word in ("size", "tokens", "max_"))
+
+
+def _counts_rows(path: tree.Path) -> bool:
+    """A `chunk_size` may equal a fixed batch size by chance."""
+    return path[-1] == "size" or any(word in str(path[-1]) for word in ("batch", "sentences"))
 
 
 def _are_close(pair: tuple[Sequence[Any], Sequence[float]]) -> bool:
     are_numbers = all(type(each) in (int, float) for each in pair[0])
     return are_numbers and len(pair[0]) == len(pair[1]) and np.allclose(*pair, 0, 1e-6)
+
+
+def _numbers_parts(value: Tensor) -> bool:
+    """Tokens come in no order, and the row or the place of each frame does."""
+    is_indexes = is_whole(value, (1, 2, 3)) and len(value) > _FEW_ROWS
+    return is_indexes and bool((value[1:] >= value[:-1]).all() and (value[-1] > value[0]).all())
 
 
 def _numbers_rows(field: Field, rows: int) -> bool:

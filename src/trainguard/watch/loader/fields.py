@@ -66,8 +66,9 @@ def _column_of(samples: Sequence[Sample]) -> tree.Path | None:
     return columns[0] if columns and len(shapes) > 1 else None
 
 
-def sample_of(batch: Any, rows: int) -> Sample:
-    return Sample(rows, {path: Field(shape_of(v), _values(v)) for path, v in fields_in(batch)})
+def sample_of(batch: Any, rows: int, reads_device: bool = False) -> Sample:
+    fields = fields_in(batch)
+    return Sample(rows, {path: Field(shape_of(v), _values(v, reads_device)) for path, v in fields})
 
 
 def fields_in(node: Any, path: tree.Path = ()) -> Iterator[tuple[tree.Path, Any]]:
@@ -99,14 +100,16 @@ def count_rows(batch: Any) -> int:
     return max(votes, key=votes.__getitem__, default=0)
 
 
-def _values(value: Any) -> tuple[Any, ...] | None:
+def _values(value: Any, reads_device: bool) -> tuple[Any, ...] | None:
     if type(value) is int:
         return (value,)
     if isinstance(value, Tensor) and shape_of(value)[1:] == (1,) and not value.is_floating_point():
         # FunASR keeps its lengths in a column.
         value = value[:, 0]
     shape = shape_of(value)
-    if len(shape) != 1 or shape[0] > _MOST_VALUES or not getattr(value, "is_cpu", True):
+    if len(shape) != 1 or shape[0] > _MOST_VALUES:
+        return None
+    if not (reads_device or getattr(value, "is_cpu", True)):
         return None
     values = tuple(value.tolist() if hasattr(value, "tolist") else value)
     return values if all(type(each) in (int, float, str, bool) for each in values) else None
