@@ -18,7 +18,7 @@ from .device import HostQueue
 from .explain.batch.load_errors import LoadErrors
 from .incidents.device_errors import note_device_error
 from .incidents.record import Incident
-from .incidents.reporter import Reporter
+from .incidents.reporter import Counters, Reporter
 from .incidents.summary import Summary
 from .monitors.divergence import DivergenceMonitor
 from .monitors.duplicates import DuplicateMonitor
@@ -290,13 +290,13 @@ class Internals:
             return guard_loader(loader, self._guard._loader_parts, options, passing)
         return accelerate.guard_any_loader(loader, self._guard._loader_parts, options)
 
-    def forget_experiment(self) -> None:
-        """What `state_dict` does not hold, and says nothing of another trainer's data."""
+    def change_experiment(self, counters: Counters) -> None:
+        """What the guard has learnt from one trainer's data says nothing of another's."""
         guard, reporter = self._guard, self.reporter
         accelerate.release(guard._loader_parts)
         fresh = {"load_errors": LoadErrors(reporter), "datasets": Datasets()}
         guard._loader_parts = guard._loader_parts._replace(**fresh)  # type: ignore[arg-type]
-        reporter.forget_experiment()
+        reporter.change_experiment(counters)
 
     def state_of_trained(self) -> dict[str, Any]:
         """The `state_dict` for a trainer that reads ahead, and resumes after what it trained on."""

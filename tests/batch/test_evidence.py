@@ -94,6 +94,16 @@ def test_less_subsampling_ends_it(make_guard, tmp_path):
     assert quarantined(tmp_path) == set()
 
 
+def test_an_id_leaves_it_each_time_that_a_sweep_comes_to_less_subsampling(make_guard, tmp_path):
+    guard = make_guard(run_dir=tmp_path)
+    loss, data = guard.loss(strided_loss), [named("a", texts=["ab", "abcdefg", "ab"])]
+    for stride, listed in [(4, {"a1"}), (2, set())] * 2:
+        model = guard.model(Strided(stride))
+        for batch in guard.loader(data, exclude=quarantined(tmp_path)):
+            loss(model, batch).backward()
+        assert quarantined(tmp_path) == listed
+
+
 def test_a_changed_setting_ends_it_and_the_progress_of_a_run_does_not(make_guard, tmp_path):
     def loss(params, model, batch):
         inputs, texts, frames = parts(batch)

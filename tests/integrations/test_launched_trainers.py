@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from trainguard import quarantined
+from trainguard.incidents import totals
 
 from ..distributed.test_ranks import free_port
 from ..helpers import run_python, same
@@ -78,6 +79,15 @@ def test_lightning_is_bit_identical_and_each_output_folder_has_its_own_record(tm
         "trainguard: 3 steps",
     ]
     assert lines[2].endswith(f"{tmp_path}/guarded/trainguard.")
+
+
+@needs("lightning")
+def test_the_counters_of_an_output_folder_go_on_when_a_trainer_comes_back_to_it(tmp_path):
+    finished(
+        *RUN, script(tmp_path, LIGHTNING), "lightning", "faulty", "a,b,a", "auto", cwd=tmp_path
+    )
+    a, b = (totals.of_latest_job([tmp_path / each / "trainguard"]) for each in "ab")
+    assert (a.steps, a.updates) == (2 * b.steps, 2 * b.updates) == (6, 6)
 
 
 @needs("pytorch_lightning")

@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..batch.utterances import Utterances
 from ..compat.devices import process_rank, world_size
@@ -32,6 +32,13 @@ from .text import some
 STATE_VERSION = 1
 # It makes the dump of one of the batches that a report is about.
 Dumper = Callable[[BatchInfo], Dump]
+
+
+class Counters(NamedTuple):
+    """Those of an experiment that the process has left, and may come back to."""
+
+    state: dict[str, Any]
+    loaded: Summary
 
 
 class Reporter:
@@ -65,7 +72,12 @@ class Reporter:
         if self.policy.settings.run_dir is None:
             self.close_folder()
 
-    def forget_experiment(self) -> None:
+    def counters(self) -> Counters:
+        return Counters(self.state_dict(), self._loaded)
+
+    def change_experiment(self, counters: Counters) -> None:
+        self.load_state_dict(counters.state)
+        self._loaded = counters.loaded
         self._advised.clear()
         self.log.restart()
         self.begin_stage()

@@ -94,7 +94,9 @@ class LoadErrors:
         is_held = self.sightings.is_held
         names = sorted(name for name in self.failing & loaded if not is_held((name, "load-error")))
         every = self._quarantine.all_ids_of(names) & self.failing
-        self.clear(list(every), f"{some(names)} failed to load earlier, and loads now.", info)
+        # In another fold or a changed manifest, the name may be another utterance's.
+        found = f"{some(names)} failed to load earlier, and what has that name loads now."
+        self.clear(list(every), found, info)
 
     def _record(self, info: BatchInfo, *findings: Finding) -> list[Incident]:
         heard = [finding for finding in findings if not self._policy.ignores(finding.code)]

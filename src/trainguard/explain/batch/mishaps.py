@@ -76,7 +76,8 @@ class Mishaps:
         held = held_by(doubts, holds)
         # A load error is cleared by `LoadErrors`, with or without `exclude`.
         cases = ((name, each.code) for name, each in doubts if each.code != "load-error")
-        self._parts.load_errors.sightings.note_sound(each for each in cases if each not in held)
+        sound = (each for each in cases if each not in held)
+        self._parts.load_errors.sightings.note_sound(sound, self._feed.source)
         return held
 
     def survives_loading(self, notes: Notes, info: BatchInfo, options: Options) -> bool:

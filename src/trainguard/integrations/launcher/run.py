@@ -15,6 +15,7 @@ from ...guard import Guard, Internals, latest_guard
 from ...incidents.locating import DEFAULT_NAME
 from ...incidents.quarantine import quarantined
 from ...incidents.record import UsageError
+from ...incidents.reporter import Counters
 from ...incidents.text import count
 from ...settings import Limits, Settings, choose, resolve
 from ...watch.loader.exclusion import Excluded
@@ -28,6 +29,7 @@ class Run:
         self._told: set[str] = set()
         # The run folder that was chosen for want of any other.
         self._default: Path | None = None
+        self._left: dict[Path | None, Counters] = {}
         try:
             resolve({**vars(Settings()), **self._arguments({}, Limits())})
         except UsageError as error:
@@ -45,7 +47,7 @@ class Run:
         reporter = Internals(guard).reporter
         reporter.log.names_flags = own is None
         guard.configure(**self._arguments(reporter.policy.given_overrides, reporter.policy.limits))
-        self._fresh_state = guard.state_dict()
+        self._fresh = reporter.counters()
         return guard
 
     def begin(self, output: object, name: str = DEFAULT_NAME) -> Guard:
@@ -59,8 +61,8 @@ class Run:
                 # Another output folder is another experiment, with a record of its own.
                 internals.tell_summary(again=False)
                 self.guard.configure(run_dir=None)
-                self.guard.load_state_dict(self._fresh_state)
-                internals.forget_experiment()
+                self._left[self._default] = internals.reporter.counters()
+                internals.change_experiment(self._left.get(folder, self._fresh))
             self.guard.configure(run_dir=folder)
             self._default = policy.settings.run_dir
         if self.options.exclude_quarantined and (moves or not self.has_begun):
