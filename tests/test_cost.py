@@ -1,6 +1,5 @@
 """Counts only: timing is in benchmarks/."""
 
-import gc
 import weakref
 from dataclasses import replace
 
@@ -26,6 +25,7 @@ from .helpers import (
     train,
     with_fault,
 )
+from .loops import collector_off
 
 TINY = Size(width=8, rows=2, frames=16, layers=2)
 SYNC, ASYNC = "trainguard", "trainguard, sync=False"
@@ -118,13 +118,22 @@ def test_one_batch_is_kept_and_no_activation(make_guard, sync):
             yield batch
 
     model = net(middle=lambda x: outputs.append(weakref.ref(x)) or x)
-    gc.disable()
-    try:
+    with collector_off():
         train(data(), make_guard(sync=sync), model)
         assert [each() is not None for each in inputs] == [False] * 5 + [True]
         assert not any(each() is not None for each in outputs)
-    finally:
-        gc.enable()
+
+
+def test_closing_a_run_folder_holds_nothing_of_the_function_that_trained(make_guard, tmp_path):
+    def trial():
+        with make_guard(run_dir=tmp_path) as guard:
+            model = train(batches(2), guard)[0]
+        return weakref.ref(model)
+
+    # torch's own imports, at the first optimizer, leave a cycle of frames.
+    trial()
+    with collector_off():
+        assert trial()() is None
 
 
 FAULTS = ["nan-loss", "nan-grad", "unalignable", "bad-token", "huge", "all-unalignable"]

@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 import weakref
+from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.util import Finalize
 from pathlib import Path
@@ -193,7 +194,8 @@ def _finding(ranks: list[Heartbeat], silent: set[int], seconds: float) -> Findin
 def _stack_of(thread: int) -> list[str]:
     # Before Python 3.12, a collection can start while a frame object is being made. If a finalizer
     # then lets the other thread return from that frame, the interpreter reads freed memory.
-    with collector_paused():
-        frame = current_frames().get(thread)
-        frames = traceback.walk_stack(frame) if frame is not None else ()
+    with collector_paused(), suppress(KeyError):
+        # A variable for this thread's own frame would be a cycle that holds the callers' models.
+        frames = traceback.walk_stack(current_frames()[thread])
         return [f"{f.f_code.co_filename}:{line} in {f.f_code.co_name}" for f, line in frames][::-1]
+    return []
