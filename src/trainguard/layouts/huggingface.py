@@ -14,7 +14,8 @@ from .rows import Targets, disagreement, ids_in, is_float, is_whole, utterances_
 from .view import BatchView, Fields, Kind
 
 # Whisper's encoder takes one width only, so a repair never trims these inputs.
-HUGGING_FACE = Kind("Hugging Face", trims=False)
+_LIKE_LABELS = ("labels", "decoder_input_ids", "decoder_attention_mask")
+HUGGING_FACE = Kind("Hugging Face", trims=False, mends=_LIKE_LABELS)
 _WHISPER_FRAMES, _FEWEST_PLACEHOLDERS = 3000, 4
 _is_label = (-100).__ne__
 _ID_KEYS = ("id", "ids", "utt_id", "utt_ids")
@@ -118,7 +119,7 @@ def _with_labels_trimmed(repaired: Any, original: Any) -> Any:
     if width == _used_width(before, padding):
         return repaired
     trimmed = {}
-    for key in ("labels", "decoder_input_ids", "decoder_attention_mask"):
+    for key in _LIKE_LABELS:
         tensor = repaired.get(key)
         if getattr(tensor, "ndim", 0) == 2 and (more := tensor.shape[1] - before.shape[1]) in (
             0,

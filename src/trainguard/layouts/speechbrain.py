@@ -12,7 +12,7 @@ from .rows import disagreement, ids_in, is_whole, read_targets, utterances_in_ro
 from .view import BatchView, Fields, Kind
 
 # `_mended` trims every field, since trimming one changes all its relative lengths.
-SPEECHBRAIN = Kind("SpeechBrain", unit="samples", trims=False)
+SPEECHBRAIN = Kind("SpeechBrain", unit="samples", trims=False, mends=None)
 _SPEECHBRAIN_FEATURES = SPEECHBRAIN._replace(unit="frames")
 _PRIVATE = "_PaddedBatch__"
 

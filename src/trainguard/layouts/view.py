@@ -29,6 +29,8 @@ class Kind(NamedTuple):
     padding: float = 0.0
     # Whether a repair may cut off padding that no row needs any more.
     trims: bool = True
+    # The keys of the further fields that `after_repair` mends, or `None` if it mends all.
+    mends: tuple[str, ...] | None = ()
 
     def fewest_frames(self, limits: Limits) -> int:
         return self.min_frames if limits.min_frames is None else limits.min_frames

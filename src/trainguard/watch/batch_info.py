@@ -80,6 +80,8 @@ class BatchInfo:
     rows = 0
     # For an unknown layout: gives the `Items` that it was collated from, if they can be had.
     items: Callable[[], Any] | None = None
+    # For a known layout to which the user may have added fields: its `Collator`.
+    collator: Any = None
     # The guard has taken rows out of it, and the model may not take what is left.
     is_remade = False
     # The guard has let a length past the width through, and the loss may not take that.

@@ -152,6 +152,9 @@ class BatchTracker:
     def note_items(self, info: BatchInfo, items: Callable[[], Any]) -> None:
         info.items = items
 
+    def note_collator(self, info: BatchInfo, collator: Any) -> None:
+        info.collator = collator
+
     def note_cut_short(self, info: BatchInfo) -> None:
         info.is_cut_short = True
 

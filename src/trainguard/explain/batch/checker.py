@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ... import tree
 from ...batch.gaps import more_gaps, nearest_rows, places_left
 from ...batch.items.contents import fields_of
 from ...batch.utterances import Utterances
@@ -27,6 +28,7 @@ from ...watch.loader.screen import extremes_of, has_nan
 from ..rows.slicing import UnknownOrder
 from ..rows.ways import Way, placed_like, ways_for
 from .checks import check
+from .collating import Collator
 from .repair import Repair, plan_repair, rebuild
 from .rules import Rules
 from .shape import check_shape
@@ -65,8 +67,13 @@ class Checker:
                     findings = self._decide([alone], info, options)
                 else:
                     decided = self._decide(found, info, options)
-                    checked, findings = self._apply(given, view, decided, plan, options)
+                    # After the loader, the loop may have changed the batch.
+                    collator = info.collator if options.origin else None
+                    checked, findings = self._apply(given, view, decided, plan, options, collator)
             findings = [confirmed(each, options) for each in findings]
+        if any(each.action == "repaired" for each in findings):
+            # A batch that was collated again would lack this repair.
+            self._reporter.tracker.note_collator(info, None)
         if checked.gaps:
             self._reporter.tracker.note_remade(info)
         self._reporter.report([info], findings, lambda _: dump_of(given.batch, view))
@@ -81,7 +88,19 @@ class Checker:
         checked = self.check(given, view, extremes_of(view.inputs), info, plan, options, [])
         return checked._replace(gaps=more_gaps(sources, checked.gaps))
 
-    def rebuilt(self, batch: Any, view: BatchView, repair: Repair, plan: BatchPlan) -> Checked:
+    def rebuilt(
+        self,
+        batch: Any,
+        view: BatchView,
+        repair: Repair,
+        plan: BatchPlan,
+        collator: Collator | None = None,
+    ) -> Checked:
+        only_drops = not (repair.clamp or repair.crop) and repair.keep != [*range(view.row_count)]
+        made = collator.rows(batch, view, repair.keep) if collator and only_drops else None
+        # An augmentation has drawn anew, and may have spoilt another row.
+        if made and not has_nan(tree.get(made.batch, view.fields.inputs), or_inf=True):
+            return made
         repaired = rebuild(batch, view, repair, plan)
         after = read_view(repaired, self._policy.settings.layout)
         if after is None or after.malformed or len(after.utterances) != len(repair.keep):
@@ -184,6 +203,7 @@ class Checker:
         findings: list[Finding],
         plan: BatchPlan,
         options: Options,
+        collator: Collator | None = None,
     ) -> tuple[Checked, list[Finding]]:
         """The result, and the findings with the actions that were really taken."""
         actions = {finding.action for finding in findings}
@@ -193,7 +213,7 @@ class Checker:
             repair = plan_repair(view, findings, self._policy.limits.max_abs, options.gathers)
             if repair.keep and (options.can_drop or "dropped" not in actions):
                 with suppress(UnknownOrder):
-                    repaired = self.rebuilt(given.batch, view, repair, plan)
+                    repaired = self.rebuilt(given.batch, view, repair, plan, collator)
                     dropped = (row for row in range(len(view.utterances)) if row not in repair.keep)
                     repaired = repaired._replace(gaps=tuple(dropped))
                     note = FILLED if options.gathers else ""

@@ -20,6 +20,7 @@ from ...watch.loader.feed import Feed
 from ...watch.loader.notes import Held, Notes
 from ...watch.loader.screen import has_nan
 from .checker import FILLED
+from .collating import Collator
 from .missing import stream_behind
 from .recheck import Recheck
 from .repair import Repair
@@ -61,7 +62,10 @@ class Mishaps:
         notes = replace(notes.without(out), nothing_left=not keep)
         if not keep:
             return None, None, notes
-        batch, utterances, *_ = batches.checker.rebuilt(batch, view, Repair(keep), feed.plan)
+        collator = Collator(feed, notes)
+        batch, utterances, _ = batches.checker.rebuilt(
+            batch, view, Repair(keep), feed.plan, collator
+        )
         smaller = read_view(batch, self._policy.settings.layout)
         return batch, smaller and smaller.with_utterances(utterances), notes
 

@@ -10,13 +10,13 @@ from ...layouts import read_view
 from ...layouts.view import BatchView
 from ...watch.loader.checked import Origin
 from ...watch.loader.feed import Feed
-from ...watch.loader.notes import Notes, Sealed
+from ...watch.loader.notes import Notes, Pickled
 from ...watch.loader.screen import has_nan, inputs_in_range
 from .alone import Alone
 
 
 class LoadedItems(Origin):
-    def __init__(self, feed: Feed, notes: Notes | Sealed) -> None:
+    def __init__(self, feed: Feed, notes: Notes | Pickled) -> None:
         self._feed, self._notes = feed, notes.open()
         self.items = self._notes.items
 

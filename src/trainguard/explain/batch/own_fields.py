@@ -1,4 +1,4 @@
-"""Mends the fields that a user has added to a batch in a known layout, after a drop."""
+"""Slices the fields that a user has added to a batch in a known layout, after a drop."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from ... import tree
 from ...layouts.view import BatchView
 from ...watch.loader.plan import BatchPlan
-from ..rows.slicing import Slicer
+from ..rows.slicing import Slicer, UnknownOrder
 from .companions import companions_of_targets
 
 _SLACK = 2
@@ -32,6 +32,8 @@ def own_fields(
     new = {path: tree.get(batch, path) for path in slicer.left_alone() if path not in known}
     if keep == list(range(count)):
         return new
+    if view.one_to_one and slicer.would_go_stale(known):
+        raise UnknownOrder("a field of integers does not follow the rows")
     beside_targets, frames = companions_of_targets(batch, view), view.utterances.columns.lengths
 
     def keeps_width(path: tree.Path, lengths: Sequence[int]) -> bool:

@@ -17,6 +17,7 @@ from ...watch.loss.call import Call
 from ..batch.checker import dump_of
 from ..batch.recheck import values_digest
 from ..batch.repair import Repair
+from ..rows.ways import are_alike
 
 
 def dump_call(call: Call, info: BatchInfo) -> Dump:
@@ -61,12 +62,28 @@ def with_batch(call: Call, checked: Checked) -> Call:
     return other
 
 
-def with_rows(call: Call, keep: list[int]) -> Call:
+def collates_alike(call: Call) -> bool:
+    """Whether its first batch can be collated again, with no change of the loop's left out."""
+    batch = call.batches[0]
+    view, collator = _view(call, batch), batch.info.collator
+    if view is None or collator is None or call.is_intact:
+        return collator is not None
+    whole = call.kept.get(batch.path or ())
+    made = collator.rows(whole, view, range(view.row_count))
+    return made is not None and are_alike(made.batch, whole)
+
+
+def with_rows(call: Call, keep: list[int], may_collate: bool = False) -> Call:
     batch = call.batches[0]
     view = _view(call, batch)
     if view is None or batch.path is None:
         raise LookupError("the rows of this batch are not known")
     whole, plan = call.kept.get(batch.path), plan_of(call, batch)
+    made = batch.info.collator.rows(whole, view, keep) if may_collate else None
+    # The loop pairs the results with its own batch. Only a trial asks for another order.
+    ids = [view.utterances[row].id for row in keep]
+    if made and (keep != sorted(keep) or [each.id for each in made.utterances] == ids):
+        return with_batch(call, made)
     return with_batch(call, call.plan.batches.checker.rebuilt(whole, view, Repair(keep), plan))
 
 

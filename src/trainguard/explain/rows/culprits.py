@@ -26,7 +26,14 @@ from ...watch.loader.fields import RowFields
 from ...watch.loss.call import Call
 from ...watch.loss.running import BackwardInRerun, running
 from ...watch.training import Purpose
-from ..loss.kept import can_drop_rows, plan_of, with_batch, with_each_first, with_rows
+from ..loss.kept import (
+    can_drop_rows,
+    collates_alike,
+    plan_of,
+    with_batch,
+    with_each_first,
+    with_rows,
+)
 from ..rerun import CannotRetry, require_repeatable, side_effects_of, trial
 from ..side_effects import SideEffects
 from .search import find_rows
@@ -261,7 +268,8 @@ def _ways_of_first(call: Call) -> Iterator[_CallWay]:
     if batch.rivals and not batch.in_order:
         return
     if can_drop_rows(call):
-        yield _CallWay(call, batch.utterances, lambda keep: with_rows(call, keep), True)
+        pick = partial(with_rows, call, may_collate=collates_alike(call))
+        yield _CallWay(call, batch.utterances, pick, True)
     elif batch.path is not None:
         node, fields = call.kept.get(batch.path), plan_of(call, batch).fields
         for way in ways_for(node, batch.info, batch.utterances, fields, is_intact=call.is_intact):

@@ -46,7 +46,7 @@ _FEW_ROWS = 4
 
 
 class UnknownOrder(LookupError):
-    """A field numbers the rows, and nothing shows what it should hold for fewer of them."""
+    """A field may number the rows, and nothing shows what it should hold for fewer of them."""
 
 
 class Slicer:
@@ -80,16 +80,20 @@ class Slicer:
         joined = [other for lengths, _ in self._lengths() for other in self._joined_by(lengths)]
         return path in joined or any(path[:end] in self.axes for end in range(len(path) + 1))
 
-    def would_go_stale(self) -> bool:
+    def would_go_stale(self, known: Container[Any] = ()) -> bool:
         """Whether `pick` would leave indexes as they are, or tokens that are packed together."""
         lengths = [path for path, _ in self._lengths()]
         joined = {other for path in lengths for other in self._joined_by(path)}
         derived = {other for path in lengths for other, _ in self._derived_from(path)}
         for path, value in self._values.items():
-            if not is_whole(value, (1, 2, 3)) or value.numel() <= self.rows or path in derived:
+            if not is_whole(value, (1, 2, 3)) or path in derived or path in known:
+                continue
+            shapes = {each.fields[path].shape for each in self._samples_with(path)}
+            if not value.numel() or (value.numel() <= self.rows and len(shapes) == 1):
                 continue
             if path in joined:
-                if _numbers_parts(value):
+                # Tokens come in no order, and the row or the place of each frame does.
+                if bool((value[1:] >= value[:-1]).all() and (value[-1] > value[0]).all()):
                     return True
             elif not (self.covers(path) or self._follows_width(path) or self._is_table(path)):
                 return True
@@ -109,6 +113,7 @@ class Slicer:
     ) -> dict[tree.Path, Any]:
         """The fields' values for these rows, but for those that are `known` to the caller."""
         new = {path: self._rows_of(path, keep) for path in self.axes if path not in known}
+        widths: dict[tuple[tree.Path, int], list[tuple[int, bool]]] = {}
         for path, lengths in self._lengths():
             kept, padded = [lengths[row] for row in keep], list(self._padded_to(path))
             sides = (
@@ -116,15 +121,17 @@ class Slicer:
             )
             is_left = any(sides)
             for other, axis, width_for in padded:
-                if other in new and not keeps_width(other, lengths):
-                    width = max(width_for(max(kept)), 1)
-                    span = slice(-width, None) if is_left else slice(width)
-                    new[other] = new[other][(slice(None),) * axis + (span,)]
+                whole = self._own.fields[other].shape[axis]
+                width = whole if keeps_width(other, lengths) else max(width_for(max(kept)), 1)
+                widths.setdefault((other, axis), []).append((width, is_left))
             for other in self._joined_by(path):
-                if _numbers_parts(self._values[other]) and other not in known:
-                    raise UnknownOrder("a field may hold the row or the place of each frame")
                 parts = self._values[other].split(list(lengths))
                 new[other] = torch.cat([parts[row] for row in keep])
+        for (path, axis), candidates in widths.items():
+            # Another field's lengths may fit by chance, and must cut no real token off.
+            width, is_left = max(candidates)
+            span = slice(-width, None) if is_left else slice(width)
+            new.update({path: new[path][(slice(None),) * axis + (span,)]} if path in new else {})
         for path, lengths in self._lengths():
             for other, formula in self._derived_from(path):
                 old, values = self._values[other], formula([lengths[row] for row in keep])
@@ -328,12 +335,6 @@ def _counts_rows(path: tree.Path) -> bool:
 def _are_close(pair: tuple[Sequence[Any], Sequence[float]]) -> bool:
     are_numbers = all(type(each) in (int, float) for each in pair[0])
     return are_numbers and len(pair[0]) == len(pair[1]) and np.allclose(*pair, 0, 1e-6)
-
-
-def _numbers_parts(value: Tensor) -> bool:
-    """Tokens come in no order, and the row or the place of each frame does."""
-    is_indexes = is_whole(value, (1, 2, 3)) and len(value) > _FEW_ROWS
-    return is_indexes and bool((value[1:] >= value[:-1]).all() and (value[-1] > value[0]).all())
 
 
 def _numbers_rows(field: Field, rows: int) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ... import tree
 from ...batch.utterances import Utterances
+from ...compat.tensors import same_values
 from ...failures import unless_fatal
 from ...incidents.findings import Utterance
 from ...layouts.huggingface import has_row_without_clip
@@ -105,9 +106,13 @@ def _names_by_row(slicer: Slicer, info: BatchInfo, is_intact: bool) -> list[Utte
 
 def _loads_alike(items: Any, batch: Any) -> bool:
     """If not, the loop may have changed the batch, and a new one would lack that change."""
-    new = _collated_again(items, (), batch, list(range(len(items.names)))).batch
-    pairs = zip(tree.tensors(new), tree.tensors(batch))
-    return all(a.shape == b.shape and bool(((a == b) | (a != a)).all()) for a, b in pairs)
+    return are_alike(_collated_again(items, (), batch, list(range(len(items.names)))).batch, batch)
+
+
+def are_alike(new: Any, batch: Any) -> bool:
+    ours, theirs = tree.tensors(new), tree.tensors(batch)
+    same = (a.shape == b.shape and same_values(a, b) for a, b in zip(ours, theirs))
+    return len(ours) == len(theirs) and all(same)
 
 
 def _collated_again(items: Any, held: Sequence[Utterance], like: Any, keep: list[int]) -> Checked:

@@ -21,6 +21,7 @@ from ...monitors.protocol import Monitors
 from ..batch_info import BatchInfo, Source
 from .checked import Checked, Options
 from .exclusion import Excluded
+from .fields import has_own_fields
 from .gathering import GatherWatch
 from .plan import BatchPlan
 from .screen import Screening, screen
@@ -98,6 +99,7 @@ class BatchGuard:
             screening = screening or screen(batch, view)
             if plan.fields.to_come and screening.regular:
                 plan.fields.note(batch, len(given.utterances))
+                plan.has_own_fields |= bool(view and has_own_fields(batch, view))
             if view is None:
                 self._warn_of_layout(batch)
                 is_clear = screening.regular

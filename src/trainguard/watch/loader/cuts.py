@@ -33,6 +33,15 @@ from .notes import Loading, Notes
 from .options import FetchOptions
 
 _RETURN_CUTS = ("K2SpeechRecognitionDataset", "SpeechSynthesisDataset")
+_SUPERVISIONS = {
+    "text",
+    "cut",
+    "sequence_idx",
+    "start_frame",
+    "num_frames",
+    "start_sample",
+    "num_samples",
+}
 # If more noise cuts than this fail in one batch, the storage of the noise is taken to be down.
 _MOST_BAD_NOISE = 4
 # A dataset that has shrunk so many batches of sound cuts does that on purpose, as by packing them.
@@ -173,7 +182,9 @@ class CutLoader:
         named = all(name.id for name in provenance.names)
         speech = provenance.names if named else map(name_of, sampled)
         mixtures = (name_of(cut) for cut in sampled if speech_tracks(cut)[1:])
-        return Notes(provenance, loaded=(*speech, *mixtures, *noise))
+        is_plain = len(batch) == 2 and batch["supervisions"].keys() <= _SUPERVISIONS
+        own_cuts = () if is_plain else tuple(map(contents.of_cut, sampled))
+        return Notes(provenance, cuts=own_cuts, loaded=(*speech, *mixtures, *noise))
 
     def _steady(self, names: tuple[Utterance, ...]) -> tuple[Utterance, ...]:
         times = self._options.repeats

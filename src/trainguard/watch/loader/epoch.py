@@ -9,6 +9,7 @@ from typing import Any
 
 from ... import tree
 from ...batch.utterances import NO_UTTERANCES
+from ...explain.batch.collating import Collator
 from ...explain.batch.mishaps import Mishaps
 from ...explain.batch.origin import LoadedItems
 from ...explain.batch.passes import sum_up_pass
@@ -121,29 +122,31 @@ class Epoch(Iterator[Any]):
             load_errors = self._parts.load_errors
             is_awaited = load_errors.failing and load_errors.may_clear(notes.loaded)
             if is_awaited or self._mishaps.failed or notes.layout != self._policy.settings.layout:
-                return self._admit(batch, notes.open())
+                return self._admit(batch, notes.notes.open())
             return self._admit_sealed(batch, notes)
         except Exception as error:
             note_device_error(self._reporter, error, "when the next batch was loaded")
             raise
 
     def _admit_sealed(self, batch: Any, sealed: Sealed) -> Loaded:
-        view = sealed.screening.view
+        view, plan = sealed.screening.view, self._feed.plan
         if view is not None:
             view.inputs = tree.get(batch, view.fields.inputs)
         elif not sealed.screening.regular:
-            return self._admit(batch, sealed.open())
-        size = sealed.size if view else self._feed.plan.fields.size(batch, sealed.size)
+            return self._admit(batch, sealed.notes.open())
+        size = sealed.size if view else plan.fields.size(batch, sealed.size)
         info = self._tracker.open(size, *training.of_fetch(self._source, self._models()))
         options = self._queue.options(info.training)
         held = self._tracker.identify(info, sealed.utterances)
         if view is not None:
             view.utterances = held
-            options = options._replace(origin=partial(LoadedItems, self._feed, sealed))
+            options = options._replace(origin=partial(LoadedItems, self._feed, sealed.notes))
+            if plan.has_own_fields or plan.fields.to_come:
+                self._tracker.note_collator(info, Collator(self._feed, sealed.notes))
         else:
-            self._tracker.note_items(info, self._feed.items_of(sealed))
+            self._tracker.note_items(info, self._feed.items_of(sealed.notes))
         checked = self._parts.batches.check(
-            batch, view, info, self._feed.plan, options, sealed.screening, held
+            batch, view, info, plan, options, sealed.screening, held
         )
         rows = len(held.columns.lengths) if view else sealed.count
         return self._queue.loaded(info, checked, batch, options, rows, NO_NOTES)
@@ -192,6 +195,8 @@ class Epoch(Iterator[Any]):
             checked, batch = Checked(NOTHING), NOTHING
         elif view is not None:
             view.utterances = held
+            if feed.plan.has_own_fields or feed.plan.fields.to_come:
+                self._tracker.note_collator(info, Collator(feed, notes))
             checked = batches.check(batch, view, info, feed.plan, options)
         elif readable:
             self._tracker.note_items(info, feed.items_of(notes))

@@ -28,7 +28,7 @@ from ..batch_info import Source
 from .batches import BatchGuard
 from .checked import Checked
 from .exclusion import Excluded, Exclusion
-from .notes import Loading, Notes, Sealed
+from .notes import Loading, Notes, Pickled
 from .options import FetchOptions
 from .plan import BatchPlan
 from .reloading import reloading
@@ -155,7 +155,7 @@ class Feed:
             return ItemNames(dataset, suffix)
         return ItemNames(None, suffix)
 
-    def items_of(self, notes: Notes | Sealed) -> Callable[[], Items | None]:
+    def items_of(self, notes: Notes | Pickled) -> Callable[[], Items | None]:
         """What loads some of a batch's items again. It keeps neither the loader nor the batch."""
         return partial(_items_of, weakref.ref(self), notes)
 
@@ -205,7 +205,7 @@ class Feed:
         return every or [None] * len(items)
 
 
-def _items_of(reference: weakref.ref[Feed], notes: Notes | Sealed) -> Items | None:
+def _items_of(reference: weakref.ref[Feed], notes: Notes | Pickled) -> Items | None:
     feed, items = reference(), notes.open().items
     if feed is None or not items or any(item.index is None for item in items):
         return None

@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from ... import tree
+from ...layouts.view import BatchView
 
 # A sampler shows within so many batches whether their size varies.
 _FIRST_BATCHES = 64
@@ -64,6 +65,17 @@ def _column_of(samples: Sequence[Sample]) -> tree.Path | None:
         shapes = {p: shape for p, shape in fields.items() if each.rows in shape[:2]}
     columns = [path for path, shape in shapes.items() if len(shape) == 1]
     return columns[0] if columns and len(shapes) > 1 else None
+
+
+def has_own_fields(batch: Any, view: BatchView) -> bool:
+    """Whether it has more than its layout knows, apart from a value or a mask for each row."""
+    if view.kind.mends is None:
+        return False
+    known, rows = {*view.fields, *view.other_inputs, *zip(view.kind.mends)}, view.row_count
+    shapes = (shape_of(value) for path, value in fields_in(batch) if path not in known)
+    return any(
+        shape[:1] != (rows,) or (shape[1:] and view.width not in shape[1:]) for shape in shapes
+    )
 
 
 def sample_of(batch: Any, rows: int, reads_device: bool = False) -> Sample:

@@ -37,6 +37,8 @@ class Notes:
     # What went into a batch that does not show its own cuts, and for each row which it may be.
     items: tuple[Item, ...] = ()
     by_values: Sequence[set[int]] = ()
+    # The cuts of a batch of lhotse's to which the dataset has added fields.
+    cuts: tuple[Item, ...] = ()
     # The names of all that loaded, mixed-in noise included.
     loaded: tuple[Utterance, ...] = ()
     failures: tuple[Failure, ...] = ()
@@ -54,7 +56,7 @@ class Notes:
         return not (any(happened) or self.excluded)
 
     def open(self) -> Notes:
-        """As `Sealed.open`."""
+        """As `Pickled.open`."""
         return self
 
     def without(self, places: Mapping[int, Held]) -> Notes:
@@ -103,6 +105,15 @@ class Loading(NamedTuple):
     notes: Notes
 
 
+class Pickled(NamedTuple):
+    """Notes that a clean step never opens."""
+
+    content: bytes
+
+    def open(self) -> Notes:
+        return pickle.loads(self.content)  # type: ignore[no-any-return]
+
+
 class Sealed:
     """What a worker sends with a batch that has loaded whole, and that it has screened."""
 
@@ -120,10 +131,7 @@ class Sealed:
         # Only a manifest can tell which cut one with a random id is.
         is_named = not any(each.traces and is_random(each.traces.id) for each in notes.loaded)
         self.loaded = [each.id for each in notes.loaded] if is_named else None
-        self._notes = pickle.dumps(notes)
-
-    def open(self) -> Notes:
-        return pickle.loads(self._notes)  # type: ignore[no-any-return]
+        self.notes = Pickled(pickle.dumps(notes))
 
 
 class Fetched(NamedTuple):

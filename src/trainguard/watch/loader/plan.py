@@ -45,6 +45,8 @@ class BatchPlan:
         # Its collate function has been seen to cut a row short, and to keep the whole length.
         self.cuts_short = False
         self.fields = RowFields()
+        # One of its first batches had fields that slicing may get wrong.
+        self.has_own_fields = False
         self.lengths = LengthVotes()
 
     def first(self, view: BatchView) -> FirstBatch | None:
