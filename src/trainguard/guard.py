@@ -218,7 +218,7 @@ class Guard:
     def state_dict(self) -> dict[str, Any]:
         """The counters and the budget, for a checkpoint."""
         self._deliver(wait=True)
-        return self._reporter.state_dict()
+        return self._reporter.state_dict(without=self._reporter.tracker.held_by_loaders())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._deliver(wait=True)

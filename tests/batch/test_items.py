@@ -142,6 +142,20 @@ def test_each_dataset_has_its_own_item_5(make_guard, tmp_path):
     assert sizes == [12, 11]
 
 
+@pytest.mark.parametrize("is_pretrained", [False, True])
+def test_the_sets_keep_their_names_if_the_step_sets_the_mode(guard, is_pretrained):
+    data, held_out = items(), items(8)
+    data[5]["audio"][2], held_out[1]["audio"][2] = NAN, NAN
+    model, loss = guard.model(net()).train(not is_pretrained), guard.loss(compute_loss)
+    for _ in range(2):
+        for batch in guard.loader(loader(data)):
+            loss(model.train(), batch).backward()
+        for batch in guard.loader(loader(held_out, shuffle=False)):
+            with torch.no_grad():
+                loss(model.eval(), batch)
+    assert quarantine(guard) == {"item 5", "item 1 of the evaluation set"}
+
+
 class Files(list):
     missing = frozenset()
 

@@ -6,7 +6,7 @@ from lhotse.dataset import K2SpeechRecognitionDataset
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from trainguard import Layout, quarantined
+from trainguard import Layout
 
 from ..helpers import NAN, same, seen
 from ..loops import lhotse_batch
@@ -133,9 +133,9 @@ def test_so_does_the_search_for_a_row_and_its_exclusion(make_guard, tmp_path, so
 
     data, layout = source(tmp_path, None, 0)
     for lost, excluded in (1, 0), (0, 1):
-        guard = make_guard(layout=layout, run_dir=tmp_path / "run")
+        guard = make_guard(layout=layout)
         model = guard.model(torch.nn.Linear(6, 2))
-        loader = guard.loader(data, exclude=quarantined(tmp_path / "run", missing_ok=True))
+        loader = guard.loader(data, exclude=["cut2"] * excluded)
         (batch,) = loader
         batch = {k: v.clone() if is_moved and torch.is_tensor(v) else v for k, v in batch.items()}
         guard.loss(loss)(model, batch).backward()

@@ -83,3 +83,33 @@ def test_a_pass_is_summed_up_only_when_its_last_batch_has_been_scored(guard, cap
         for batch in guard.loader(prepared):
             loss(model, batch)
     assert caplog.text.count("this evaluation scored") == 1 and "7 of 8" in caplog.text
+
+
+def test_gather_for_metrics_keeps_every_other_row_if_the_last_batch_is_lost(guard):
+    accelerator, data = accelerate.Accelerator(cpu=True), Files(items(9))
+    batches = guard.loader(accelerator.prepare(loader(data, shuffle=False)), training=False)
+    for data.missing, rows in ({8}, [4, 4]), ((), [4, 4, 1]):
+        assert [len(accelerator.gather_for_metrics(batch[0])) for batch in batches] == rows
+
+
+def test_a_checkpoint_does_not_count_the_batch_that_was_read_ahead(guard):
+    batches = guard.loader(accelerate.Accelerator(cpu=True).prepare(loader(items())))
+    assert [guard.state_dict()["seen"] for _ in batches] == [4, 8, 12]
+
+
+@pytest.mark.parametrize("skip", [0, 1])
+@pytest.mark.parametrize("is_pretrained", [False, True])
+def test_a_loop_may_set_the_mode_after_it_has_fetched(guard, is_pretrained, skip):
+    accelerator, data, held_out = accelerate.Accelerator(cpu=True), items(), items(8)
+    data[5]["audio"][2], held_out[1]["audio"][2] = NAN, NAN
+    prepared = accelerator.prepare(loader(data), loader(held_out, shuffle=False))
+    training, evaluation = map(guard.loader, prepared)
+    model, loss = guard.model(net()).train(not is_pretrained), guard.loss(compute_loss)
+    for batches in accelerate.skip_first_batches(training, skip), training:
+        for batch in batches:
+            loss(model.train(), batch).backward()
+        for batch in evaluation:
+            with torch.no_grad():
+                loss(model.eval(), batch)
+    assert quarantine(guard) == {"item 5", "item 1 of the evaluation set"}
+    assert guard.summary().steps == 6 - skip

@@ -44,6 +44,10 @@ class Source:
     plan: Any = None
     # Until its pass ends, the loop cannot have its latest batch yet.
     is_read_ahead: bool = False
+    # It is `None` for a sampler that is not torch's own.
+    shuffles: bool | None = None
+    # Whether its order says that it trains, until the loop has had a batch of this pass.
+    presumed: bool | None = None
     # How often it has been started, and how many batches all loaders had given at the last start.
     passes: int = 0
     began_at: int = 0

@@ -15,6 +15,7 @@ from ..incidents.position import Position
 from ..policy import Policy
 from .batch_info import BatchInfo, CallBatch, Source, Stage, candidate_ids
 from .handouts import Handout, Handouts
+from .training import by_order
 
 # More than any real accumulation. It bounds memory where no guarded optimizer ever steps.
 _MOST_ACCUMULATED = 1024
@@ -46,6 +47,9 @@ class BatchTracker:
         self._last_skipped: object = None
         self.loads = 0
         self.is_probing = self.has_had_gradients = False
+        # The loader of the last backward pass, and whether a fetch has met the wrong mode.
+        self._trained_on: Source | None = None
+        self._mode_misleads = False
         # The loaders whose latest pass has not been summed up yet.
         self._open_passes: dict[Source, None] = {}
         self._evaluated = 0
@@ -95,6 +99,8 @@ class BatchTracker:
         info.source, info.fetched_in, info.is_probe = source, state, is_probe
         if source is not None:
             source.seen, source.evaluates = source.seen + counted, not training
+            if self.loads >= source.began_at + source.is_read_ahead:
+                source.presumed = None
         if self.position is not None:
             info.position = self._position_for(training)
         self.seen += info.size
@@ -111,6 +117,9 @@ class BatchTracker:
     def _position_for(self, training: bool) -> Position | None:
         position = self.position
         return position if training or position is None else position._replace(is_past=False)
+
+    def presume(self, source: Source) -> None:
+        source.presumed = by_order(source, self._trained_on, self._mode_misleads)
 
     def start_pass(self, source: Source) -> None:
         source.passes, source.began_at = source.passes + 1, self.loads
@@ -235,6 +244,11 @@ class BatchTracker:
             if info.training and info.serial >= self._counted_from
         ]
 
+    def held_by_loaders(self) -> list[BatchInfo]:
+        """Those of `read_ahead` that the loop cannot have had yet."""
+        reached = [each.info.replaces or each.info for each in self.handouts.within_reach()]
+        return [info for info in self.read_ahead() if info not in reached]
+
     def recently_computed(self) -> list[CallBatch]:
         return list(self._computed)
 
@@ -247,6 +261,7 @@ class BatchTracker:
         if info.stage < Stage.ACCUMULATED:
             info.stage = Stage.ACCUMULATED
             self.has_had_gradients |= not info.is_probe
+            self._trained_on = info.source or self._trained_on
         if function is not None and function not in info.trained_by:
             info.trained_by += (function,)
         if info not in self._accumulated:
@@ -296,6 +311,7 @@ class BatchTracker:
                 return
             info.source.trained[info.fetched_in] = training
             info.source.evaluates = not training
+            self._mode_misleads |= info.fetched_in == (not training, True)
         if training and not info.training:
             self._start_training(info)
         elif info.training and not training and info.step == self.step and info.size:

@@ -2,6 +2,7 @@
 
 Only a backward pass makes it certain. Until then the user's own word counts first, then what
 happened the last time in the same state, and last `model.training` and the gradient mode.
+A loop may set the model's mode after it has fetched, so a pass starts by its loader's order.
 """
 
 from __future__ import annotations
@@ -50,7 +51,16 @@ def of_fetch(source: Source, models: Sequence[nn.Module]) -> tuple[bool, Source,
     state = in_training(models), torch.is_grad_enabled()
     if source.declared is not None:
         return source.declared, source, state
-    return source.trained.get(state, state[0] and state[1]), source, state
+    guess = state[0] if source.presumed is None else source.presumed
+    return source.trained.get(state, guess and state[1]), source, state
+
+
+def by_order(source: Source, trained_on: Source | None, mode_misleads: bool) -> bool | None:
+    """Whether a loader's order says that it trains. `trained_on` is the last one that did."""
+    if source.shuffles:
+        # A pretrained model comes in evaluation mode.
+        return True if trained_on is None or mode_misleads else None
+    return False if source.shuffles is False and trained_on and trained_on.shuffles else None
 
 
 def of_forward(models: Sequence[nn.Module]) -> bool:

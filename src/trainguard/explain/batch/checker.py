@@ -22,13 +22,12 @@ from ...layouts.view import BatchView
 from ...policy import as_logged, as_skipped
 from ...randomness import RandomState
 from ...watch.batch_info import BatchInfo
-from ...watch.loader.checked import NOTHING, Checked, Options, Origin
+from ...watch.loader.checked import NOTHING, Checked, Collates, Options, Origin
 from ...watch.loader.plan import BatchPlan
 from ...watch.loader.screen import extremes_of, has_nan
 from ..rows.slicing import UnknownOrder
 from ..rows.ways import Way, placed_like, ways_for
 from .checks import check
-from .collating import Collator
 from .repair import Repair, plan_repair, rebuild
 from .rules import Rules
 from .shape import check_shape
@@ -94,7 +93,7 @@ class Checker:
         view: BatchView,
         repair: Repair,
         plan: BatchPlan,
-        collator: Collator | None = None,
+        collator: Collates | None = None,
     ) -> Checked:
         only_drops = not (repair.clamp or repair.crop) and repair.keep != [*range(view.row_count)]
         made = collator.rows(batch, view, repair.keep) if collator and only_drops else None
@@ -203,7 +202,7 @@ class Checker:
         findings: list[Finding],
         plan: BatchPlan,
         options: Options,
-        collator: Collator | None = None,
+        collator: Collates | None = None,
     ) -> tuple[Checked, list[Finding]]:
         """The result, and the findings with the actions that were really taken."""
         actions = {finding.action for finding in findings}

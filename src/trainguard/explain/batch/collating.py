@@ -9,7 +9,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...batch.items.contents import Item
 from ...batch.utterances import Utterances
@@ -17,12 +17,10 @@ from ...failures import unless_fatal
 from ...layouts import read_view
 from ...layouts.view import BatchView
 from ...watch.loader.checked import Checked
+from ...watch.loader.feed import Feed
 from ...watch.loader.fields import has_own_fields
 from ...watch.loader.notes import Notes, Pickled
 from ..rows.ways import placed_like
-
-if TYPE_CHECKING:
-    from ...watch.loader.feed import Feed
 
 
 class Collator:
@@ -32,7 +30,7 @@ class Collator:
         self._feed, self._notes = weakref.ref(feed), notes
 
     def rows(self, batch: Any, view: BatchView, keep: Sequence[int]) -> Checked | None:
-        """In the order that the collate function gives them. `None` if slicing has to do."""
+        """In the order that the collate function gives them."""
         feed = self._feed()
         if feed and view.one_to_one and (feed.plan.has_own_fields or has_own_fields(batch, view)):
             # A dataset may open its files only in a worker, and a collator may refuse one item.

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -25,9 +26,16 @@ def guard_any_loader(loader: Any, parts: LoaderParts, options: LoaderOptions) ->
         return loader
     if not _can_guard_inside(loader):
         return guard_loader(loader, parts, options)
-    options = options._replace(is_read_ahead=True)
+    keep_whole = functools.partial(_keep_last_whole, weakref.ref(loader))
+    options = options._replace(is_read_ahead=True, on_last_left_out=keep_whole)
     loader.base_dataloader = guard_loader(loader.base_dataloader, parts, options, passing=True)
     return loader
+
+
+def _keep_last_whole(reference: weakref.ref[Any]) -> None:
+    """`gather_for_metrics` would cut the batch before it to the size of the one that was lost."""
+    if (loader := reference()) is not None:
+        loader.remainder = -1
 
 
 def is_guarded(loader: Any) -> bool:

@@ -44,6 +44,11 @@ class Origin(Protocol):
         """The other items in a batch of their own, if its layout is known and it holds no NaN."""
 
 
+class Collates(Protocol):
+    def rows(self, batch: Any, view: BatchView, keep: Sequence[int]) -> Checked | None:
+        """These rows, as the user's own function collates them. `None` if slicing has to do."""
+
+
 class Options(NamedTuple):
     """What the caller can do with a faulty batch."""
 

@@ -53,7 +53,7 @@ class Epoch(Iterator[Any]):
             if (batch := next(self._unused, NOTHING)) is not NOTHING:
                 return batch
             self._unused = None
-        position = self._tracker.position
+        position, has_left_out = self._tracker.position, False
         while not queue.ready:
             if before_loading is not None:
                 before_loading(self._handed_out + queue.waiting)
@@ -62,8 +62,11 @@ class Epoch(Iterator[Any]):
             if loaded is not None and loaded.options.replacement:
                 queue.add(loaded)
             elif loaded is not None:
-                queue.ready += () if loaded.checked.batch is NOTHING else (loaded,)
+                has_left_out = loaded.checked.batch is NOTHING
+                queue.ready += () if has_left_out else (loaded,)
             elif not queue.give_up_waiting():
+                if has_left_out and self._feed.options.on_last_left_out:
+                    self._feed.options.on_last_left_out()
                 self._tracker.end_pass(self._source, position if before_loading else None)
                 if not self.has_ended:
                     self.has_ended = True

@@ -9,7 +9,6 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.utils.data import BatchSampler, DataLoader
 
 from ...batch.cuts.manifests import Manifests
 from ...batch.items.contents import Item
@@ -34,6 +33,7 @@ from .plan import BatchPlan
 from .reloading import reloading
 from .replacement import LastGoodBatch
 from .rewiring import Rewiring
+from .samplers import shuffles, sizes_vary
 
 
 class LoaderParts(NamedTuple):
@@ -64,6 +64,8 @@ class LoaderOptions(NamedTuple):
     unused_batches: int = 0
     # What reads it asks for a batch before it passes the last one on, as Accelerate does.
     is_read_ahead: bool = False
+    # It is called at the end of a pass whose last batch was left out.
+    on_last_left_out: Callable[[], None] | None = None
 
     def over(self, earlier: LoaderOptions) -> LoaderOptions:
         """For a loader that is wrapped a second time, as by an integration."""
@@ -114,8 +116,9 @@ class Feed:
                 map(manifests.look_up, by_loading(utterances) if by_loading else utterances)
             )
 
-        options, varies = self.options, _sizes_vary(self.loader)
-        return Source(options.training, look_up, varies, is_probe, self.plan, options.is_read_ahead)
+        options, loader = self.options, self.loader
+        facts = sizes_vary(loader), is_probe, self.plan, options.is_read_ahead, shuffles(loader)
+        return Source(options.training, look_up, *facts)
 
     def note_pass(self, batches: int) -> None:
         self.empty_passes = 0 if batches else self.empty_passes + 1
@@ -211,16 +214,3 @@ def _items_of(reference: weakref.ref[Feed], notes: Notes | Pickled) -> Items | N
         return None
     names = [item.as_utterance(at) for at, item in enumerate(items)]
     return Items(names, partial(feed.collate_again, items), partial(feed.finite_again, items))
-
-
-def _sizes_vary(loader: Any) -> bool:
-    """As with a sampler that fills its batches up to a duration."""
-    if not isinstance(loader, DataLoader):
-        return False
-    if loader.batch_sampler is not None:
-        inner = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
-        return type(inner) is not BatchSampler and getattr(inner, "batch_size", None) is None
-    sampler = getattr(loader.dataset, "sampler", loader.sampler)
-    # Some of lhotse's samplers keep the limit in a constraint of their own.
-    holders = (sampler, getattr(sampler, "time_constraint", None))
-    return any(getattr(each, "max_duration", None) is not None for each in holders)

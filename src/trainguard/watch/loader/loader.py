@@ -103,6 +103,7 @@ class GuardedLoader:
                     "This loader's state_dict() was called before trainguard wrapped it. Until its "
                     "next pass, a file that fails to load raises, and items have no names.",
                 )
+        feed.parts.reporter.tracker.presume(feed.source)
         with feed.rewiring.applied(feed.fetch_options()) as loader:
             return use(loader)
 
