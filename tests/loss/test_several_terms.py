@@ -78,6 +78,30 @@ def test_a_bad_row_in_either_of_two_batches_costs_that_row(guard, fault, side):
     assert finite(model) and (guard.summary().lost, guard.summary().updates) == (1, 2)
 
 
+@pytest.mark.parametrize("fault", ["nan-loss", "exception"])
+@pytest.mark.parametrize("rows", [(1, 1), (3, 1), (None, 2, 1), (1, 3, 2), (2, None, 2)])
+def test_so_does_a_bad_row_in_each_of_several_batches(guard, fault, rows):
+    def gradients(loss, model, given):
+        loss(model, *given).backward()
+        return [each.grad for each in model.parameters()], state(model)
+
+    def total(model, *given):
+        return sum(compute_loss(model, each) for each in given)
+
+    def without(batch, row):
+        return [torch.cat([each[:row], each[row + 1 :]]) for each in batch]
+
+    whole = [batch_of(number) for number in range(len(rows))]
+    faulty = [b if row is None else with_fault(b, fault, row=row) for b, row in zip(whole, rows)]
+    sound = [b if row is None else without(b, row) for b, row in zip(whole, rows)]
+    given = next(zip(*(guard.loader([each]) for each in faulty)))
+    actual = gradients(guard.loss(total), guard.model(net()), given)
+    assert same(actual, gradients(total, net(), sound))
+    named = [f"batch {at} row {row}" for at, row in enumerate(rows, 1) if row is not None]
+    assert sorted(each[1:] for each in seen(guard)) == [("dropped", name) for name in named]
+    assert guard.summary().lost == len(named)
+
+
 @on_cpu
 def test_a_part_of_a_batch_is_not_taken_for_state_and_put_back(guard):
     loss = guard.loss(lambda model, views: F.mse_loss(model(views[0]), model(views[1])))

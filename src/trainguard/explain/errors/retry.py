@@ -82,8 +82,9 @@ class Retry:
             done = self._attempt(culprits.smaller, _is_not_fatal)
             culprits.effects.keep_last_run()
             if done:
-                found = for_exception(call, finding, culprits, explained.is_bad_index)
-                self._report(found, culprits.smaller)
+                for each in (*culprits.elsewhere, culprits):
+                    found = for_exception(call, finding, each, explained.is_bad_index)
+                    self._report(found, each.smaller)
                 return done
         if insists and last_good:
             # A trial that was stopped early has shown nothing about the batch's size.

@@ -62,6 +62,15 @@ def with_batch(call: Call, checked: Checked) -> Call:
     return other
 
 
+def with_first_batch_of(call: Call, source: Call) -> Call:
+    """The same call, with that batch as `source` holds it."""
+    other, new = call.again(), source.batches[0]
+    other.kept = call.kept.with_value(new.path or (), source.kept.get(new.path or ()))
+    other.batches = tuple(new if each.path == new.path else each for each in call.batches)
+    other.unwanted = ()
+    return other
+
+
 def collates_alike(call: Call) -> bool:
     """Whether its first batch can be collated again, with no change of the loop's left out."""
     batch = call.batches[0]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from itertools import chain, compress
+from itertools import chain, compress, cycle, islice, product
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from ...callers import is_within
 from ...compat.compiling import compilation_paused, uncompiled
 from ...compat.devices import in_process_group
 from ...device import read_lists
-from ...failures import is_fatal, is_from_signal
+from ...failures import is_fatal, is_from_signal, unless_fatal
 from ...incidents.findings import Utterance
 from ...parallel.collectives import CollectiveRefused
 from ...parallel.ddp import DdpPasses
@@ -32,14 +33,15 @@ from ..loss.kept import (
     plan_of,
     with_batch,
     with_each_first,
+    with_first_batch_of,
     with_rows,
 )
 from ..rerun import CannotRetry, require_repeatable, side_effects_of, trial
 from ..side_effects import SideEffects
-from .search import find_rows
+from .search import find_rows, parts_of
 from .ways import Way, ways_for
 
-_MOST_WIDTHS, _MOST_PARTNERS = 32, 8
+_MOST_WIDTHS, _MOST_PARTNERS, _MOST_PARTS = 32, 8, 8
 
 
 class SharesCache(CannotRetry):
@@ -57,6 +59,8 @@ class Culprits(NamedTuple):
     alone: Any
     # What the failed call has done already, and so must not be left done twice.
     effects: SideEffects
+    # Those of the call's other batches. `smaller` lacks them too.
+    elsewhere: tuple[Culprits, ...] = ()
 
     def without(self, others: Sequence[Utterance]) -> Culprits:
         """For a finding about some of the rows. `smaller` still lacks them all."""
@@ -115,7 +119,40 @@ class Trials:
         self, hinted: Sequence[Utterance] = (), may_be_most: bool = False
     ) -> Culprits | None:
         """A fault in most rows of a batch is taken for one of the code, unless it `may_be_most`."""
-        for call, names, pick, is_by_row in _ways_of(self._call):
+        found = self._in_one_batch(_ways_of(self._call), hinted, may_be_most)
+        if found is None and self._call.batches[1:]:
+            return self._in_several_batches(hinted, may_be_most)
+        return found
+
+    def _in_several_batches(
+        self, hinted: Sequence[Utterance], may_be_most: bool
+    ) -> Culprits | None:
+        """No part of one batch passes while another is at fault, so the others are cut too."""
+        for call in with_each_first(self._call):
+            for part in _with_parts_of_others(call):
+                if not self.fails(part):
+                    # This batch is sound.
+                    break
+                found = self._of(part)._in_one_batch(_ways_of_first(part), hinted, may_be_most)
+                if found is not None:
+                    rest = with_first_batch_of(call, found.smaller)
+                    last = (
+                        self._of(rest).culprits(hinted, may_be_most) if self.fails(rest) else None
+                    )
+                    return last and last._replace(elsewhere=(found, *last.elsewhere))
+            else:
+                return None
+        return None
+
+    def _of(self, call: Call) -> Trials:
+        other = copy.copy(self)
+        other._call = call
+        return other
+
+    def _in_one_batch(
+        self, ways: Iterator[_CallWay], hinted: Sequence[Utterance], may_be_most: bool
+    ) -> Culprits | None:
+        for call, names, pick, is_by_row in ways:
             count = len(names)
             hints = [row for row, each in enumerate(names) if any(each is h for h in hinted)]
             try:
@@ -279,6 +316,21 @@ def _ways_of_first(call: Call) -> Iterator[_CallWay]:
     ):
         # Tensors come one by one, or beside the batch, so all arguments lose their rows at once.
         yield from _of_arguments(call, plan.fields)
+
+
+def _with_parts_of_others(call: Call) -> Iterator[Call]:
+    """In each batch but the first, a half or a quarter of the rows takes the place of all."""
+    others = list(with_each_first(call))[1:]
+    ways = [way for each in others for way in islice(_ways_of_first(each), 1)]
+    parts = [[rows for rows in parts_of(len(way.names)) if rows] for way in ways]
+    # Halves come first, since one of them lacks a batch's only bad row.
+    every = chain(product(*(each[:2] for each in parts)), zip(*(each[2:] for each in parts)))
+    for choice in islice(every, _MOST_PARTS if ways else 0):
+        part = call
+        for way, rows in zip(ways, choice):
+            made = unless_fatal(way.pick, list(islice(cycle(rows), len(way.names))))
+            part = with_first_batch_of(part, made) if made else part
+        yield part
 
 
 def _in_call(call: Call, way: Way) -> Any:

@@ -63,12 +63,13 @@ def repair_loss(call: Call, found: list[Finding]) -> Culprits | None:
         return None
     if culprits is None:
         return None
-    with_inf = [] if call.has_bad_index else _with_inf(culprits)
-    if is_score and len(with_inf) < len(culprits.named):
-        return None
     masks = [each for each in found if each.code == "bad-mask"]
-    findings = with_blame_on_loop(call, _for_loss(bad, masks, culprits, with_inf, call))
-    plan.reporter.report([culprits.smaller.batches[0].info], findings, partial(dump_call, call))
+    for each in (*culprits.elsewhere, culprits):
+        with_inf = [] if call.has_bad_index else _with_inf(each)
+        if is_score and len(with_inf) < len(each.named):
+            return None
+        findings = with_blame_on_loop(call, _for_loss(bad, masks, each, with_inf, call))
+        plan.reporter.report([each.smaller.batches[0].info], findings, partial(dump_call, call))
     return culprits
 
 

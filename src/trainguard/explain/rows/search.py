@@ -75,8 +75,11 @@ def _search(
 def _first_guesses(count: int, hinted: Collection[int]) -> Iterator[list[int]]:
     if hinted:
         yield [row for row in range(count) if row not in hinted]
-    for parts in (2, 4):
-        yield from (
-            list(range(count * at // parts, count * (at + 1) // parts)) for at in range(parts)
-        )
+    yield from parts_of(count)
     yield from ([row] for row in sorted({0, count // 3, 2 * count // 3, count - 1}))
+
+
+def parts_of(count: int) -> list[list[int]]:
+    """The halves of so many rows, and then their quarters."""
+    spans = ((count * at // n, count * (at + 1) // n) for n in (2, 4) for at in range(n))
+    return [list(range(*span)) for span in spans]
