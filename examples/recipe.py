@@ -42,8 +42,7 @@ def train_one_epoch(params, model, optimizer, train_dl, rank):
         loss.backward()
         optimizer.step()
         if rank == 0 and (batch_idx + 1) % params.save_every_n == 0:
-            parts = {"model": model, "optimizer": optimizer, "sampler": train_dl.sampler}
-            states = {name: part.state_dict() for name, part in parts.items()}
+            states = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
             # A kill must not leave half a checkpoint.
             torch.save({**states, "epoch": params.cur_epoch}, params.exp_dir / "partial.pt")
             (params.exp_dir / "partial.pt").replace(params.exp_dir / "checkpoint.pt")
@@ -69,8 +68,9 @@ def run(rank, params):
     start_epoch, checkpoint = 1, params.exp_dir / "checkpoint.pt"
     if checkpoint.exists():
         saved = torch.load(checkpoint, weights_only=False)
-        for name, part in {"model": model, "optimizer": optimizer, "sampler": sampler}.items():
-            part.load_state_dict(saved[name])
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        # The epoch starts again, since lhotse 2 cannot save the place of this sampler.
         start_epoch = saved["epoch"]
         logging.info("Resuming in epoch %d", start_epoch)
     else:

@@ -1,5 +1,7 @@
 """Real lhotse cuts and loaders."""
 
+import importlib.util
+
 import numpy as np
 import soundfile
 from lhotse import CutSet, Fbank, FbankConfig, Recording, SupervisionSegment
@@ -7,6 +9,7 @@ from lhotse.dataset import K2SpeechRecognitionDataset, OnTheFlyFeatures, SimpleC
 from torch.utils.data import DataLoader
 
 RATE = 8000
+HAS_INDEXES = importlib.util.find_spec("lhotse.indexing") is not None
 
 
 def make_cut(folder, name, seconds=0.5, text=None, rate=RATE, extra=()):
@@ -26,6 +29,12 @@ def make_cut(folder, name, seconds=0.5, text=None, rate=RATE, extra=()):
 
 def make_cuts(folder, count=8):
     return [make_cut(folder, f"cut{index}", 0.4 + 0.05 * (index % 5)) for index in range(count)]
+
+
+def resumable(cuts, path):
+    """lhotse 2 saves a sampler's place only in an indexed manifest."""
+    CutSet.from_cuts(cuts).to_file(path)
+    return lambda: CutSet.from_file(path, **({"indexed": True} if HAS_INDEXES else {}))
 
 
 def dataset_of(bins=6, **options):

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from trainguard import GuardError, Layout, quarantined
 
 from ..helpers import batch_of, seen
-from ..speech import dataset_of, loader_of, make_cut, make_cuts, texts_of
+from ..speech import dataset_of, loader_of, make_cut, make_cuts, resumable, texts_of
 
 
 def names(loader):
@@ -35,10 +35,10 @@ def test_the_batches_keep_their_order_and_nothing_is_on_record(
 
 
 def test_crash_quarantine_and_resume_trains_each_remaining_cut_once(make_guard, tmp_path):
-    cuts = CutSet.from_cuts(make_cuts(tmp_path, 60))
+    cuts = resumable(make_cuts(tmp_path, 60), tmp_path / "cuts.jsonl")
 
     def start(state=None):
-        sampler = DynamicBucketingSampler(cuts, max_duration=2.5, num_buckets=2, shuffle=True)
+        sampler = DynamicBucketingSampler(cuts(), max_duration=2.5, num_buckets=2, shuffle=True)
         if state is not None:
             sampler.load_state_dict(state)
         bad = quarantined(tmp_path / "run", missing_ok=True)
@@ -54,7 +54,7 @@ def test_crash_quarantine_and_resume_trains_each_remaining_cut_once(make_guard, 
     texts_of(next(batches) for _ in range(4))
     assert quarantined(tmp_path / "run") == {broken}
     trained += texts_of(start(checkpoint))
-    assert sorted(trained) == sorted(f"{cut.id}/0" for cut in cuts if cut.id != broken)
+    assert sorted(trained) == sorted(f"{cut.id}/0" for cut in cuts() if cut.id != broken)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from trainguard import GuardError, quarantined
 
 from ..helpers import batch_of, net, random_states, same, seed, seen, with_fault
 from ..loops import lhotse_batch
-from ..speech import dataset_of, loader_of, make_cut, make_cuts, texts_of
+from ..speech import dataset_of, loader_of, make_cut, make_cuts, resumable, texts_of
 
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}]
 
@@ -191,11 +191,11 @@ def test_collation_in_an_iterable_dataset(guard):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_resuming_mid_epoch_gives_the_same_batches(guard, tmp_path, workers):
-    cuts = CutSet.from_cuts(make_cuts(tmp_path, 24))
+    cuts = resumable(make_cuts(tmp_path, 24), tmp_path / "cuts.jsonl")
 
     def resumed(wrap):
         def make():
-            sampler = DynamicBucketingSampler(cuts, max_cuts=3, num_buckets=2, shuffle=True)
+            sampler = DynamicBucketingSampler(cuts(), max_cuts=3, num_buckets=2, shuffle=True)
             return wrap(
                 DataLoader(dataset_of(), sampler=sampler, batch_size=None, num_workers=workers)
             )

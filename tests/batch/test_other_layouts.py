@@ -45,9 +45,10 @@ def test_hubert(guard, cuts, pretrains):
     (batch,) = guard.loader(loader_of(cuts, 5, Hubert(pretrains)))
     assert seen(guard) == [("non-finite-input", "dropped", "cut4")]
     assert list(batch["cuts"].ids) == ["cut3", "cut2", "cut1", "cut0"]
-    assert batch["audio"].shape == batch["padding_mask"].shape == (4, 4800)
+    # A batch with labels for its frames is collated again, and any other is sliced.
+    assert batch["audio"].shape == batch["padding_mask"].shape == (4, 4400 if pretrains else 4800)
     labels = batch["kmeans"][:, 0].tolist() if pretrains else batch["supervisions"]["text"]
-    assert labels == ([1, 2, 3, 4] if pretrains else [f"cut{n}/0" for n in (3, 2, 1, 0)])
+    assert labels == ([0, 1, 2, 3] if pretrains else [f"cut{n}/0" for n in (3, 2, 1, 0)])
 
 
 def synthesis(**options):

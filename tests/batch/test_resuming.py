@@ -7,11 +7,11 @@ import pickle
 import pytest
 import torch
 from lhotse import CutSet
-from lhotse.dataset import IterableDatasetWrapper, SimpleCutSampler
+from lhotse.dataset import DynamicCutSampler, IterableDatasetWrapper, SimpleCutSampler
 from torch.utils.data import DataLoader
 
 from ..helpers import same, seed, seen
-from ..speech import dataset_of, loader_of, make_cuts, texts_of
+from ..speech import dataset_of, loader_of, make_cuts, resumable, texts_of
 
 
 @pytest.fixture
@@ -25,10 +25,10 @@ def stateful():
 def test_a_stateful_loader_loses_one_cut_and_resumes(
     guard, stateful, tmp_path, workers, streams, asks_first
 ):
-    cuts = CutSet.from_cuts(make_cuts(tmp_path))
+    cuts = resumable(make_cuts(tmp_path), tmp_path / "cuts.jsonl")
 
     def make():
-        dataset, sampler = dataset_of(), SimpleCutSampler(cuts, max_cuts=2)
+        dataset, sampler = dataset_of(), DynamicCutSampler(cuts(), max_cuts=2)
         if streams:
             return stateful(
                 IterableDatasetWrapper(dataset, sampler), batch_size=None, num_workers=workers

@@ -15,7 +15,7 @@ from trainguard import Guard, quarantined
 
 from ..batch.test_items import Files, items, loader
 from ..helpers import MARKS, NAN, compute_loss, net, quarantine
-from ..speech import dataset_of, make_cuts
+from ..speech import dataset_of, make_cuts, resumable
 
 
 def outcome(guard, model, **more):
@@ -48,9 +48,10 @@ def resuming(folder):
         texts = batch["supervisions"]["text"]
         return output.mean(), texts
 
+    manifest = resumable(cuts, folder / f"cuts-{dist.get_rank()}.jsonl")
     for most in (5, None):
         guard = Guard("repair" if most else "strict", run_dir=folder / "run")
-        sampler = DynamicCutSampler(cuts, max_cuts=1)
+        sampler = DynamicCutSampler(manifest(), max_cuts=1)
         if state is not None:
             sampler.load_state_dict(state)
         bad = quarantined(folder / "run", missing_ok=True)

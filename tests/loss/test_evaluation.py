@@ -9,6 +9,7 @@ from torchaudio.functional import rnnt_loss
 
 from trainguard import GuardError
 
+from ..batch.test_items import collate, items
 from ..helpers import (
     DEVICE,
     INF,
@@ -26,6 +27,41 @@ from ..helpers import (
 from ..loops import LONG, ctc, guarded, named, parts, plain_loss, rows_of, steady_net, step
 
 SYNC = pytest.mark.parametrize("sync", [True, False])
+
+
+def setting_its_mode(model, batch, trains):
+    with torch.set_grad_enabled(trains):
+        return compute_loss(model.train(trains), batch)
+
+
+@pytest.mark.parametrize("fault", ["unalignable", "exception"])
+def test_a_function_that_sets_the_mode_gives_the_score_of_the_other_rows(guard, fault):
+    model, loss = guard.model(steady_net()), guard.loss(setting_its_mode)
+    held_out = guard.loader([with_fault(batch_of(), fault), batch_of(1)])
+    for loader, trains in (held_out, False), (guard.loader(batches(2)), True), (held_out, False):
+        scores = [loss(model, batch, trains) for batch in loader]
+        if trains:
+            sum(scores).backward()
+    others = [each[[0, 2, 3]] for each in batch_of()]
+    assert torch.allclose(scores[0], setting_its_mode(model, others, False))
+
+
+def test_a_batch_that_cannot_be_sliced_is_collated_again_for_its_score(guard):
+    def with_indexes(rows):
+        translated = [at for at, row in enumerate(rows) if len(row["audio"]) < 22]
+        return dict(zip("wxyz", collate(rows)), translated=torch.tensor(translated))
+
+    def per_row(model, batch):
+        return compute_loss(model, [batch[key] for key in "wxyz"], reduction="sum") / len(
+            batch["w"]
+        )
+
+    data, model = items(4, lengths=(24, 20, 18, 16)), guard.model(steady_net()).eval()
+    data[2]["tokens"] = [1, 2] * 9
+    loader = DataLoader(data, batch_sampler=[[3, 1, 0], [0, 1, 2, 3]], collate_fn=with_indexes)
+    with torch.no_grad():
+        scores = [guard.loss(per_row)(model, batch) for batch in guard.loader(loader)]
+    assert torch.allclose(*scores)
 
 
 def collapsed(model, batch, **options):

@@ -73,7 +73,8 @@ class Budget:
         entries = self._streak(limits.max_lost_batches)
         found = f"{len(entries)} batches in a row were lost whole."
         if not entries:
-            entries = list(self._window(limits).values())
+            # The only batch so far may have turned out to be evaluation.
+            entries = list(self._window(limits).values()) or [_Entry(0)]
             seen, lost = sum(each.seen for each in entries), sum(each.lost for each in entries)
             # The share must also be exceeded without the worst step, so that one cannot end a run.
             worst, share = max(entries, key=lambda each: each.lost), limits.max_lost_share

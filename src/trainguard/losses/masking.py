@@ -19,7 +19,7 @@ from .screened import BadRows, LossRows, RowLosses, Screened
 def leave_out(call: Call, screened: Screened, inputs: Sequence[tuple[Tensor, int]] = ()) -> Tensor:
     """The losses with the bad rows left out. `inputs` are the loss's, with their batch axes."""
     losses, policy = screened.losses, call.plan.policy
-    purpose = training.of_loss(call.expected, losses, screened.reduction)
+    purpose = training.of_loss(call.expected, call.batches, losses, screened.reduction)
     left_out = skipping = None
     for code, rows, _ in _bad_rows(call, screened, purpose):
         if policy.intervenes(code):

@@ -12,7 +12,7 @@ _INDIRECT = re.compile(r"^\s*([a-z][\w+.-]*://|pipe:|\|)|\|\s*$", re.IGNORECASE)
 _THROUGH_A_SHELL = re.compile(r"\.(sph|opus)$", re.IGNORECASE)
 _SHELL_SYNTAX = re.compile(r"[;&|`$<>\n]")
 _PLACES = ("source", "storage_path", "storage_key")
-_OWN_SOURCES = ("file", "memory", "shar")
+_OWN_SOURCES = ("file", "memory", "shar", "shar_ptr")
 # The first reads a list whose lines may be commands, and the second fetches.
 _INDIRECT_STORAGE = ("kaldiio", "lilcom_url")
 

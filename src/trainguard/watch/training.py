@@ -106,9 +106,15 @@ def of_result(
     return False if losses and is_evident else None
 
 
-def of_loss(expected: Expectation, losses: Tensor, reduction: Callable[[], str]) -> Purpose:
+def of_loss(
+    expected: Expectation,
+    batches: Sequence[CallBatch],
+    losses: Tensor,
+    reduction: Callable[[], str],
+) -> Purpose:
     trains = losses.requires_grad or gets_gradient(losses)
-    if not expected.training:
+    # The function may have set the mode itself, and then its batch's loader knows better.
+    if not expected.training or not (trains or not batches or batches[0].info.training):
         return Purpose.SCORING if not trains and reduction() == "none" else Purpose.VALIDATION
     # With no model in sight, nothing says that scores without a gradient were detached.
     if trains or (torch.is_grad_enabled() and not expected.has_model):

@@ -193,12 +193,20 @@ class Manifests:
             kind = type(part).__name__
             if kind in ("list", "tuple", "dict_values"):
                 manifests.append(_Manifest(part, is_file=False))
-            elif kind == "LazyManifestIterator" and Path(part.path).is_file():
+            elif _reads_cuts(part) and Path(part.path).is_file():
                 cuts = sys.modules["lhotse"].CutSet.from_jsonl_lazy(part.path)
                 manifests.append(_Manifest(cuts, is_file=True))
             repeaters += kind == "LazyRepeater" and not part.preserve_id
             mappers += [part] * (kind == "LazyMapper")
         return _Pipeline(manifests, repeaters, mappers)
+
+
+def _reads_cuts(part: Any) -> bool:
+    kind = type(part).__name__
+    if kind == "LazyIndexedManifestIterator":
+        # NeMo reads manifests of its own with it.
+        return getattr(vars(part).get("_decode"), "__name__", None) == "deserialize_item"
+    return kind == "LazyManifestIterator"
 
 
 def _renames(mapper: Any) -> bool:

@@ -93,7 +93,9 @@ class Noise:
 
     def _good_noise(self) -> list[tuple[Any, Any]]:
         if self._allowed is None:
-            kept = ((m, [cut for cut in m.cuts if not self._is_bad(cut)]) for m in self.mixers)
+            kept = (
+                (m, [cut for cut in _all(m.cuts) if not self._is_bad(cut)]) for m in self.mixers
+            )
             self._allowed = [(m, m.cuts.from_cuts(c)) for m, c in kept if len(c) < len(m.cuts)]
         return self._allowed
 
@@ -118,6 +120,12 @@ class Noise:
         if self._suspects.isdisjoint((track.id, *files, stored_in(track)[0])):
             return False
         return not _loads(track) or is_out_of_range(track, self._max_abs)
+
+
+def _all(cuts: Any) -> Iterable[Any]:
+    """A worker that iterates an indexed manifest gets its share, and lhotse mixes from all."""
+    is_indexed = getattr(cuts.data, "has_constant_time_access", False)
+    return map(cuts.data.__getitem__, range(len(cuts))) if is_indexed else cuts
 
 
 def _loads(track: Any) -> bool:

@@ -292,8 +292,12 @@ def has_rows(call: Call) -> bool:
 def without_rows(call: Call, rows: Collection[int]) -> Iterator[Call]:
     """The call without these rows. A way that takes them out of every argument comes first."""
     for _, names, pick, is_by_row in reversed(list(_ways_of(call))):
-        if is_by_row and len(names) == len(call.batches[0].utterances):
+        held = call.batches[0].utterances
+        ids = [each.id for each in names]
+        if is_by_row and len(names) == len(held):
             yield pick([row for row in range(len(names)) if row not in rows])
+        elif len(set(ids)) == len(held) and set(ids) == {each.id for each in held}:
+            yield pick([ids.index(each.id) for row, each in enumerate(held) if row not in rows])
 
 
 def _ways_of(call: Call) -> Iterator[_CallWay]:

@@ -179,7 +179,15 @@ class Slicer:
         return False
 
     def _samples_with(self, *paths: tree.Path) -> list[Sample]:
-        return [each for each in (self._own, *self._earlier) if each.fields.keys() >= set(paths)]
+        """Those in which these fields have as many axes as here."""
+        own = self._own.fields
+        return [
+            each
+            for each in (self._own, *self._earlier)
+            if all(
+                p in each.fields and len(each.fields[p].shape) == len(own[p].shape) for p in paths
+            )
+        ]
 
     def _rows_of(self, path: tree.Path, keep: list[int]) -> Any:
         value, axis, field = self._values[path], self.axes[path], self._own.fields[path]

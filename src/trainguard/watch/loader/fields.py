@@ -69,7 +69,7 @@ def _column_of(samples: Sequence[Sample]) -> tree.Path | None:
 
 def has_own_fields(batch: Any, view: BatchView) -> bool:
     """Whether it has more than its layout knows, apart from a value or a mask for each row."""
-    if view.kind.mends is None:
+    if view.kind.mends is None or view.malformed:
         return False
     known, rows = {*view.fields, *view.other_inputs, *zip(view.kind.mends)}, view.row_count
     shapes = (shape_of(value) for path, value in fields_in(batch) if path not in known)

@@ -34,3 +34,6 @@ class Cuts(Manifest):
     def write(self, out: Path, parts: Parts) -> None:
         # lhotse goes by the name.
         write_json(out, good(parts), as_array=out.name.removesuffix(".gz").endswith(".json"))
+        # lhotse 2 would read the new file at the offsets that it has noted for an earlier one.
+        for index in (".idx", ".gzidx"):
+            out.with_name(out.name + index).unlink(missing_ok=True)
