@@ -19,7 +19,8 @@ from ..loss.groups import NEEDS_WHOLE_BATCHES
 from ..loss.kept import dump_call, with_batch
 from ..loss.scores import is_only_totals
 from ..rerun import CannotRetry, require_repeatable, rewind, run_again
-from ..rows.culprits import Culprits, Trials, has_rows, without_rows
+from ..rows.call_ways import has_rows, without_rows
+from ..rows.culprits import Culprits, Trials
 from ..rows.findings import for_exception
 from . import memory
 from .notes import Explained

@@ -20,7 +20,7 @@ from ...watch.loss.call import Call
 from ...watch.loss.results import find_losses, with_loss
 from ...watch.loss.running import BackwardInRerun
 from ..rerun import trial, why_not_again
-from ..rows.culprits import without_rows
+from ..rows.call_ways import without_rows
 from .scores import numbers_beside
 
 

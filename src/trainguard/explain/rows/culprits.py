@@ -4,44 +4,37 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from itertools import chain, compress, cycle, islice, product
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 
 from ... import tree
 from ...batch.gaps import more_gaps, nearest_rows
-from ...batch.utterances import NO_UTTERANCES
 from ...callers import is_within
 from ...compat.compiling import compilation_paused, uncompiled
 from ...compat.devices import in_process_group
 from ...device import read_lists
-from ...failures import is_fatal, is_from_signal, unless_fatal
+from ...failures import is_fatal, is_from_signal
 from ...incidents.findings import Utterance
 from ...parallel.collectives import CollectiveRefused
 from ...parallel.ddp import DdpPasses
-from ...watch.loader.fields import RowFields
 from ...watch.loss.call import Call
 from ...watch.loss.running import BackwardInRerun, running
 from ...watch.training import Purpose
 from ..loss.kept import (
-    can_drop_rows,
-    collates_alike,
-    plan_of,
-    with_batch,
     with_each_first,
     with_first_batch_of,
-    with_rows,
 )
 from ..rerun import CannotRetry, require_repeatable, side_effects_of, trial
 from ..side_effects import SideEffects
-from .search import find_rows, parts_of
-from .ways import Way, ways_for
+from .call_ways import CallWay, ways_of, ways_of_first, with_parts_of_others
+from .search import find_rows
 
-_MOST_WIDTHS, _MOST_PARTNERS, _MOST_PARTS = 32, 8, 8
+_MOST_WIDTHS, _MOST_PARTNERS = 32, 8
 
 
 class SharesCache(CannotRetry):
@@ -71,14 +64,6 @@ class Culprits(NamedTuple):
             rows=tuple(compress(self.rows, stays)),
             alone=list(compress(self.alone, stays)),
         )
-
-
-class _CallWay(NamedTuple):
-    # Its first batch is the one that loses rows.
-    call: Call
-    names: Sequence[Utterance]
-    pick: Any
-    is_by_row: bool
 
 
 class Trials:
@@ -119,7 +104,7 @@ class Trials:
         self, hinted: Sequence[Utterance] = (), may_be_most: bool = False
     ) -> Culprits | None:
         """A fault in most rows of a batch is taken for one of the code, unless it `may_be_most`."""
-        found = self._in_one_batch(_ways_of(self._call), hinted, may_be_most)
+        found = self._in_one_batch(ways_of(self._call), hinted, may_be_most)
         if found is None and self._call.batches[1:]:
             return self._in_several_batches(hinted, may_be_most)
         return found
@@ -129,11 +114,11 @@ class Trials:
     ) -> Culprits | None:
         """No part of one batch passes while another is at fault, so the others are cut too."""
         for call in with_each_first(self._call):
-            for part in _with_parts_of_others(call):
+            for part in with_parts_of_others(call):
                 if not self.fails(part):
                     # This batch is sound.
                     break
-                found = self._of(part)._in_one_batch(_ways_of_first(part), hinted, may_be_most)
+                found = self._of(part)._in_one_batch(ways_of_first(part), hinted, may_be_most)
                 if found is not None:
                     rest = with_first_batch_of(call, found.smaller)
                     last = (
@@ -150,7 +135,7 @@ class Trials:
         return other
 
     def _in_one_batch(
-        self, ways: Iterator[_CallWay], hinted: Sequence[Utterance], may_be_most: bool
+        self, ways: Iterator[CallWay], hinted: Sequence[Utterance], may_be_most: bool
     ) -> Culprits | None:
         for call, names, pick, is_by_row in ways:
             count = len(names)
@@ -282,78 +267,6 @@ def _has_bad_numbers(call: Call, losses: Sequence[torch.Tensor] | None) -> bool:
     flags = [each.detach().isnan().any() for each in rows]
     totals = read_lists([*(each.detach().float().sum() for each in losses), *flags])
     return not all(map(math.isfinite, totals[: len(losses)])) or any(totals[len(losses) :])
-
-
-def has_rows(call: Call) -> bool:
-    """Whether some rows could be taken out of it. If not, no trial is of any use."""
-    return any(len(way.names) > 1 for way in _ways_of(call))
-
-
-def without_rows(call: Call, rows: Collection[int]) -> Iterator[Call]:
-    """The call without these rows. A way that takes them out of every argument comes first."""
-    for _, names, pick, is_by_row in reversed(list(_ways_of(call))):
-        held = call.batches[0].utterances
-        ids = [each.id for each in names]
-        if is_by_row and len(names) == len(held):
-            yield pick([row for row in range(len(names)) if row not in rows])
-        elif len(set(ids)) == len(held) and set(ids) == {each.id for each in held}:
-            yield pick([ids.index(each.id) for row, each in enumerate(held) if row not in rows])
-
-
-def _ways_of(call: Call) -> Iterator[_CallWay]:
-    return chain.from_iterable(map(_ways_of_first, with_each_first(call)))
-
-
-def _ways_of_first(call: Call) -> Iterator[_CallWay]:
-    (batch, *others), plan = call.batches, call.plan
-    if batch.rivals and not batch.in_order:
-        return
-    if can_drop_rows(call):
-        pick = partial(with_rows, call, may_collate=collates_alike(call))
-        yield _CallWay(call, batch.utterances, pick, True)
-    elif batch.path is not None:
-        node, fields = call.kept.get(batch.path), plan_of(call, batch).fields
-        for way in ways_for(node, batch.info, batch.utterances, fields, is_intact=call.is_intact):
-            yield _CallWay(call, way.names, _in_call(call, way), way.is_by_row)
-    if not others and any(
-        tree.find_tensors(v) for path, v in call.kept.each() if path != (batch.path or ())[:2]
-    ):
-        # Tensors come one by one, or beside the batch, so all arguments lose their rows at once.
-        yield from _of_arguments(call, plan.fields)
-
-
-def _with_parts_of_others(call: Call) -> Iterator[Call]:
-    """In each batch but the first, a half or a quarter of the rows takes the place of all."""
-    others = list(with_each_first(call))[1:]
-    ways = [way for each in others for way in islice(_ways_of_first(each), 1)]
-    parts = [[rows for rows in parts_of(len(way.names)) if rows] for way in ways]
-    # Halves come first, since one of them lacks a batch's only bad row.
-    every = chain(product(*(each[:2] for each in parts)), zip(*(each[2:] for each in parts)))
-    for choice in islice(every, _MOST_PARTS if ways else 0):
-        part = call
-        for way, rows in zip(ways, choice):
-            made = unless_fatal(way.pick, list(islice(cycle(rows), len(way.names))))
-            part = with_first_batch_of(part, made) if made else part
-        yield part
-
-
-def _in_call(call: Call, way: Way) -> Any:
-    return lambda keep: with_batch(call, way.pick(keep))
-
-
-def _of_arguments(call: Call, fields: RowFields) -> Iterator[_CallWay]:
-    batch, given = call.batches[0], dict(call.kept.each())
-    held = batch.utterances if batch.in_order else NO_UTTERANCES
-
-    def pick(way: Way, keep: list[int]) -> Call:
-        checked, other = way.pick(keep), call.again()
-        for path, value in checked.batch.items():
-            other.kept = other.kept.with_value(path, value)
-        other.batches, other.unwanted = (batch._replace(utterances=checked.utterances),), ()
-        return other
-
-    for way in ways_for(given, batch.info, held, fields, may_collate=False):
-        yield _CallWay(call, way.names, lambda keep, way=way: pick(way, keep), True)
 
 
 def _forget(tensor: object) -> Any:

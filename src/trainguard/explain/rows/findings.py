@@ -18,7 +18,8 @@ from ..loss.kept import digests_of_rows, dump_call
 from ..loss.moved import with_blame_on_loop
 from ..rerun import CannotRetry
 from ..tracing.values import has_stray_minus_inf
-from .culprits import Culprits, Trials, has_rows
+from .call_ways import has_rows
+from .culprits import Culprits, Trials
 
 BAD_INDEX = Finding(
     "bad-token", "an index is past the end of an embedding, or of a loss's classes.", "skipped"
