@@ -110,6 +110,33 @@ def test_bad_noise_is_named_and_no_speech_is_blamed(
     assert len(trained) == 8 or (where, fault) != ("CutMix", "missing")
 
 
+@pytest.mark.parametrize("where", ["CutMix", "cuts.mix"])
+def test_so_is_damaged_noise_in_memory(make_guard, tmp_path, where):
+    cuts = CutSet.from_cuts(corpus(tmp_path))
+    noise = CutSet.from_cuts(cut.move_to_memory() for cut in noises(tmp_path))
+    noise[1].recording.sources[0].source = b"no audio"
+    for has_incidents in True, False:
+        mixers = [CutMix(noise, p=1.0)] * (where == "CutMix")
+        mixed = cuts if mixers else cuts.mix(noise)
+        data = loader(mixed, dataset=dataset_of(cut_transforms=mixers))
+        guard = make_guard(run_dir=tmp_path / "run")
+        bad = quarantined(tmp_path / "run", missing_ok=True)
+        assert len(texts_of(guard.loader(data, exclude=bad))) == 8
+        assert bool(guard.incidents) == has_incidents
+        guard.close()
+        assert quarantined(tmp_path / "run") == {"noise1"}
+
+
+def test_a_cut_that_a_sampler_renames_is_one_cut_at_fault(make_guard, tmp_path):
+    cuts = stored(corpus(tmp_path, 4), tmp_path)
+    (tmp_path / "cut2.wav").unlink()
+    data = loader(cuts)
+    data.sampler.map(PerturbSpeed([0.9], 1.0))
+    list(make_guard(run_dir=tmp_path / "run").loader(data))
+    assert quarantined(tmp_path / "run") == {"cut2-0", "cut2-0_sp0.9"}
+    assert "1 cut at fault" in command("report", tmp_path / "run").stdout
+
+
 def test_speech_that_is_nan_is_still_blamed_when_noise_is_mixed_in(guard, tmp_path):
     cuts = corpus(tmp_path, 4)
     soundfile.write(tmp_path / "cut1.wav", np.full(cuts[1].num_samples, NAN), RATE, "FLOAT")

@@ -178,6 +178,11 @@ def test_the_clean_copy_of_a_shar_folder_loads(root, shar, jobs):
         assert np.array_equal(old.load_features(), new.load_features())
 
 
+def test_a_shar_folder_that_lacks_a_tar_file_is_refused(shar):
+    (shar / "recording.000001.tar").unlink()
+    assert "cuts.000001.jsonl.gz has no recording file" in refusal(shar)
+
+
 def test_one_shard_with_and_without_its_data(root, shar):
     shard = shar / "cuts.000000.jsonl.gz"
     assert findings(shard, "--read-data") == [("constant-input", "cut1")]
@@ -200,5 +205,5 @@ def test_a_damaged_tar_file_writes_nothing(root, shar, flags):
 
 
 def test_a_tar_file_of_other_cuts_blames_none(shar):
-    (shar / "recording.000001.tar").replace(shar / "recording.000000.tar")
+    (shar / "recording.000000.tar").write_bytes((shar / "recording.000001.tar").read_bytes())
     assert "out of step" in refusal(shar, "--read-data")

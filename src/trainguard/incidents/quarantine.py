@@ -133,10 +133,12 @@ class Quarantine:
             found.update([name] if name.evidence else [])
         return found
 
+    def first_ids_of(self, names: Iterable[str]) -> set[str]:
+        """One for each utterance, since a cut that lhotse has renamed is in it under each id."""
+        return {fault.ids[0] for name in names for fault in self.faults(name)}
+
     def all_ids_of(self, names: Iterable[str]) -> set[str]:
-        """A cut that lhotse has renamed is in the quarantine under each of its ids."""
-        firsts = {fault.ids[0] for name in names for fault in self.faults(name)}
-        return {name for first in firsts for name in self._aliases[first]}
+        return {name for first in self.first_ids_of(names) for name in self._aliases[first]}
 
     def _follow(self, name: str) -> None:
         is_failing = any(each.evidence.code == "load-error" for each in self.faults(name))

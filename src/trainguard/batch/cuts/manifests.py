@@ -118,7 +118,7 @@ class _Pipeline(NamedTuple):
 
     manifests: list[_Manifest]
     repeaters: int
-    # lhotse's `map`, through which all its transforms of single cuts go.
+    # lhotse's `map`, through which all its transforms of single cuts go, also on a sampler.
     mappers: list[Any]
 
 
@@ -197,7 +197,8 @@ class Manifests:
                 cuts = sys.modules["lhotse"].CutSet.from_jsonl_lazy(part.path)
                 manifests.append(_Manifest(cuts, is_file=True))
             repeaters += kind == "LazyRepeater" and not part.preserve_id
-            mappers += [part] * (kind == "LazyMapper")
+            is_mapped = tree.is_lhotse(part) and getattr(part, "__dict__", {}).get("_transforms")
+            mappers += [part] * (kind == "LazyMapper" or bool(is_mapped))
         return _Pipeline(manifests, repeaters, mappers)
 
 
@@ -211,5 +212,6 @@ def _reads_cuts(part: Any) -> bool:
 
 def _renames(mapper: Any) -> bool:
     """`cuts.modify_ids` leaves no mark on a cut, so it is told by the function that it maps."""
-    function = getattr(mapper.fn, "func", mapper.fn)
+    mapped = vars(mapper).get("fn", mapper)
+    function = getattr(mapped, "func", mapped)
     return function is getattr(sys.modules.get("lhotse.cut.set"), "_with_id", None)

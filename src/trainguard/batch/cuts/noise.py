@@ -27,8 +27,8 @@ def noise_behind(error: BaseException | None, sampled: Iterable[Any]) -> Any:
             reading = owner if is_cut(owner) else reading
     if reading is None or tracks_of(reading)[0] is not reading:
         return None
-    own = {file for cut in sampled for track in speech_tracks(cut) for file in files_of(track)}
-    files = files_of(reading)
+    own = {file for cut in sampled for track in speech_tracks(cut) for file in _places_of(track)}
+    files = _places_of(reading)
     return reading if files and own.isdisjoint(files) else None
 
 
@@ -66,8 +66,8 @@ class Noise:
         return [p for p in parts if any(kind.__name__ == "CutMix" for kind in type(p).__mro__)]
 
     def suspect(self, track: Any, is_unreadable: bool) -> None:
-        self._suspects.update(files_of(track))
-        self.unreadable.update(files_of(track) if is_unreadable else ())
+        self._suspects.update(_places_of(track))
+        self.unreadable.update(_places_of(track) if is_unreadable else ())
         self._allowed = None
 
     def forget_unreadable(self) -> None:
@@ -106,7 +106,7 @@ class Noise:
         speech = set(map(id, speech_tracks(cut)))
 
         def is_wanted(track: Any) -> bool:
-            leaves = [each for each in tracks_of(track.cut) if files_of(each)]
+            leaves = [each for each in tracks_of(track.cut) if _places_of(each)]
             is_noise = bool(leaves) and speech.isdisjoint(map(id, leaves))
             return not (is_noise and (none or any(map(self._is_bad, leaves))))
 
@@ -114,12 +114,18 @@ class Noise:
         return cut if len(tracks) == len(cut.tracks) else replace(cut, tracks=tracks)
 
     def _is_bad(self, track: Any) -> bool:
-        files = files_of(track)
+        files = _places_of(track)
         if track.id in self._ordered or not self.unreadable.isdisjoint(files):
             return True
         if self._suspects.isdisjoint((track.id, *files, stored_in(track)[0])):
             return False
         return not _loads(track) or is_out_of_range(track, self._max_abs)
+
+
+def _places_of(track: Any) -> list[str]:
+    """Its files. Data in memory, as from a Shar, goes by its recording: a mix renames cuts."""
+    is_in_memory = type(track).__name__ != "PaddingCut" and getattr(track, "recording_id", None)
+    return files_of(track) or ([track.recording_id] if is_in_memory else [])
 
 
 def _all(cuts: Any) -> Iterable[Any]:

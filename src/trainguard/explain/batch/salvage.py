@@ -213,7 +213,7 @@ def redrawing(load: Callable[[Any], Result], index: Any) -> Result:
 
 def noise_failure(error: LoadError) -> Failure:
     name, files = name_of_track(error.noise), some(files_of(error.noise), 3)
-    found = f"the noise cut {name.id} ({files}) failed to load: {error.text}"
+    found = f"the noise cut {name.id} ({files or 'in memory'}) failed to load: {error.text}"
     return Failure(name._replace(file=error.file), found, lost=0, is_noise=True)
 
 

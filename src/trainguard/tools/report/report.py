@@ -92,6 +92,7 @@ class Report:
             quarantine.add_entries(ledger.read(run_dir))
         self.stops = Stops(self.run_dirs)
         self.quarantined = quarantine.ids()
+        self._cuts_at_fault = len(quarantine.first_ids_of(self.quarantined))
         # Ranks that share no folder could not see this in training.
         shared = first_batches.shared_by_ranks(self.run_dirs)
         if shared is not None and shared.code not in self._causes:
@@ -196,7 +197,7 @@ class Report:
         return (
             f"{count(self.incidents, 'incident')} on {count(len(self.ranks), 'rank')}. "
             f"{count(self.lost, 'utterance')} lost, counting each epoch. "
-            f"{count(len(self.quarantined), 'cut')} at fault."
+            f"{count(self._cuts_at_fault, 'cut')} at fault."
         )
 
     @property

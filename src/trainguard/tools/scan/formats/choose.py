@@ -79,6 +79,7 @@ def _in_folder(folder: Path, chosen: Chosen) -> list[Manifest]:
     if _is_kaldi(folder):
         return [kaldi.KaldiFolder(folder)]
     if shards := shar.shards_in(folder):
+        shar.require_every_field(folder, shards)
         return [shar.Shard(TextFile(folder / name), fields) for name, fields in shards.items()]
     # Hugging Face has one list for the whole folder, or one in that of each split.
     for depth in ("", "*/", "*/*/"):

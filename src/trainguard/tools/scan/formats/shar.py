@@ -47,6 +47,16 @@ def shards_in(folder: Path) -> Shards:
     }
 
 
+def require_every_field(folder: Path, shards: Shards) -> None:
+    every = {field for fields in shards.values() for field in fields}
+    for name, fields in shards.items():
+        if missing := sorted(every - fields.keys()):
+            raise UsageError(
+                f"{folder / name} has no {missing[0]} file beside it, as other shards have, so "
+                "lhotse cannot read this folder. Restore that file, or remove the shard."
+            )
+
+
 def _is_tar(path: Path) -> bool:
     return ".tar" in path.suffixes
 
