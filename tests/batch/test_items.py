@@ -156,6 +156,16 @@ def test_the_sets_keep_their_names_if_the_step_sets_the_mode(guard, is_pretraine
     assert quarantine(guard) == {"item 5", "item 1 of the evaluation set"}
 
 
+def test_a_set_that_is_made_anew_keeps_its_name_while_the_old_one_is_held(guard):
+    held = []
+    for folder in "aab":
+        data = items(path=lambda number, folder=folder: f"{folder}/{number % 2}")
+        data[5]["audio"][2] = NAN
+        held.append(guard.loader(loader(data), training=False))
+        list(held[-1])
+    assert quarantine(guard) == {"item 5 of the evaluation set", "item 5 of evaluation set 2"}
+
+
 class Files(list):
     missing = frozenset()
 

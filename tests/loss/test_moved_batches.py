@@ -53,6 +53,23 @@ def stepper(guard, loss, features=40):
     return step
 
 
+@pytest.mark.parametrize("rows", [4, 3])
+@pytest.mark.parametrize("fault", ["silence", "label"])
+def test_it_keeps_them_beside_a_batch_in_a_known_layout(guard, fault, rows):
+    def both(model, labelled, clips):
+        return compute_loss(model["ctc"], labelled) + classify(model["classes"], clips)
+
+    model = torch.nn.ModuleDict({"ctc": net(), "classes": torch.nn.Linear(40, 10).to(DEVICE)})
+    model, loss, clips = guard.model(model), guard.loss(both), crops(bad=None).dataset
+    audio, label = clips[BAD]
+    clips[BAD] = (audio * 0, label) if fault == "silence" else (audio, 12)
+    loaders = [batch_of(number) for number in range(6)], DataLoader(clips, rows)
+    for labelled, batch in zip(*map(guard.loader, loaders)):
+        loss(model, [each.clone() for each in labelled], moved(batch)).backward()
+    name = f"item {BAD} of training set 2"
+    assert [each[1:] for each in seen(guard)] == [("dropped", name)] and quarantine(guard) == {name}
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("ahead", [1, 3])
 @pytest.mark.parametrize("peeks", [False, True])

@@ -29,22 +29,31 @@ class _Known(NamedTuple):
     user: weakref.ref[Any]
     # The dataset outlives its loaders, and a cache that it fills changes its looks.
     itself: weakref.ref[Any] | None
+    # How many had been named before it.
+    number: int
 
 
 class Datasets:
     def __init__(self) -> None:
         self._known: list[_Known] = []
+        self.named = 0
 
-    def suffix_for(self, dataset: Any, training: bool, user: object) -> str:
-        """It is the same in the next run, and for a dataset that is made anew in each epoch."""
+    def suffix_for(self, dataset: Any, training: bool, user: object, made_after: int) -> str:
+        """It is the same in the next run, and for a dataset that is made anew in each epoch.
+
+        `made_after` is how many had been `named` when its loader was guarded.
+        """
         peers = [each for each in self._known if each.training == training]
         for each in peers:
             if each.user() is not None and each.dataset_id == id(dataset):
                 return each.suffix
-        looks = length_of(dataset), hash(tuple(_marks(dataset)))
+        marks = tuple(_marks(dataset))
+        looks = length_of(dataset), hash(marks)
         unused = [each for each in peers if each.user() is None]
         same = (each for each in unused if each.itself and each.itself() is dataset)
-        gone = next(chain(same, (each for each in unused if each.looks == looks)), None)
+        # Lightning still holds the last epoch's loader when it starts the one that replaces it.
+        earlier = [each for each in peers if marks and each.number < made_after]
+        gone = next(chain(same, (each for each in unused + earlier if each.looks == looks)), None)
         if gone is not None:
             self._known.remove(gone)
             suffix = gone.suffix
@@ -53,7 +62,9 @@ class Datasets:
         else:
             suffix = "" if training else EVALUATION_SET
         itself = weakref.ref(dataset) if hasattr(type(dataset), "__weakref__") else None
-        self._known.append(_Known(suffix, training, looks, id(dataset), weakref.ref(user), itself))
+        holders = id(dataset), weakref.ref(user), itself
+        self._known.append(_Known(suffix, training, looks, *holders, self.named))
+        self.named += 1
         return suffix
 
 

@@ -249,6 +249,8 @@ def affected(call: Call, diagnosis: Diagnosis, losses: Sequence[LossRows]) -> li
         # The rerun saw nothing move these rows between the batch and the bad values.
         return [utterances[row] for row in diagnosis.rows[size] if utterances[row].proven]
     # The rows that reached the losses vouch for those on the way, unless some were permuted.
+    # Of several batches, one whose loss is finite has had another pass.
+    losses = [each for each in losses if each.with_nan or not batches[1:]]
     answers = [
         call.plan.names.utterances(rows, batches, diagnosis.rows[len(rows.frames)])
         for rows in map(_by_output_row, losses)

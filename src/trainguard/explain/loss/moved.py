@@ -51,7 +51,10 @@ def identify(call: Call) -> None:
         matches = [_Match(each, [_find(own, marks) for own in each.marks]) for each in handouts]
         # A batch that a known layout or its own tensors have shown needs no other proof.
         guessed = {each.info for each in handouts}
-        if all(batch.info in guessed or batch.rivals for batch in call.batches):
+        shown = [each for each in call.batches if not (each.info in guessed or each.rivals)]
+        if shown:
+            _settle_beside(call, shown, matches)
+        else:
             _settle(call, matches, marks)
         infos = [batch.info for batch in call.batches]
         # A NaN that the loader has let through, as for a gather, is not the loop's.
@@ -85,10 +88,8 @@ def with_blame_on_loop(call: Call, findings: Sequence[Finding]) -> list[Finding]
 
 
 def _settle(call: Call, matches: list[_Match], marks: Sequence[Mark]) -> None:
-    proven = [each for each in matches if each.inputs()[1] and _varies(each.inputs()[0])]
-    if proven:
-        # A stand-in, or a loader that repeats itself, has the values of another batch.
-        if len({each.inputs()[1] for each in proven}) == len(proven):
+    if proven := _proven(matches):
+        if _are_distinct(proven):
             call.batches = tuple(map(_as_batch, proven))
             call.is_intact = all(_is_whole(*pair, marks) for pair in zip(proven, call.batches))
         return
@@ -102,6 +103,25 @@ def _settle(call: Call, matches: list[_Match], marks: Sequence[Mark]) -> None:
         call.batches = (CallBatch(info, info.utterances, batch.path),)
     elif own and not any(each.handout is own for each in shown) and _has_other_labels(own, marks):
         call.batches = (batch._replace(utterances=NO_UTTERANCES, in_order=False),)
+
+
+def _settle_beside(call: Call, shown: Sequence[CallBatch], matches: list[_Match]) -> None:
+    """As with labelled batches in a known layout, and unlabelled ones in none."""
+    proven, taken = _proven(matches), [each.path for each in shown if each.path]
+    places = [each.inputs()[1] or () for each in proven]
+    is_apart = not any(place[: len(outer)] == outer for place in places for outer in taken)
+    is_all = len(proven) >= max(len(call.batches) - len(shown), 1)
+    if is_all and is_apart and _are_distinct(proven):
+        call.batches = (*shown, *map(_as_batch, proven))
+
+
+def _proven(matches: list[_Match]) -> list[_Match]:
+    return [each for each in matches if each.inputs()[1] and _varies(each.inputs()[0])]
+
+
+def _are_distinct(proven: list[_Match]) -> bool:
+    """A stand-in, or a loader that repeats itself, has the values of another batch."""
+    return len({each.inputs()[1] for each in proven}) == len(proven)
 
 
 def _as_batch(match: _Match) -> CallBatch:

@@ -17,6 +17,7 @@ from ..batch.spread import acquitted
 from ..loss.kept import digests_of_rows, dump_call
 from ..loss.moved import with_blame_on_loop
 from ..rerun import CannotRetry
+from ..tracing.causes import BAD_INPUT
 from ..tracing.values import has_stray_minus_inf
 from .call_ways import has_rows
 from .culprits import Culprits, Trials
@@ -113,7 +114,7 @@ def _confirmed(finding: Finding, call: Call) -> Finding:
 
 def _for_values(bad: Finding, culprits: Culprits, call: Call) -> list[Finding]:
     # The model may do better on these rows tomorrow, so only bad input is quarantined.
-    blamed = culprits.named if bad.culprits else ()
+    blamed = culprits.named if bad.details.get("cause") == BAD_INPUT else ()
     values = digests_of_rows(call, culprits.rows) if blamed else {}
     dropped = _dropped(bad, bad.found, culprits)
     return as_unavoidable(

@@ -97,7 +97,7 @@ class Items(NamedTuple):
 class Feed:
     def __init__(self, loader: Any, parts: LoaderParts, options: LoaderOptions) -> None:
         self.loader, self.parts, self.options = loader, parts, options
-        self.manifests = Manifests(loader)
+        self.manifests, self._made_after = Manifests(loader), parts.datasets.named
         self.exclusion = Exclusion(options.exclude, self.manifests)
         self.rewiring = Rewiring(loader, self.exclusion)
         # How many passes in a row have given no batch, and whether any has given one.
@@ -153,7 +153,8 @@ class Feed:
             dataset = getattr(self.loader, "dataset", self.loader)
         suffix = ""
         with self.parts.reporter.log.survives("find the names of a dataset's items"):
-            suffix = self.parts.datasets.suffix_for(dataset, self.expects_training(), self)
+            trains = self.expects_training()
+            suffix = self.parts.datasets.suffix_for(dataset, trains, self, self._made_after)
             suffix += rank_suffix(self.loader)
             return ItemNames(dataset, suffix)
         return ItemNames(None, suffix)
