@@ -53,6 +53,35 @@ def stepper(guard, loss, features=40):
     return step
 
 
+def test_one_function_takes_the_batches_of_loaders_with_other_features(guard):
+    def of_corpus(model, batch):
+        return model[str(batch[0].shape[2])](batch[0].to(DEVICE)).mean()
+
+    model = torch.nn.ModuleDict({str(size): torch.nn.Linear(size, 2) for size in (6, 12)})
+    model, loss = guard.model(model.to(DEVICE)), guard.loss(of_corpus)
+    narrow = [batch_of(number, (24, 20, 16 - number)) for number in range(3)]
+    wide = [(inputs.repeat(1, 1, 2), *rest) for inputs, *rest in narrow]
+    for pair in zip(guard.loader(narrow), guard.loader(wide)):
+        sum(loss(model, [each.clone() for each in batch]) for batch in pair).backward()
+    assert guard.incidents == [] and all(each.grad.any() for each in model.parameters())
+
+
+def test_it_keeps_them_when_the_loop_cycles_through_the_batches_that_it_has_kept(guard):
+    step = stepper(guard, classify)
+    for batch in itertools.islice(itertools.cycle(guard.loader(crops())), 18):
+        step(moved(batch))
+    assert [each[1:] for each in seen(guard)] == [("dropped", f"item {BAD}")] * 3
+
+
+def test_a_batch_that_is_lost_with_an_excluded_one_is_on_record(guard):
+    step = stepper(guard, lambda model, *both: sum(classify(model, each) for each in both))
+    single = guard.loader(DataLoader(crops(3).dataset, 1), exclude=["item 1 of training set 2"])
+    for pair in zip(guard.loader(crops(12)), single):
+        step(*pair)
+    assert (guard.summary().lost, guard.summary().excluded) == (4, 1)
+    assert "which was excluded" in guard.incidents[0].message
+
+
 @pytest.mark.parametrize("rows", [4, 3])
 @pytest.mark.parametrize("fault", ["silence", "label"])
 def test_it_keeps_them_beside_a_batch_in_a_known_layout(guard, fault, rows):

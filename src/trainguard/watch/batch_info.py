@@ -123,6 +123,8 @@ class CallBatch(NamedTuple):
     in_order: bool = False
     # Other batches in flight that it may be instead. If there are any, `info` is a guess.
     rivals: tuple[BatchInfo, ...] = ()
+    # After a fault, its values have shown that the loop has done nothing to it but move it.
+    is_whole: bool = False
 
 
 def certain_utterances(batches: Sequence[CallBatch]) -> Utterances:

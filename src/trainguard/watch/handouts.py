@@ -161,6 +161,11 @@ class Handouts(Generic[Info]):
                 found.append(next(unused, latest))
         return found
 
+    def still_held(self) -> list[Handout[Info]]:
+        """Those in flight, and then those whose tensors the loop has kept, as `cycle` does."""
+        kept = (handout for handout, _ in list(self._by_tensor.values()))
+        return list(dict.fromkeys((*self.in_flight, *kept)))
+
     def owners(self, tensors: Iterable[Tensor]) -> list[Handout[Info]]:
         """The batches that any of these tensors belongs to, and belongs to alone."""
         known = (self._by_tensor.get(id(tensor)) for tensor in tensors)

@@ -232,8 +232,11 @@ def bad_loss(
 
 def lost_with(skipped: BatchInfo, how: str, fix: str = "") -> list[Finding]:
     """For a good batch that cannot train without a skipped one."""
-    found = f"this batch {how} {skipped.name}, which was skipped."
-    code = skipped.skipped_for or "non-finite-loss"
+    is_excluded = skipped.dummy and not skipped.skipped_for
+    found = (
+        f"this batch {how} {skipped.name}, which was {'excluded' if is_excluded else 'skipped'}."
+    )
+    code = skipped.skipped_for or ("bad-shape" if is_excluded else "non-finite-loss")
     return as_unavoidable(Finding(code, found, "skipped", fix=fix))
 
 

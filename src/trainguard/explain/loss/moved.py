@@ -43,17 +43,22 @@ def identify(call: Call) -> None:
     if call.is_intact or call.dummy or call.gaps or call.repairs:
         return
     with call.plan.reporter.log.survives("recognise a batch by its values"):
-        handouts = [each for each in call.plan.reporter.tracker.handouts.in_flight if each.marks]
+        index = call.plan.reporter.tracker.handouts
+        handouts = [each for each in index.still_held() if each.marks]
         # The function may have written to its tensors, and then those that were kept are copies.
         tensors = list(zip(call.paths, map(call.kept.get, call.paths)))
         given = [pair for pair in tensors if handouts and can_mark(pair[1])]
         marks = [Mark(path, tensor.shape, samples_of(tensor).cpu()) for path, tensor in given]
         matches = [_Match(each, [_find(own, marks) for own in each.marks]) for each in handouts]
+        # One that is no longer in flight counts only by inputs that no other batch has shown.
+        current = [each for each in matches if each.handout in index.in_flight]
+        taken = {each.inputs()[1] for each in _proven(current)}
+        matches = current + [each for each in _proven(matches) if each.inputs()[1] not in taken]
         # A batch that a known layout or its own tensors have shown needs no other proof.
         guessed = {each.info for each in handouts}
         shown = [each for each in call.batches if not (each.info in guessed or each.rivals)]
         if shown:
-            _settle_beside(call, shown, matches)
+            _settle_beside(call, shown, matches, marks)
         else:
             _settle(call, matches, marks)
         infos = [batch.info for batch in call.batches]
@@ -62,6 +67,7 @@ def identify(call: Call) -> None:
         if any(info.source for info in infos) and not was_let_through:
             loaded = {path for each in matches for path in each.paths}
             # A batch in a known layout has been checked again, whatever the loop has done to it.
+            guessed = {each.info for each in handouts}
             known = [b.path for b in call.batches if b.path and b.info not in guessed]
             call.is_spoilt_by_loop = any(
                 path not in loaded
@@ -90,8 +96,8 @@ def with_blame_on_loop(call: Call, findings: Sequence[Finding]) -> list[Finding]
 def _settle(call: Call, matches: list[_Match], marks: Sequence[Mark]) -> None:
     if proven := _proven(matches):
         if _are_distinct(proven):
-            call.batches = tuple(map(_as_batch, proven))
-            call.is_intact = all(_is_whole(*pair, marks) for pair in zip(proven, call.batches))
+            call.batches = tuple(_as_batch(call, each, marks) for each in proven)
+            call.is_intact = all(each.is_whole for each in call.batches)
         return
     (batch, *others), shown = call.batches, [each for each in matches if each.shows_anything()]
     if others:
@@ -105,14 +111,19 @@ def _settle(call: Call, matches: list[_Match], marks: Sequence[Mark]) -> None:
         call.batches = (batch._replace(utterances=NO_UTTERANCES, in_order=False),)
 
 
-def _settle_beside(call: Call, shown: Sequence[CallBatch], matches: list[_Match]) -> None:
+def _settle_beside(
+    call: Call, shown: Sequence[CallBatch], matches: list[_Match], marks: Sequence[Mark]
+) -> None:
     """As with labelled batches in a known layout, and unlabelled ones in none."""
-    proven, taken = _proven(matches), [each.path for each in shown if each.path]
+    proven, taken = _proven(matches), [each.path for each in shown if each.path and each.in_order]
     places = [each.inputs()[1] or () for each in proven]
     is_apart = not any(place[: len(outer)] == outer for place in places for outer in taken)
     is_all = len(proven) >= max(len(call.batches) - len(shown), 1)
     if is_all and is_apart and _are_distinct(proven):
-        call.batches = (*shown, *map(_as_batch, proven))
+        # With no tensor left over, a batch that was only guessed is not in this call.
+        has_more = not {path for each in proven for path in each.paths} >= set(call.paths)
+        shown = [each for each in shown if each.in_order or has_more]
+        call.batches = (*shown, *(_as_batch(call, each, marks) for each in proven))
 
 
 def _proven(matches: list[_Match]) -> list[_Match]:
@@ -124,14 +135,18 @@ def _are_distinct(proven: list[_Match]) -> bool:
     return len({each.inputs()[1] for each in proven}) == len(proven)
 
 
-def _as_batch(match: _Match) -> CallBatch:
-    (mark, path), info = match.inputs(), match.handout.info
-    return CallBatch(info, info.utterances, match.handout.path_within(path or (), mark.path), True)
+def _as_batch(call: Call, match: _Match, marks: Sequence[Mark]) -> CallBatch:
+    handout, tracker = match.handout, call.plan.reporter.tracker
+    if handout not in tracker.handouts.in_flight:
+        tracker.count_again(handout, call.expected.training)
+    (mark, at), info = match.inputs(), handout.info
+    path = handout.path_within(at or (), mark.path)
+    return CallBatch(
+        info, info.utterances, path, True, is_whole=_is_whole(match, path or (), marks)
+    )
 
 
-def _is_whole(match: _Match, batch: CallBatch, marks: Sequence[Mark]) -> bool:
-    """Whether the loop has done nothing to it but move it."""
-    outer = batch.path or ()
+def _is_whole(match: _Match, outer: tree.Path, marks: Sequence[Mark]) -> bool:
     inside = {each.path for each in marks if each.path[: len(outer)] == outer}
     return all(match.paths) and inside == {(*outer, *each.path) for each in match.handout.marks}
 

@@ -65,7 +65,8 @@ def ways_of_first(call: Call) -> Iterator[CallWay]:
         yield CallWay(call, batch.utterances, pick, True)
     elif batch.path is not None:
         node, fields = call.kept.get(batch.path), plan_of(call, batch).fields
-        for way in ways_for(node, batch.info, batch.utterances, fields, is_intact=call.is_intact):
+        is_intact = call.is_intact or batch.is_whole
+        for way in ways_for(node, batch.info, batch.utterances, fields, is_intact=is_intact):
             yield CallWay(call, way.names, _in_call(call, way), way.is_by_row)
     if not others and any(
         tree.find_tensors(v) for path, v in call.kept.each() if path != (batch.path or ())[:2]

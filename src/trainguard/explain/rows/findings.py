@@ -95,7 +95,7 @@ def _for_loss(
     if not with_inf:
         return [*masks, *_for_values(bad, culprits, call)]
     others = [each for each in culprits.named if each not in with_inf]
-    own, found = culprits.without(others), f"{some(ids_of(with_inf))} holds inf."
+    own, found = culprits.without(others), f"{some(ids_of(with_inf)) or 'a row'} holds inf."
     holds = _dropped(_HOLDS_INF, found, own)
     holds = replace(holds, found=found, culprits=own.named)
     findings = as_unavoidable(holds if call.is_spoilt_by_loop else _confirmed(holds, own.smaller))

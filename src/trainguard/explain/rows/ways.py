@@ -117,6 +117,9 @@ def are_alike(new: Any, batch: Any) -> bool:
 
 def _collated_again(items: Any, held: Sequence[Utterance], like: Any, keep: list[int]) -> Checked:
     loaded = items.load(keep)
+    if {type(loaded.batch), type(like)} == {list, tuple}:
+        # A loop moves a tuple in a list comprehension.
+        loaded = loaded._replace(batch=type(like)(loaded.batch))
     old, new = ({_field_of(at) for at, _ in tree.find_tensors(b)} for b in (like, loaded.batch))
     # Some of the items may give fewer fields than all do, as rows of text alone give no audio.
     is_part = new < old and len(set(keep)) < len(items.names)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -48,6 +49,8 @@ class BatchPlan:
         # One of its first batches had fields that slicing may get wrong.
         self.has_own_fields = False
         self.lengths = LengthVotes()
+        # Those of a loader's batches as each function gets them, by its key and their argument.
+        self.in_calls: dict[tuple[int, tree.Path], BatchPlan] = defaultdict(BatchPlan)
 
     def first(self, view: BatchView) -> FirstBatch | None:
         return self._first.get(view.kind)

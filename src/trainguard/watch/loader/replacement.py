@@ -62,7 +62,7 @@ class LastGoodArguments:
     ) -> None:
         if training not in self._kept or self._kept[training][0] != id(function):
             self._kept[training] = id(function), {}
-        for _, utterances, path, _, _ in batches:
+        for _, utterances, path, *_ in batches:
             if path is not None:
                 self._kept[training][1][path] = Checked(tree.get(arguments, path), utterances)
 

@@ -24,6 +24,7 @@ from .arguments import Arguments, Signature
 from .call import Call, CallPlan
 
 _tensor_of, _mode_of = itemgetter(1), attrgetter("training")
+_APART = "Give each loader's batch a guarded function of its own, and add their losses."
 
 
 def as_handed_out(
@@ -192,6 +193,9 @@ class CallInputs:
         strips = not batch.info.has_logged("non-finite-input")
         options = Options(expected.training, not paired, gathers, strips, was_sound=was_sound)
         node = arguments.get(path)
+        if batch.info.source is not None:
+            # One function may take the batches of two loaders, each with features of its own.
+            plan.batch_plans[path] = batch.info.source.plan.in_calls[plan.key, path]
         checked = plan.batches.check(
             node, view, batch.info, plan.batch_plans[path], options, held=batch.utterances
         )
@@ -204,9 +208,9 @@ class CallInputs:
     def _report_bystanders(self, batches: Sequence[CallBatch]) -> None:
         infos = [batch.info for batch in batches]
         others = [info for info in infos if info.lost < info.size]
-        lost = next((info for info in infos if info.skipped_for), None)
+        lost = next((info for info in infos if info.skipped_for or info.dummy), None)
         if others and lost is not None:
-            self._reporter.record(others, lost_with(lost, "shares its loss call with"))
+            self._reporter.record(others, lost_with(lost, "shares its loss call with", _APART))
 
 
 def _is_paired(located: tree.Located, batches: Sequence[tree.Path], rows: int) -> bool:
