@@ -9,6 +9,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torch.utils.data import get_worker_info
+
 from .incidents.text import text_of
 
 Result = TypeVar("Result")
@@ -67,6 +69,9 @@ def unless_fatal(attempt: Callable[..., Result], *args: Any) -> Result | None:
 
 def is_from_signal(error: BaseException) -> bool:
     """A handler raises wherever the main thread happens to be, as at a job's time limit."""
+    if get_worker_info() is not None:
+        # A worker inherits no timer, so this is a dataset's own limit on a read.
+        return False
     handlers = (
         getattr(each, "func", each) for each in map(signal.getsignal, signal.valid_signals())
     )

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import random
+import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 from .compat.devices import accelerator_in_use, random_state_lent
 from .device import by_portable_name, module_of, portable_name
@@ -43,6 +45,17 @@ class _NumpyState:
 
 
 _numpy_state = _NumpyState()
+
+
+class Training:
+    # The thread of the latest guarded call.
+    thread = threading.main_thread().ident
+
+
+def draws_undone(devices: Iterable[torch.device] | None = None) -> AbstractContextManager[None]:
+    """For loading once more. On a prefetcher's thread, that would undo training's draws too."""
+    is_beside = threading.get_ident() != Training.thread and get_worker_info() is None
+    return nullcontext() if is_beside else RandomState.capture(devices).borrowed()
 
 
 class RandomState(NamedTuple):

@@ -4,6 +4,8 @@ import collections
 import functools
 import multiprocessing
 import random
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -164,6 +166,35 @@ def test_a_set_that_is_made_anew_keeps_its_name_while_the_old_one_is_held(guard)
         held.append(guard.loader(loader(data), training=False))
         list(held[-1])
     assert quarantine(guard) == {"item 5 of the evaluation set", "item 5 of evaluation set 2"}
+
+
+def test_a_prefetchers_thread_does_not_rewind_the_random_stream(guard):
+    class Drawn(list):
+        def __getitem__(self, index):
+            # This stands for what training draws while the item loads.
+            draws.append(float(torch.rand(())))
+            return super().__getitem__(index)
+
+    data, draws = Drawn(items()), []
+    data[5]["audio"][2] = NAN
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(list, guard.loader(loader(data, shuffle=False))).result()
+    assert quarantine(guard) == {"item 5"} and len(set(draws)) == len(draws) > 13
+
+
+def test_a_datasets_own_timeout_costs_its_item(guard):
+    def too_slow(*_):
+        raise TimeoutError
+
+    class Limited(list):
+        def __getitem__(self, index):
+            signal.signal(signal.SIGALRM, too_slow)
+            if index == 5:
+                signal.raise_signal(signal.SIGALRM)
+            return super().__getitem__(index)
+
+    list(guard.loader(loader(Limited(items()), num_workers=1)))
+    assert seen(guard) == [("load-error", "dropped", "item 5")]
 
 
 class Files(list):

@@ -13,7 +13,7 @@ from ...explain.batch.collating import Collator
 from ...explain.batch.mishaps import Mishaps
 from ...explain.batch.origin import LoadedItems
 from ...explain.batch.passes import sum_up_pass
-from ...failures import is_device_error
+from ...failures import is_device_error, is_from_signal
 from ...incidents.device_errors import note_device_error
 from ...layouts.view import BatchView
 from ...progress import LOADING
@@ -112,7 +112,7 @@ class Epoch(Iterator[Any]):
             except StopIteration:
                 return None
             except Exception as error:
-                if not is_device_error(error):
+                if not (is_device_error(error) or is_from_signal(error)):
                     self._mishaps.stop(error)
                 raise
             finally:

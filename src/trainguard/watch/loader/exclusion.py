@@ -20,7 +20,7 @@ from ...incidents.evidence import Evidence
 from ...incidents.findings import Utterance
 from ...incidents.quarantine import QuarantinedId
 from ...incidents.record import UsageError
-from ...randomness import RandomState
+from ...randomness import draws_undone
 from .notes import NO_NOTES, Held, Notes
 
 # The evidence against one utterance, each piece with the id that it is under.
@@ -100,7 +100,7 @@ def held_in_item(
 
     if not doubts:
         return ()
-    with RandomState.capture(()).borrowed():
+    with draws_undone(()):
         return held_by(doubts, holds)
 
 

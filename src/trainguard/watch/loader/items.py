@@ -21,7 +21,7 @@ from ...failures import unless_fatal
 from ...incidents.evidence import Evidence
 from ...incidents.findings import Utterance
 from ...incidents.text import describe_error
-from ...randomness import RandomState
+from ...randomness import draws_undone
 from .exclusion import held_by, held_in_item
 from .notes import NO_NOTES, Held, Loading, Notes
 from .options import FetchOptions
@@ -124,7 +124,7 @@ class ItemLoader:
         """This saves the search through the whole batch that would follow its error."""
         if evidence.code != "load-error" or not self._batched:
             return False
-        with RandomState.capture(()).borrowed():
+        with draws_undone(()):
             return isinstance(attempt(self.read, [index]), LoadError)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch.utils.data import DataLoader
 
 from ...compat.loaders import show_worker_dataset
@@ -14,7 +15,7 @@ from ...effects.habits import Habits
 from ...explain.side_effects import SideEffects
 from ...failures import is_fatal, unless_fatal
 from ...incidents.text import describe_error
-from ...randomness import RandomState
+from ...randomness import draws_undone
 
 Result = TypeVar("Result")
 
@@ -26,15 +27,16 @@ def reloading(loader: Any, load: Callable[[], Result], inits: bool = False) -> R
     which would then read each other's data. With `inits`, that worker runs the `worker_init_fn`,
     which may be slow, and without which a dataset may lack its files or its noise.
     """
-    with RandomState.capture().borrowed():
+    with draws_undone():
         if getattr(loader, "num_workers", 0):
             context = loader.multiprocessing_context or multiprocessing
             if context.get_start_method() != "fork":
                 raise LookupError("a worker that is not forked takes too long to start")
             tasks: Any = [partial(_in_worker, loader, load, inits)]
-            ((result, error),) = DataLoader(
-                tasks, None, num_workers=1, collate_fn=_call, multiprocessing_context="fork"
-            )
+            # The worker's seed is drawn from a copy of the stream that training draws from.
+            own = torch.Generator().set_state(torch.get_rng_state())
+            options: Any = {"multiprocessing_context": "fork", "generator": own}
+            ((result, error),) = DataLoader(tasks, None, num_workers=1, collate_fn=_call, **options)
             if error is not None:
                 raise LookupError(error)
             return result  # type: ignore[no-any-return]

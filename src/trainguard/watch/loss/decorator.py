@@ -33,7 +33,7 @@ from ...incidents.record import UsageError
 from ...monitors.protocol import MEASURED_EVERY
 from ...parallel.ddp import DdpPasses
 from ...progress import LOSS
-from ...randomness import RandomState
+from ...randomness import RandomState, Training
 from ...reach import within_reach
 from .. import training
 from ..batch_info import certain_utterances
@@ -228,7 +228,8 @@ class _GuardedLoss:
         if not (gathering := self._plan.batches.gathering).is_over:
             first = call.batches[0]
             gathering.note_call(call.expected.training, len(first.utterances) or first.info.size)
-        running.start(call, threading.get_ident())
+        Training.thread = own = threading.get_ident()
+        running.start(call, own)
 
     def leave(self, call: Call) -> None:
         running.stop(call)
