@@ -7,6 +7,8 @@ import torch
 from torch.nn.functional import cross_entropy, ctc_loss
 from torch.utils.data import DataLoader
 
+from trainguard import quarantined
+
 from ..helpers import (
     DEVICE,
     NAN,
@@ -71,6 +73,28 @@ def test_it_keeps_them_when_the_loop_cycles_through_the_batches_that_it_has_kept
     for batch in itertools.islice(itertools.cycle(guard.loader(crops())), 18):
         step(moved(batch))
     assert [each[1:] for each in seen(guard)] == [("dropped", f"item {BAD}")] * 3
+
+
+@pytest.mark.parametrize("has_id", [False, True])
+def test_a_bad_class_is_excluded_until_it_is_mended(make_guard, tmp_path, has_id):
+    data = [(torch.randn(40), torch.tensor(n % 7), *[f"clip{n}"] * has_id) for n in range(8)]
+    for label, counts in (12, (1, 0)), (12, (0, 1)), (3, (0, 0)):
+        data[5][1].fill_(label)
+        guard = make_guard(run_dir=tmp_path)
+        step, bad = stepper(guard, classify), quarantined(tmp_path, missing_ok=True)
+        for batch in guard.loader(DataLoader(data, 4), exclude=bad):
+            step(moved(batch[:2]))
+        assert (guard.summary().lost, guard.summary().excluded) == counts
+        guard.close()
+
+
+def test_several_steps_on_each_batch_bring_no_stand_in(guard):
+    step, data, given = stepper(guard, classify), crops(6, bad=None).dataset, []
+    data[3][0][0] = NAN
+    for batch in guard.loader(DataLoader(data, 1)):
+        step(batch), step(batch)
+        given += batch[1].tolist()
+    assert given == [0, 1, 2, 4, 5]
 
 
 def test_a_batch_that_is_lost_with_an_excluded_one_is_on_record(guard):

@@ -43,6 +43,7 @@ class Evidence(NamedTuple):
 
 def transcript_digest(utterance: Utterance) -> str | None:
     shown = utterance.texts or utterance.transcript
+    shown = (shown, utterance.classes) if utterance.classes else shown
     return None if shown is None else digest_of(ascii(shown).encode())
 
 

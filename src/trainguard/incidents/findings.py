@@ -67,6 +67,8 @@ class Utterance(NamedTuple):
     file: str | None = None
     # The id without what `cuts.repeat` has added for this epoch.
     unrepeated: str | None = None
+    # The single whole numbers of its item, such as its class.
+    classes: tuple[int, ...] = ()
 
     @property
     def all_ids(self) -> tuple[str, ...]:

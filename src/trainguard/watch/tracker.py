@@ -45,6 +45,8 @@ class BatchTracker:
         # The optimizer steps that were due, and those of them that somebody skipped.
         self.due_steps = self.skipped_steps = 0
         self._last_skipped: object = None
+        # The steps that took a batch once more.
+        self.repeated_steps = 0
         self.loads = 0
         self.is_probing = self.has_had_gradients = False
         # The loader of the last backward pass, and whether a fetch has met the wrong mode.
@@ -207,6 +209,7 @@ class BatchTracker:
         old = handout.info
         info = self.open(len(old.utterances), training, old.source, old.fetched_in)
         info.name, info.is_repeat = old.name, True
+        self.repeated_steps += training and not info.is_probe
         # They are made now, or each pass over a cached batch would lengthen a chain of them.
         rows = self.identify(info, old.utterances)
         info.utterances, info.dummy = Utterances.of(rows, rows.columns), old.dummy

@@ -20,6 +20,7 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from ... import tree
 from ...device import as_array
 from ...incidents.findings import Utterance
+from ...layouts.rows import is_whole
 from ..cuts.names import name_of
 
 # Most lie near the start, since a clip that was padded to 30 s has little else.
@@ -37,12 +38,15 @@ class Item(NamedTuple):
     texts: Mapping[Any, Any] = {}
     # The one axis of `shape` in which the items of its batch differ, if there is one.
     time_axis: int | None = None
+    # Its single whole numbers, such as its class.
+    classes: tuple[int, ...] = ()
 
     def as_utterance(self, row: int = 0) -> Utterance:
         """For a batch in an unknown layout, which shows no length and no transcript itself."""
         sizes = self.shape if self.time_axis is None else [self.shape[self.time_axis]]
         length, text = max(sizes, default=0), self.texts.get("text")
-        return self.name._replace(row=row, length=length, transcript=text, texts=self.texts)
+        shown: Any = {"transcript": text, "texts": self.texts, "classes": self.classes}
+        return self.name._replace(row=row, length=length, **shown)
 
 
 def of_cut(cut: Any) -> Item:
@@ -56,6 +60,7 @@ def of_item(index: Any, name: Utterance, item: Any) -> tuple[Item, Any]:
     shape: tuple[int, ...] = ()
     largest = None
     texts: dict[Any, Any] = {}
+    classes = []
     for key, value in _fields(item):
         if isinstance(value, str):
             texts[key] = value
@@ -65,7 +70,9 @@ def of_item(index: Any, name: Utterance, item: Any) -> tuple[Item, Any]:
             largest, shape = value, own
         elif is_float is False and len(own) == 1 and own[0] <= _MOST_TOKENS:
             texts[key] = tuple(value if isinstance(value, (list, tuple)) else value.tolist())
-    return Item(index, name, shape, texts), largest
+        elif isinstance(value, (int, np.integer)) or (is_whole(value, (0,)) and value.is_cpu):
+            classes.append(int(value))
+    return Item(index, name, shape, texts, classes=tuple(classes)), largest
 
 
 def with_time_axis(items: list[Item]) -> list[Item]:

@@ -80,8 +80,9 @@ def _marks(value: Any, depth: int = _DEEPEST, is_listed: bool = False) -> Iterat
     is_on_host = isinstance(value, np.ndarray) or (isinstance(value, Tensor) and value.is_cpu)
     is_array = is_on_host and value.ndim == 1
     if is_list := is_array or type(value) in (list, tuple, range):
-        parts = value[:: len(value) // _SAMPLED + 1]
-        parts = parts.tolist() if is_array else parts
+        # Folds that take every third item may agree at every stride, and not at their start.
+        picked = value[:_SAMPLED], value[_SAMPLED :: len(value) // _SAMPLED + 1]
+        parts = [each for part in picked for each in (part.tolist() if is_array else part)]
     elif type(value) is dict:
         parts = list(islice(value.values(), _SAMPLED))
     elif depth == _DEEPEST or isinstance(value, Dataset):

@@ -56,7 +56,7 @@ class BatchQueue:
             self._tracker.note_sizes_vary(self._source)
         if training:
             # Another loader's batch has come between two of these, or is about to.
-            step, last = self._tracker.step, self._last_step
+            step, last = self._tracker.step - self._tracker.repeated_steps, self._last_step
             is_between = (
                 self._tracker.starts_beside_other(self._source) if last is None else step > last + 1
             )

@@ -237,7 +237,7 @@ class LossGuard:
             is_clear = False
             self.reporter.log.trouble("explain a loss", error)
         decision, is_sound, is_empty = TRAIN, True, False
-        if math.isnan(total) and call.training and not call.ran_backward:
+        if math.isnan(total) and not call.ran_backward:
             with self.reporter.log.survives("look at the terms of a loss"):
                 is_empty = math.isfinite(sum(chain(*largest))) and empty_terms.has_empty_term(
                     call.losses
