@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 from torch.nn.functional import cross_entropy, ctc_loss
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from trainguard import quarantined
 
@@ -84,6 +84,24 @@ def test_a_bad_class_is_excluded_until_it_is_mended(make_guard, tmp_path, has_id
         step, bad = stepper(guard, classify), quarantined(tmp_path, missing_ok=True)
         for batch in guard.loader(DataLoader(data, 4), exclude=bad):
             step(moved(batch[:2]))
+        assert (guard.summary().lost, guard.summary().excluded) == counts
+        guard.close()
+
+
+def test_so_it_is_until_the_collate_function_mends_it(make_guard, tmp_path):
+    def renumbering():
+        return lambda items: default_collate([(audio, label - 3) for audio, label in items])
+
+    def as_it_is():
+        return lambda items: default_collate(items)
+
+    data = [(torch.randn(40), 12 if n == 5 else 3) for n in range(8)]
+    for make, counts in (as_it_is, (1, 0)), (as_it_is, (0, 1)), (renumbering, (0, 0)):
+        guard, collate = make_guard(run_dir=tmp_path), make()
+        collate.__qualname__ = "collate"
+        step, bad = stepper(guard, classify), quarantined(tmp_path, missing_ok=True)
+        for batch in guard.loader(DataLoader(data, 4, collate_fn=collate), exclude=bad):
+            step(moved(batch))
         assert (guard.summary().lost, guard.summary().excluded) == counts
         guard.close()
 

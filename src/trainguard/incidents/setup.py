@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -36,9 +37,15 @@ class Setup:
     def follow(self, models: Callable[[], Sequence[nn.Module]]) -> None:
         self._models = models
 
-    def note_call(self, function: Any, arguments: Iterable[Any]) -> None:
+    def note_collate(self, function: Any) -> None:
+        """It may tokenize, or number the classes."""
+        given = getattr(function, "keywords", {}) if isinstance(function, partial) else {}
+        function = function.func if isinstance(function, partial) else function
+        self.note_call(function, [given, vars(type(function)).get("__call__")], "collate ")
+
+    def note_call(self, function: Any, arguments: Iterable[Any], kind: str = "") -> None:
         """For a function's first call, before which nothing that it counts has changed."""
-        name = getattr(function, "__qualname__", type(function).__name__)
+        name = kind + getattr(function, "__qualname__", type(function).__name__)
         if name not in self._of_functions:
             seen: set[int] = set()
             parts = [each for root in (function, *arguments) for each in _parts(root, seen)]

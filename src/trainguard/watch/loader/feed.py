@@ -132,6 +132,7 @@ class Feed:
         policy, repeats, setup = reporter.policy, 0, {}
         with reporter.log.survives("look at what a loader is built from"):
             repeats = self.manifests.repeats if self.rewiring.samples_cuts else 0
+            reporter.setup.note_collate(getattr(self.loader, "collate_fn", None))
             setup = reporter.setup.digests() if exclude.quarantined else {}
         return FetchOptions(
             max_abs=policy.limits.max_abs,
