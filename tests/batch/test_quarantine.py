@@ -7,8 +7,16 @@ import random
 import numpy as np
 import pytest
 import soundfile
+import torch
 from lhotse import CutSet, MonoCut, Recording
-from lhotse.dataset import CutMix, DynamicCutSampler, K2SpeechRecognitionDataset, PerturbSpeed
+from lhotse.dataset import (
+    CutMix,
+    DynamicCutSampler,
+    K2SpeechRecognitionDataset,
+    PerturbSpeed,
+    ReverbWithImpulseResponse,
+)
+from lhotse.dataset.collation import collate_audio
 from lhotse.utils import fastcopy
 from torch.utils.data import DataLoader
 
@@ -135,6 +143,41 @@ def test_a_cut_that_a_sampler_renames_is_one_cut_at_fault(make_guard, tmp_path):
     list(make_guard(run_dir=tmp_path / "run").loader(data))
     assert quarantined(tmp_path / "run") == {"cut2-0", "cut2-0_sp0.9"}
     assert "1 cut at fault" in command("report", tmp_path / "run").stdout
+
+
+class AsNemo:
+    """The empty transcript of a noise makes its tokens floats."""
+
+    def __getitem__(self, cuts):
+        texts = [" ".join(each.text for each in cut.supervisions) for cut in cuts]
+        tokens = torch.tensor([[1.0, 2.0]] * len(texts))
+        return *collate_audio(cuts), tokens, torch.tensor([len(text[:2]) for text in texts])
+
+
+@pytest.mark.parametrize("fault", ["missing", "nan"])
+def test_speech_that_was_merged_into_a_row_is_no_noise(guard, tmp_path, fault):
+    cuts = corpus(tmp_path, 4)
+    soundfile.write(tmp_path / "cut1.wav", np.full(cuts[1].num_samples, NAN), RATE, "FLOAT")
+    if fault == "missing":
+        (tmp_path / "cut1.wav").unlink()
+    rows = [first.append(second).merge_supervisions() for first, second in (cuts[:2], cuts[2:])]
+    (batch,) = guard.loader(loader(rows, dataset=AsNemo()))
+    assert len(batch[0]) == guard.summary().lost == 1
+    assert "cut0-0" not in quarantine(guard) and "noise cut" not in guard.incidents[0].message
+
+
+def test_an_impulse_response_that_a_sampler_draws_blames_no_speech(guard, tmp_path):
+    room = noises(tmp_path, 1, nan=0)[0].recording
+    data = loader(corpus(tmp_path), dataset=AsNemo())
+    data.sampler.map(ReverbWithImpulseResponse([room], p=0.5, randgen=random.Random(0)))
+    list(guard.loader(data))
+    assert guard.summary().lost and quarantine(guard) == set()
+
+
+def test_floats_that_are_whole_are_tokens(guard):
+    batch = torch.randn(2, 4000), torch.tensor([4000, 3000]), torch.ones(2, 3), torch.tensor([3, 0])
+    list(guard.loader([batch]))
+    assert [each.code for each in guard.incidents] == ["empty-text"]
 
 
 def test_speech_that_is_nan_is_still_blamed_when_noise_is_mixed_in(guard, tmp_path):

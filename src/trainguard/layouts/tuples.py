@@ -29,6 +29,8 @@ from .rows import (
 from .view import BatchView, Fields, Kind
 
 TUPLE = Kind("tuple")
+# Labels for each frame, as of voice activity, come at least this often.
+_SAMPLES_A_TOKEN = 400
 _FIELDS = Fields((0,), (1,), targets=(2,), target_lengths=(3,))
 
 
@@ -51,7 +53,7 @@ def read_four(
     members: Sequence[Any], fields: Fields, ids: Sequence[str] = (), indexes: Any = None
 ) -> BatchView | None:
     inputs, frames, tokens, counts = members
-    if not (is_float(inputs) and is_whole(tokens, (1, 2))):
+    if not (is_float(inputs) and (is_whole(tokens, (1, 2)) or _may_be_tokens(tokens, inputs))):
         return None
     if not (is_whole(frames, (1,)) and is_whole(counts, (1,))):
         return None
@@ -59,6 +61,10 @@ def read_four(
     if inputs.dim() in (2, 3):
         given = [frames, tokens, counts, indexes]
         (frames, tokens, counts, indexes), summary = read_fields(given, inputs)
+    if tokens.is_floating_point():
+        if not tokens.equal(tokens.abs().round()):
+            return None
+        tokens = tokens.long()
     lengths, targets = frames.tolist(), read_targets(tokens, counts)
     if tokens.shape == (len(lengths),) == counts.shape and set(targets.counts) != {1}:
         # Two numbers for each row, such as a speaker and a language, are no flat targets.
@@ -97,6 +103,12 @@ def read_four(
         ambiguous=ambiguous,
         summary=summary,
     )
+
+
+def _may_be_tokens(targets: Any, audio: Any) -> bool:
+    """NeMo's are floats once it has joined them to the empty transcript of some noise."""
+    is_padded = is_float(targets) and targets.dim() == audio.dim() == 2
+    return bool(is_padded and targets.shape[1] * _SAMPLES_A_TOKEN <= audio.shape[1])
 
 
 def _item_names(indexes: list[int]) -> list[Utterance]:

@@ -78,6 +78,11 @@ def speech_tracks(cut: Any) -> list[Any]:
     """In a cut with no supervision at all, the first track counts as the speech."""
     tracks = tracks_of(cut)
     speech = [track for track in tracks if track.supervisions]
+    if len(speech) == 1 and tracks[1:]:
+        # `merge_supervisions` gives the first track the words of all, and lists their recordings.
+        merged = f"{speech[0].supervisions[0].recording_id}#"
+        if merged.startswith("cat#"):
+            return [t for t in tracks if t is speech[0] or f"#{t.recording_id}#" in merged]
     # NeMo gives its noise a supervision that says nothing.
     if speech[1:] and _is_labelled(speech[0]):
         return list(filter(_is_labelled, speech))
@@ -203,13 +208,15 @@ def mixes_of(cuts: Sequence[Any], rows: Sequence[int]) -> dict[int, Mix]:
     if not is_mixed and _REVERB not in _transforms_of(cuts):
         return {}
     return {
-        index: Mix(track, tuple(each for each in tracks if not each.supervisions))
+        index: Mix(track, tuple(noise_tracks(cut)))
         for index, (cut, track, _) in enumerate(_supervised(cuts, rows))
-        if len(tracks := tracks_of(cut)) > 1 or without_reverb(track) is not track
+        if len(tracks_of(cut)) > 1 or without_reverb(track) is not track
     }
 
 
 def without_reverb(track: Any) -> Any:
+    if type(track).__name__ == "MixedCut":
+        return replace(track, tracks=[replace(t, cut=without_reverb(t.cut)) for t in track.tracks])
     names = _transforms_of([track])
     if _REVERB not in names:
         return track
@@ -250,7 +257,7 @@ def match_texts(texts: Sequence[Any], sampled: Iterable[Any], adds_noise: bool) 
         cut, track = found[places[text]]
         names.append(name_of(cut, track))
         if adds_noise or len(tracks_of(cut)) > 1:
-            mixes[index] = Mix(track, tuple(t for t in tracks_of(cut) if not t.supervisions))
+            mixes[index] = Mix(track, tuple(noise_tracks(cut)))
     return Provenance(tuple(names), mixes=mixes)
 
 

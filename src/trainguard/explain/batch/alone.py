@@ -7,7 +7,7 @@ from functools import partial
 from itertools import filterfalse
 from typing import Any
 
-from ...batch.cuts.names import speech_tracks
+from ...batch.cuts.names import speech_tracks, without_reverb
 from ...batch.cuts.noise import is_out_of_range
 from ...batch.items import contents
 from ...failures import unless_fatal
@@ -47,6 +47,8 @@ class Alone:
     def is_sound_at_some_draw(self, index: Any) -> bool:
         """Whether the dataset can give this item with no NaN, and so has drawn that at random."""
         if is_cut(index):
+            # A sampler may have drawn the impulse response.
+            index = without_reverb(index)
             draws = (self._is_spoilt(self.batch(index)) for _ in range(_DRAWS))
             # Time warping makes a NaN of a stored -inf at only some draws.
             return not (self._has_bad_speech(index) or all(draws))
