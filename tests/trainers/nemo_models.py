@@ -3,6 +3,7 @@
 import json
 import sys
 import tarfile
+from types import MethodType
 
 import lightning.pytorch as pl
 import torch
@@ -88,6 +89,21 @@ def trainer_of(*callbacks, **options):
     return pl.Trainer(accelerator="cpu", callbacks=list(callbacks), **options)
 
 
+def failing(step, how):
+    """A long transcript spoils the step, before or after the encoder's collective."""
+
+    def training_step(self, batch, batch_nb):
+        is_long = bool(batch[3].max() > 20)
+        if is_long and how == "before":
+            raise KeyError("too long")
+        result = step(batch, batch_nb)
+        if is_long and how == "after":
+            raise KeyError("too long")
+        return {"loss": result["loss"] * (float("nan") if is_long else 1)}
+
+    return training_step
+
+
 if __name__ == "__main__":
     data = {"manifest_filepath": sys.argv[1], "batch_size": 2}
     runner = trainer_of(devices=2, strategy="ddp")
@@ -99,5 +115,7 @@ if __name__ == "__main__":
     }
     exp_manager(runner, experiment)
     trained = model_of("ctc", runner, data, data)
+    if sys.argv[2:]:
+        trained.training_step = MethodType(failing(trained.training_step, sys.argv[2]), trained)
     runner.fit(trained)
     torch.save(list(trained.parameters()), f"rank{runner.global_rank}.pt")

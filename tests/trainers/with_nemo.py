@@ -255,3 +255,14 @@ def test_an_unedited_script_on_two_ranks_tells_nemos_log_files(tmp_path):
     assert told.count("guarding EncDecCTCModel") == 2
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
     assert same(first, second) and all(each.isfinite().all() for each in first)
+
+
+@pytest.mark.parametrize("how", ["before", "after", "nan"])
+def test_one_of_two_ranks_runs_a_conformer_again(tmp_path, how):
+    data, names = data_of(tmp_path, faults={5: "long"})
+    command = "-m", "trainguard", "run", "-m", "tests.trainers.nemo_models"
+    port = str(free_port())
+    told = finished(*command, data["manifest_filepath"], how, cwd=tmp_path, MASTER_PORT=port)
+    assert f"It is caused by {names[5]}. Dropped" in told and "Skipped the batch" not in told
+    first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
+    assert same(first, second) and all(each.isfinite().all() for each in first)

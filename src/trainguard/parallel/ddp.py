@@ -2,12 +2,14 @@
 
 Before it calls its module, DDP issues collectives, which the other ranks match once. So a pass
 that got that far is repeated without them, and a pass that is only a trial goes round DDP.
+The same goes for the collective by which NeMo's encoders agree on the length of their positions.
 """
 
 from __future__ import annotations
 
 import functools
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -26,6 +28,10 @@ from ..patching import Patch, SharedPatches
 from . import collectives
 
 _NO_GRADIENT = re.compile(r"indices which did not receive grad for rank \d+: ([\d ]+)")
+_NEMO_ENCODERS = (
+    ("nemo.collections.asr.modules.conformer_encoder", "ConformerEncoder"),
+    ("nemo.collections.asr.modules.transformer_encoder", "TransformerEncoder"),
+)
 
 
 @dataclass
@@ -43,6 +49,8 @@ class DdpPasses:
         # Those that have issued their collectives, and how many of them this attempt has begun.
         self._passes: list[_Pass] = []
         self._begun = 0
+        # The same for the times that NeMo's encoders have agreed on a length.
+        self._agreed = self._asked = 0
         # The count of collectives when the user's code last took over, or `None` inside DDP's.
         self._mark: int | None = None
         self.why_not_again: str | None = None
@@ -54,15 +62,20 @@ class DdpPasses:
     @contextmanager
     def learning(self) -> Iterator[None]:
         """Around a trial that fails as the first attempt did, and so shows that one's passes."""
-        _watching.shown = self._passes
+        _watching.shown = self
         try:
             yield
         finally:
             _watching.shown = None
 
+    def learn(self, shown: _Pass | None) -> None:
+        """`None` stands for an agreement on a length."""
+        self._passes += [shown] if shown else []
+        self._agreed += shown is None
+
     def start_attempt(self) -> None:
         if in_process_group():
-            self._begun, self._mark = 0, collectives.issued()
+            self._begun, self._asked, self._mark = 0, 0, collectives.issued()
             _watching.passes = self
             _stand_ins.acquire(self)
 
@@ -76,7 +89,7 @@ class DdpPasses:
 
     def is_behind(self) -> bool:
         """Whether the last attempt made fewer passes than the other ranks have matched."""
-        return self._begun < len(self._passes)
+        return self._begun < len(self._passes) or self._asked < self._agreed
 
     @eager
     def begin(self, ddp: Any) -> ExitStack:
@@ -104,6 +117,15 @@ class DdpPasses:
         if self._begun <= len(self._passes):
             self._passes[self._begun - 1].returned = True
 
+    def agree(self, with_others: Callable[[], Any], alone: Callable[[], Any]) -> Any:
+        self._asked += 1
+        if self._asked <= self._agreed:
+            return alone()
+        self._leave_users_code()
+        result = with_others()
+        self._agreed, self._mark = self._asked, collectives.issued()
+        return result
+
     def _leave_users_code(self) -> None:
         if self._mark is not None and self._mark != collectives.issued():
             self.why_not_again = "it has issued a collective of its own, as SyncBatchNorm does"
@@ -113,7 +135,7 @@ class DdpPasses:
 class _Watching(threading.local):
     passes: DdpPasses | None = None
     bypass = False
-    shown: list[_Pass] | None = None
+    shown: DdpPasses | None = None
 
 
 _watching = _Watching()
@@ -204,7 +226,7 @@ def _forward(original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: An
             args, kwargs = tree.map_tensors((args, kwargs), lambda tensor: tensor.to(device))
         own = _Pass(ddp)
         if _watching.shown is not None:
-            _watching.shown.append(own)
+            _watching.shown.learn(own)
         output, own.returned = ddp.module(*args, **kwargs), True
         return output
     if passes is None:
@@ -221,8 +243,38 @@ def _run_module(original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs:
     return original(ddp, *args, **kwargs)
 
 
-@functools.cache
+def _update_length(original: Callable[..., Any], encoder: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with_others = functools.partial(original, encoder, *args, **kwargs)
+
+    def alone() -> Any:
+        encoder.sync_max_audio_length = False
+        try:
+            return with_others()
+        finally:
+            encoder.sync_max_audio_length = True
+
+    if not getattr(encoder, "sync_max_audio_length", False):
+        return with_others()
+    if _watching.bypass:
+        if _watching.shown is not None:
+            _watching.shown.learn(None)
+        return alone()
+    return _watching.passes.agree(with_others, alone) if _watching.passes else with_others()
+
+
 def _patches() -> list[Patch]:
+    kinds = (getattr(sys.modules.get(module), name, None) for module, name in _NEMO_ENCODERS)
+    encoders = (kind for kind in kinds if hasattr(kind, "update_max_seq_length"))
+    return [*_of_ddp(), *map(_of_encoder, encoders)]
+
+
+@functools.cache
+def _of_encoder(kind: type) -> Patch:
+    return Patch(kind, "update_max_seq_length", _update_length)
+
+
+@functools.cache
+def _of_ddp() -> list[Patch]:
     stand_ins = {"forward": _forward, "_run_ddp_forward": _run_module}
     return [Patch(DistributedDataParallel, *each, runs_model=True) for each in stand_ins.items()]
 
