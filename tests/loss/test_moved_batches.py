@@ -110,7 +110,7 @@ def test_several_steps_on_each_batch_bring_no_stand_in(guard):
     step, data, given = stepper(guard, classify), crops(6, bad=None).dataset, []
     data[3][0][0] = NAN
     for batch in guard.loader(DataLoader(data, 1)):
-        step(batch), step(batch)
+        step(moved(batch)), step(moved(batch))
         given += batch[1].tolist()
     assert given == [0, 1, 2, 4, 5]
 
@@ -119,7 +119,7 @@ def test_a_batch_that_is_lost_with_an_excluded_one_is_on_record(guard):
     step = stepper(guard, lambda model, *both: sum(classify(model, each) for each in both))
     single = guard.loader(DataLoader(crops(3).dataset, 1), exclude=["item 1 of training set 2"])
     for pair in zip(guard.loader(crops(12)), single):
-        step(*pair)
+        step(*map(moved, pair))
     assert (guard.summary().lost, guard.summary().excluded) == (4, 1)
     assert "which was excluded" in guard.incidents[0].message
 
