@@ -17,7 +17,8 @@ from ..reach import of_other_threads
 from . import holders
 from .holders import Path, is_metric, is_record
 from .kinds import LARGEST, badness
-from .saved import Later, Saved, save
+from .saved import Later, Saved
+from .saving import save
 
 # The calls in which it looks. They follow no period, so a change in every third call shows too.
 FIRST_LOOKS, LATER_LOOKS = frozenset([1, 2, 4, 7, 11, 18, 29, 47, 76, 123, 199, 322, 521]), 997

@@ -12,7 +12,8 @@ from ..compat.modules import buffers_of, hook_tables
 from ..effects import holders
 from ..effects.habits import Before, Habits
 from ..effects.kinds import is_dense
-from ..effects.saved import Saved, save, save_hooks, save_weight
+from ..effects.saved import Saved
+from ..effects.saving import save, save_hooks, save_weight
 from ..reach import of_other_threads
 
 # A write through `.data` shows only in the values, so up to so many weights are copied to the host.
