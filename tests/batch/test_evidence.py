@@ -135,6 +135,17 @@ def test_a_larger_buffer_ends_it(make_guard, tmp_path):
     assert [rows(50), rows(50), rows(500)] == [0, 1, 0]
 
 
+def test_a_file_that_is_back_leaves_it_in_a_loop_that_wraps_each_epoch(make_guard, tmp_path):
+    guard, cuts, held = make_guard(run_dir=tmp_path / "run"), corpus(tmp_path), []
+    (tmp_path / "cut1.wav").rename(tmp_path / "away")
+    for epoch in range(3):
+        if epoch == 2:
+            (tmp_path / "away").rename(tmp_path / "cut1.wav")
+        list(guard.loader(loader(cuts), exclude=quarantined(tmp_path / "run", missing_ok=True)))
+        held.append(quarantined(tmp_path / "run"))
+    assert held == [{"cut1-0"}, {"cut1-0"}, set()]
+
+
 def test_a_raised_limit_ends_it(make_guard, tmp_path):
     list(make_guard(run_dir=tmp_path, limits=Limits(max_frames=22)).loader([named("a")]))
     (batch,) = make_guard().loader([named("a")], exclude=quarantined(tmp_path))

@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import soundfile
-from lhotse import CutSet
+from lhotse import CutSet, Fbank, FbankConfig, NumpyFilesWriter
 from lhotse.dataset import CutMix, DynamicCutSampler, IterableDatasetWrapper, make_worker_init_fn
 from torch.utils.data import DataLoader
+
+from trainguard.batch.cuts.names import files_of
 
 from ..helpers import NAN, quarantine, same, seed
 from ..speech import HAS_INDEXES, RATE, dataset_of, make_cut, make_cuts, resumable, texts_of
@@ -68,3 +70,16 @@ def test_a_scan_reads_the_audio_that_a_cut_points_to_in_a_shard(tmp_path):
     pointing = CutSet(LazyIndexedSharIterator(in_dir=tmp_path / "shar", lazy=True))
     CutSet.from_cuts(replace(cut, custom=None) for cut in pointing).to_file(tmp_path / "cuts.jsonl")
     assert findings(tmp_path / "cuts.jsonl", "--read-data") == [("constant-input", "cut1")]
+
+
+def test_features_that_a_cut_points_to_name_their_shard_once(tmp_path):
+    from lhotse.shar.readers.indexed import LazyIndexedSharIterator
+
+    cuts = CutSet.from_cuts(make_cuts(tmp_path, 4)).compute_and_store_features(
+        Fbank(FbankConfig(sampling_rate=RATE)), tmp_path / "features", storage_type=NumpyFilesWriter
+    )
+    (tmp_path / "shar").mkdir()
+    cuts.drop_recordings().to_shar(tmp_path / "shar", {"features": "numpy"}, compress_jsonl=False)
+    pointing = list(CutSet(LazyIndexedSharIterator(in_dir=tmp_path / "shar", lazy=True)))
+    (shard,) = (tmp_path / "shar").glob("features*.tar")
+    assert [file.count(str(shard)) for file in files_of(pointing[0])] == [1]

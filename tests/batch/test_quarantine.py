@@ -174,6 +174,41 @@ def test_an_impulse_response_that_a_sampler_draws_blames_no_speech(guard, tmp_pa
     assert guard.summary().lost and quarantine(guard) == set()
 
 
+@pytest.mark.parametrize(("count", "gone"), [(3, 1), (3, 3), (12, 12)])
+@pytest.mark.parametrize("where", ["manifest", "sampler", "dataset"])
+def test_a_missing_impulse_response_costs_no_speech(guard, tmp_path, where, count, gone):
+    rooms = [cut.recording for cut in noises(tmp_path, count)]
+    for index in range(gone):
+        (tmp_path / f"noise{index}.wav").unlink()
+    reverb = ReverbWithImpulseResponse(rooms, p=0.7, randgen=random.Random(0))
+    cuts = CutSet.from_cuts(corpus(tmp_path, 16))
+    data = loader(
+        stored(reverb(cuts), tmp_path) if where == "manifest" else cuts,
+        dataset=dataset_of(cut_transforms=[reverb] * (where == "dataset")),
+    )
+    if where == "sampler":
+        data.sampler.map(reverb)
+    assert sum(len(batch["inputs"]) for batch in guard.loader(data)) == 16
+    assert {each.code for each in guard.incidents} == {"load-error"} and not guard.summary().lost
+    assert quarantine(guard) <= {f"noise{index}-0" for index in range(gone)}
+    assert (reverb.p, reverb.rir_recordings) == (0.7, rooms)
+
+
+def test_an_empty_transcript_is_not_named_with_its_noise(guard, tmp_path):
+    cuts, noise = corpus(tmp_path, 4), noises(tmp_path, 1)[0]
+    cuts[1].supervisions[0].text = ""
+    noise.supervisions = [fastcopy(cuts[1].supervisions[0], id="noise", recording_id="noise0")]
+    mixed = CutSet.from_cuts(cuts).mix(CutSet.from_cuts([noise]), mix_prob=1.0)
+
+    class Joined(AsNemo):
+        def __getitem__(self, cuts):
+            sizes = [len("".join(each.text for each in cut.supervisions)[:2]) for cut in cuts]
+            return *super().__getitem__(cuts)[:3], torch.tensor(sizes)
+
+    list(guard.loader(loader(mixed, dataset=Joined())))
+    assert seen(guard) == [("empty-text", "logged", cuts[1].supervisions[0].id)]
+
+
 def test_floats_that_are_whole_are_tokens(guard):
     batch = torch.randn(2, 4000), torch.tensor([4000, 3000]), torch.ones(2, 3), torch.tensor([3, 0])
     list(guard.loader([batch]))

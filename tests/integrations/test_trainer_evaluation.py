@@ -56,6 +56,17 @@ def test_the_loss_is_that_of_the_good_rows(guard, tmp_path, options):
     assert (trainer.predict(data).predictions[0] == -100).all()
 
 
+def test_an_evaluation_that_raises_is_not_said_to_have_scored(make_guard, tmp_path, caplog):
+    trainer = trainer_of("wav2vec2", Clips("wav2vec2", write_clips(tmp_path)), tmp_path)
+    trainer.compute_metrics = rows_of
+    trainer.preprocess_logits_for_metrics = lambda logits, labels: 1 / 0
+    break_clip(tmp_path, "missing", 0)
+    with make_guard() as guard, pytest.raises(ZeroDivisionError):
+        guard_trainer(trainer, guard)
+        trainer.evaluate()
+    assert "load-error" in caplog.text and "scored" not in caplog.text
+
+
 def test_with_no_row_left_it_stops_with_that_reason(guard, tmp_path):
     trainer = trainer_of("wav2vec2", Clips("wav2vec2", tmp_path), tmp_path)
     guard_trainer(trainer, guard)

@@ -126,6 +126,15 @@ def test_restarts_are_merged_and_too_few_visits_are_said_to_be(scoring, tmp_path
     assert {(each.id, each.visits) for each in suspects(tmp_path)} == {(name, 4) for name in WRONG}
 
 
+@pytest.mark.parametrize("wrong", [WRONG, ()])
+def test_a_restart_warns_only_of_what_it_has_scored_itself(scoring, wrong):
+    with scoring() as guard:
+        model = train(guard, corpus(), 7)
+    with scoring() as guard:
+        train(guard, corpus(wrong), 4, model=model)
+    assert [each.code for each in guard.incidents] == ["suspect-transcript"] * bool(wrong)
+
+
 def test_evaluation_is_no_visit(scoring, tmp_path):
     guard = scoring()
     model, loss = train(guard, corpus(), 3).eval(), guard.loss(ctc)

@@ -50,6 +50,10 @@ class Evaluation:
         self._loaded.clear()
         try:
             return plain(*args, **kwargs)
+        except BaseException:
+            # An evaluation that was broken off has no score to speak of.
+            self._reporter.tracker.close_passes()
+            raise
         finally:
             self._is_running, trainer.compute_metrics = False, metrics
             if trainer.gather_function is gathering:

@@ -191,7 +191,7 @@ class TranscriptMonitor(Monitor):
     def _tell(self) -> list[Finding]:
         if self._reporter.has_advised(CODE) or self._policy.drops_on_request(CODE):
             return []
-        number = len(self._suspects())
+        number = self._watchlist.count_confirmed() if self._suspects() else 0
         if not number:
             return []
         found = f"the loss of {count(number, 'utterance')} so far stays far above that of others."

@@ -31,6 +31,11 @@ class Watchlist:
         self._judged_at = 0
         # The score of each suspect and the digest of its transcript, by its key.
         self.suspects: dict[int, tuple[float, int]] = {}
+        self._of_earlier_runs: dict[int, tuple[float, int]] | None = None
+
+    def count_confirmed(self) -> int:
+        """The suspects that this run has scored. Others may have been corrected since."""
+        return len(self.suspects.items() - (self._of_earlier_runs or {}).items())
 
     def update(self) -> None:
         paths = sorted(self._run_dir.glob(scores.FILES)) if self._run_dir else []
@@ -43,6 +48,8 @@ class Watchlist:
         size = sum(self._offsets.values())
         if (self.suspects or are_high.any()) and size >= _GROWTH * self._judged_at:
             self.suspects, self._judged_at = scores_of_suspects(paths, self._keys), size
+        if self._of_earlier_runs is None:
+            self._of_earlier_runs = self.suspects
 
     def _add(self, chunk: Chunk) -> None:
         keys = np.union1d(self._keys, chunk.keys[chunk.scores > THRESHOLD])

@@ -36,6 +36,8 @@ class Source:
     declared: bool | None
     # Gives utterances the names that they have in the user's manifest or dataset. It may be slow.
     look_up: Callable[[Sequence[Utterance]], list[Utterance]]
+    # Whether the user still has the loader. A loop may wrap a new one in each epoch.
+    exists: Callable[[], bool]
     # Its batches differ in their number of rows, so nobody can gather a result for each row.
     varies: bool = False
     # Its batches only try the memory, as icefall's before training, until one is stepped on.

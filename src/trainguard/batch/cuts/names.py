@@ -20,7 +20,7 @@ _SUFFIX = re.compile(rf"{_ADDED}$")
 # What lhotse's samplers add to a cut that they hand to a second rank. Only lhotse's own suffixes
 # can follow it, so anywhere else it is part of the manifest's id.
 _DUPLICATE = re.compile(rf"_dup\d+(?=(_dup\d+|{_ADDED})*$)")
-_REVERB = "ReverbWithImpulseResponse"
+REVERB = "ReverbWithImpulseResponse"
 _RANDOM_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
@@ -86,6 +86,9 @@ def speech_tracks(cut: Any) -> list[Any]:
     # NeMo gives its noise a supervision that says nothing.
     if speech[1:] and _is_labelled(speech[0]):
         return list(filter(_is_labelled, speech))
+    # An empty transcript is still one. The clips of a tagging task have none at all.
+    if speech[1:] and speech[0].supervisions[0].text == "" and not any(map(_is_labelled, speech)):
+        return speech[:1]
     return speech or tracks[:1]
 
 
@@ -104,7 +107,9 @@ def files_of(cut: Any) -> list[str]:
         for stored in (getattr(track, "features", None), getattr(track, "recording", None)):
             if stored is not None and getattr(stored, "storage_path", None):
                 key = stored.storage_key if isinstance(stored.storage_key, str) else ""
-                files.append(f"{stored.storage_path}/{key}".rstrip("/"))
+                # A pointer into a Shar begins with the path of its tar file.
+                folder = "" if stored.storage_type == "shar_ptr_array" else stored.storage_path
+                files.append(f"{folder}/{key}".rstrip("/") if folder else key)
             sources = getattr(stored, "sources", ())
             files += [each.source for each in sources if isinstance(each.source, str)]
     return list(dict.fromkeys(files))
@@ -205,7 +210,7 @@ def _supervised(cuts: Sequence[Any], rows: Sequence[int]) -> Iterator[tuple[Any,
 def mixes_of(cuts: Sequence[Any], rows: Sequence[int]) -> dict[int, Mix]:
     """A room's impulse response counts as mixed in too."""
     is_mixed = "MixedCut" in [type(cut).__name__ for cut in cuts]
-    if not is_mixed and _REVERB not in _transforms_of(cuts):
+    if not is_mixed and REVERB not in transforms_of(cuts):
         return {}
     return {
         index: Mix(track, tuple(noise_tracks(cut)))
@@ -217,14 +222,14 @@ def mixes_of(cuts: Sequence[Any], rows: Sequence[int]) -> dict[int, Mix]:
 def without_reverb(track: Any) -> Any:
     if type(track).__name__ == "MixedCut":
         return replace(track, tracks=[replace(t, cut=without_reverb(t.cut)) for t in track.tracks])
-    names = _transforms_of([track])
-    if _REVERB not in names:
+    names = transforms_of([track])
+    if REVERB not in names:
         return track
-    dry = [each for each, name in zip(track.recording.transforms, names) if name != _REVERB]
+    dry = [each for each, name in zip(track.recording.transforms, names) if name != REVERB]
     return replace(track, recording=replace(track.recording, transforms=dry))
 
 
-def _transforms_of(tracks: Sequence[Any]) -> list[str]:
+def transforms_of(tracks: Sequence[Any]) -> list[str]:
     """The names of those of their recordings. One that was read from a manifest is a dict."""
     return [
         each["name"] if isinstance(each, dict) else type(each).__name__

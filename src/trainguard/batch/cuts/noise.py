@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -15,7 +15,11 @@ from ...failures import chain_of
 from ...tree import is_cut
 from .manifests import parts_of
 from .names import files_of, speech_tracks, stored_in, tracks_of
+from .rooms import NO_ROOMS, draws_rooms, with_good_rooms, without_bad_rooms
 from .sampled import cuts_in, with_cuts
+
+# A transform of the dataset, and the attributes that it has for a while.
+_Change = tuple[Any, dict[str, Any]]
 
 
 def noise_behind(error: BaseException | None, sampled: Iterable[Any]) -> Any:
@@ -57,13 +61,17 @@ class Noise:
         self._dataset, self._max_abs = dataset, max_abs
         self._ordered, self._suspects = ordered, set(suspects)
         self.unreadable: set[str] = set()
-        self._allowed: list[tuple[Any, Any]] | None = None
+        self._allowed: list[_Change] | None = None
 
     @cached_property
     def mixers(self) -> list[Any]:
         """The `CutMix` transforms of the dataset."""
         parts = parts_of(self._dataset)
         return [p for p in parts if any(kind.__name__ == "CutMix" for kind in type(p).__mro__)]
+
+    @cached_property
+    def _reverbs(self) -> list[Any]:
+        return list(filter(draws_rooms, parts_of(self._dataset)))
 
     def suspect(self, track: Any, is_unreadable: bool) -> None:
         self._suspects.update(_places_of(track))
@@ -81,37 +89,30 @@ class Noise:
         if not (none or self._ordered or self._suspects):
             yield index
             return
-        changes = [(m, m.cuts.from_cuts([])) for m in self.mixers] if none else self._good_noise()
-        originals = [(mixer, mixer.cuts) for mixer, _ in changes]
+        is_bad = (lambda _: True) if none else self._is_bad
+        changes = self._no_noise() if none else self._good_noise()
+        originals = [(part, {name: getattr(part, name) for name in new}) for part, new in changes]
         try:
-            for mixer, cuts in changes:
-                mixer.cuts = cuts
-            yield with_cuts(index, [self._cleaned(cut, none) for cut in cuts_in(index) or ()])
+            _apply(changes)
+            cuts = (without_bad_rooms(cut, is_bad) for cut in cuts_in(index) or ())
+            yield with_cuts(index, [_without_bad_noise(cut, is_bad) for cut in cuts])
         finally:
-            for mixer, cuts in originals:
-                mixer.cuts = cuts
+            _apply(originals)
 
-    def _good_noise(self) -> list[tuple[Any, Any]]:
+    def _no_noise(self) -> list[_Change]:
+        quiet = [(each, {"cuts": each.cuts.from_cuts([])}) for each in self.mixers]
+        return quiet + [(each, NO_ROOMS) for each in self._reverbs]
+
+    def _good_noise(self) -> list[_Change]:
         if self._allowed is None:
             kept = (
                 (m, [cut for cut in _all(m.cuts) if not self._is_bad(cut)]) for m in self.mixers
             )
-            self._allowed = [(m, m.cuts.from_cuts(c)) for m, c in kept if len(c) < len(m.cuts)]
+            self._allowed = [
+                *((m, {"cuts": m.cuts.from_cuts(c)}) for m, c in kept if len(c) < len(m.cuts)),
+                *((each, with_good_rooms(each, self._is_bad)) for each in self._reverbs),
+            ]
         return self._allowed
-
-    def _cleaned(self, cut: Any, none: bool) -> Any:
-        """`cuts.mix` has drawn its noise before the sampler, so that is taken out of the mix."""
-        if tracks_of(cut)[0] is cut:
-            return cut
-        speech = set(map(id, speech_tracks(cut)))
-
-        def is_wanted(track: Any) -> bool:
-            leaves = [each for each in tracks_of(track.cut) if _places_of(each)]
-            is_noise = bool(leaves) and speech.isdisjoint(map(id, leaves))
-            return not (is_noise and (none or any(map(self._is_bad, leaves))))
-
-        tracks = list(filter(is_wanted, cut.tracks))
-        return cut if len(tracks) == len(cut.tracks) else replace(cut, tracks=tracks)
 
     def _is_bad(self, track: Any) -> bool:
         files = _places_of(track)
@@ -120,6 +121,27 @@ class Noise:
         if self._suspects.isdisjoint((track.id, *files, stored_in(track)[0])):
             return False
         return not _loads(track) or is_out_of_range(track, self._max_abs)
+
+
+def _apply(changes: list[_Change]) -> None:
+    for part, attributes in changes:
+        for name, value in attributes.items():
+            setattr(part, name, value)
+
+
+def _without_bad_noise(cut: Any, is_bad: Callable[[Any], bool]) -> Any:
+    """`cuts.mix` has drawn its noise before the sampler, so that is taken out of the mix."""
+    if tracks_of(cut)[0] is cut:
+        return cut
+    speech = set(map(id, speech_tracks(cut)))
+
+    def is_wanted(track: Any) -> bool:
+        leaves = [each for each in tracks_of(track.cut) if _places_of(each)]
+        is_noise = bool(leaves) and speech.isdisjoint(map(id, leaves))
+        return not (is_noise and any(map(is_bad, leaves)))
+
+    tracks = list(filter(is_wanted, cut.tracks))
+    return cut if len(tracks) == len(cut.tracks) else replace(cut, tracks=tracks)
 
 
 def _places_of(track: Any) -> list[str]:

@@ -138,14 +138,14 @@ def _finding(failures: Sequence[Failure], remedy: Action) -> Finding:
 
 def _phrases(failures: Sequence[Failure]) -> list[str]:
     """One archive holds many cuts, and is named once for all of them."""
-    missing: dict[str, list[str]] = {}
+    missing: dict[str, dict[str, None]] = {}
     others = []
     for name, found, _, _, _, is_noise in failures:
         if name is not None and name.file is not None and is_missing(name.file):
-            missing.setdefault(name.file, []).append(
-                f"the noise cut {name.id}" if is_noise else name.id
-            )
+            missing.setdefault(name.file, {})["the noise cut " * is_noise + name.id] = None
         else:
             others.append(found)
-    gone = (f"{some(ids)} failed to load, since {file} is missing" for file, ids in missing.items())
+    gone = (
+        f"{some([*ids])} failed to load, since {file} is missing" for file, ids in missing.items()
+    )
     return [*gone, *others]

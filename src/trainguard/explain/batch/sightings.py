@@ -30,7 +30,7 @@ class Sightings:
 
     def is_held(self, case: Case) -> bool:
         source, passes = self._held.get(case, (None, 0))
-        return source is not None and source.passes == passes
+        return source is not None and source.passes == passes and source.exists()
 
     def note_sound(self, cases: Iterable[Case], source: Source) -> None:
         for case in cases:

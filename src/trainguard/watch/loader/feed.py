@@ -118,7 +118,7 @@ class Feed:
 
         options, loader = self.options, self.loader
         facts = sizes_vary(loader), is_probe, self.plan, options.is_read_ahead, shuffles(loader)
-        return Source(options.training, look_up, *facts)
+        return Source(options.training, look_up, lambda: method() is not None, *facts)
 
     def note_pass(self, batches: int) -> None:
         self.empty_passes = 0 if batches else self.empty_passes + 1
