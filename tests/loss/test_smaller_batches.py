@@ -37,6 +37,35 @@ def test_a_function_that_needs_pairs_loses_the_batch_and_not_the_run(guard):
     ]
 
 
+@pytest.mark.parametrize("side", [0, 1])
+def test_two_batches_that_must_be_equal_in_size_lose_their_step_and_not_the_run(guard, side):
+    def compared(model, first, second):
+        gap = first[1] - second[1]
+        return compute_loss(model, first) + compute_loss(model, second) + 0 * gap.sum()
+
+    def fit(pairs, guard=None):
+        model, loss, loaders = net(), compared, list(zip(*pairs))
+        model.dropout.p, optimizer = 0, torch.optim.Adam(model.parameters())
+        if guard:
+            model, optimizer = guard.model(model), guard.optimizer(optimizer)
+            loss, loaders = guard.loss(loss), [guard.loader(list(each)) for each in loaders]
+        for pair in zip(*loaders):
+            optimizer.zero_grad()
+            loss(model, *pair).backward()
+            optimizer.step()
+        return state(model, optimizer)
+
+    pairs = [[batch_of(2 * step), batch_of(2 * step + 1)] for step in range(3)]
+    expected = fit(pairs[::2])
+    pairs[1][side] = with_fault(pairs[1][side], "nan-input")
+    assert same(fit(pairs, guard), expected)
+    assert [each[:2] for each in seen(guard)] == [
+        ("non-finite-input", "dropped"),
+        ("exception", "skipped"),
+    ]
+    assert guard.incidents[1].ids == () and guard.summary().lost == 8
+
+
 def reshaping(reshape):
     """A model whose activations of (rows, 12, 8) are reshaped and put back."""
     model = net(middle=lambda x: reshape(x).cumsum(-1).reshape(x.shape))

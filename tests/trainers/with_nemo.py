@@ -23,6 +23,7 @@ LHOTSE = {"use_lhotse": True}
 OPTIONS = {"limit_train_batches": COUNT // 4}
 DATASETS = {
     "default": (False, {}),
+    "semi-sorted": (False, {"use_semi_sorted_batching": True, "drop_last": False}),
     "lhotse": (False, LHOTSE),
     "tarred": (True, {}),
     "tarred lhotse": (True, {**LHOTSE, "shard_seed": 0, "concurrent_bucketing": False}),
@@ -71,6 +72,8 @@ def test_a_clean_run_is_bit_identical(guard, tmp_path, kind, dataset):
     [
         ("default", 0, {1: "missing", 10: "corrupt"}),
         ("default", 1, {1: "missing"}),
+        ("semi-sorted", 0, {1: "missing", 10: "corrupt"}),
+        ("semi-sorted", 1, {1: "missing"}),
         ("lhotse", 0, {1: "missing", 10: "corrupt"}),
         ("lhotse", 1, {1: "missing"}),
         ("tarred", 1, {}),

@@ -103,8 +103,8 @@ class Failures(NamedTuple):
             if explained.out_of_memory:
                 done = retry.with_less_memory(explained.finding, self.errors.sizes.advice())
             else:
-                path = call.batches[0].path or ()
-                last_good = self.last_good.of(call.function, path, call.expected.training)
+                paths, training = (each.path or () for each in call.batches), call.expected.training
+                last_good = [self.last_good.of(call.function, path, training) for path in paths]
                 done = retry.without_culprits(explained, last_good)
             errors.clear()
             return done

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,7 @@ from ...policy import as_skipped, as_unavoidable
 from ...watch.loader.replacement import LastGoodBatch
 from ...watch.loss.call import Call
 from ..loss.groups import NEEDS_WHOLE_BATCHES
-from ..loss.kept import dump_call, with_batch
+from ..loss.kept import dump_call, with_batches
 from ..loss.scores import is_only_totals
 from ..rerun import CannotRetry, require_repeatable, rewind, run_again
 from ..rows.call_ways import has_rows, without_rows
@@ -54,18 +54,21 @@ class Retry:
                 return done
         raise CannotRetry("even the least that it could run did not fit")
 
-    def without_culprits(self, explained: Explained, last_good: LastGoodBatch) -> tuple[Any, ...]:
+    def without_culprits(
+        self, explained: Explained, last_good: Sequence[LastGoodBatch]
+    ) -> tuple[Any, ...]:
+        """`last_good` has an entry for each batch of the call."""
         call, training, policy = self._call, self._call.expected.training, self._reporter.policy
         # What the guard has repaired or let through must not end a run.
-        info = call.batches[0].info
-        blames_data = policy.retries_exceptions or info.is_cut_short
-        # One good batch can stand in for only one.
-        insists = (blames_data or info.is_remade) and not call.batches[1:]
+        infos = [batch.info for batch in call.batches]
+        blames_data = policy.retries_exceptions or any(info.is_cut_short for info in infos)
+        insists = blames_data or any(info.is_remade for info in infos)
+        can_stand_in = insists and all(last_good)
         if not (insists or has_rows(call)):
             raise CannotRetry("the rows of this batch are not known")
         trials = Trials(call, numbers=False)
         recurs = trials.recurs()
-        if insists and last_good and trials.fails(with_batch(call, last_good.take())):
+        if can_stand_in and trials.fails(_with_good(call, last_good)):
             raise CannotRetry("the last good batch now fails too, so the data is not at fault")
         finding = replace(explained.finding, remedy="dropped", fatal=False, fix="Check that data.")
         (finding,) = policy.decide([finding], can_skip=training)
@@ -87,15 +90,17 @@ class Retry:
                     found = for_exception(call, finding, each, explained.is_bad_index)
                     self._report(found, each.smaller)
                 return done
-        if insists and last_good:
+        if can_stand_in:
             # A trial that was stopped early has shown nothing about the batch's size.
             is_by_size = recurs and not blames_data and _fails_as_small(trials, call, last_good)
-            good = last_good.take()
-            done = self._attempt(with_batch(call, good), _is_not_fatal, dummy=True)
+            good = _with_good(call, last_good)
+            done = self._attempt(good, _is_not_fatal, dummy=True)
             # An evaluation loop pairs a blank for each row of that batch with its own references.
-            fits = 0 < len(good.utterances) == len(call.batches[0].utterances)
+            pairs = zip(good.batches, call.batches)
+            fits = all(0 < len(new.utterances) == len(old.utterances) for new, old in pairs)
             if done and (training or fits or is_only_totals(done[1])):
-                self._report(as_skipped([_of_remade_batch(finding) if is_by_size else finding]))
+                found = as_skipped([_of_remade_batch(finding) if is_by_size else finding])
+                self._reporter.report(infos, found, partial(dump_call, call))
                 return done
         raise CannotRetry("no part of the batch runs, and no good batch can take its place")
 
@@ -155,13 +160,18 @@ class Retry:
             attempt.model_inputs = ()
 
 
-def _fails_as_small(trials: Trials, call: Call, last_good: LastGoodBatch) -> bool:
+def _with_good(call: Call, last_good: Sequence[LastGoodBatch]) -> Call:
+    """Every batch is replaced, since a function may need its batches to fit each other."""
+    return with_batches(call, [each.take() for each in last_good])
+
+
+def _fails_as_small(trials: Trials, call: Call, last_good: Sequence[LastGoodBatch]) -> bool:
     """Whether good rows fail too when they are as few. If that cannot be tried, they may."""
-    good, rows = last_good.take(), len(call.batches[0].utterances)
-    if not rows:
+    good, rows = _with_good(call, last_good), len(call.batches[0].utterances)
+    if not rows or call.batches[1:]:
         return True
-    extra = range(rows, len(good.utterances))
-    smaller = unless_fatal(next, without_rows(with_batch(call, good), extra))
+    extra = range(rows, len(good.batches[0].utterances))
+    smaller = unless_fatal(next, without_rows(good, extra))
     return smaller is None or trials.fails(smaller)
 
 

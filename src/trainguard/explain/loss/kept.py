@@ -56,9 +56,16 @@ def with_each_first(call: Call) -> Iterator[Call]:
 
 def with_batch(call: Call, checked: Checked) -> Call:
     """The same call with another batch in place of its first."""
-    other, batch = call.again(), call.batches[0]._replace(utterances=checked.utterances)
-    other.kept = call.kept.with_value(batch.path or (), checked.batch)
-    other.batches, other.unwanted = (batch, *call.batches[1:]), ()
+    return with_batches(call, [checked])
+
+
+def with_batches(call: Call, new: Sequence[Checked]) -> Call:
+    """The same call with these in place of as many of its batches, from the first on."""
+    other, batches = call.again(), list(call.batches)
+    for place, checked in enumerate(new):
+        batches[place] = batches[place]._replace(utterances=checked.utterances)
+        other.kept = other.kept.with_value(batches[place].path or (), checked.batch)
+    other.batches, other.unwanted = tuple(batches), ()
     return other
 
 

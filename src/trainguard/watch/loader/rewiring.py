@@ -11,6 +11,7 @@ from functools import partial
 from itertools import repeat
 from typing import Any
 
+import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ... import tree
@@ -34,8 +35,11 @@ from .fetch import Fetcher
 from .nemo import NemoCuts
 from .notes import Fetched, Notes, Sealed
 from .options import FetchOptions
+from .samplers import batch_sampler_of
 from .sealing import collate_and_screen
 from .started import StartedIterator
+
+_SEVERAL = list, tuple, np.ndarray
 
 
 @dataclass
@@ -134,7 +138,7 @@ class Rewiring:
         dataset = loader.dataset.dataset if _is_sampled_stream(loader.dataset) else loader.dataset
         if isinstance(dataset, IterableDataset):
             return None
-        return Fetcher(dataset, loader.collate_fn, loader.batch_sampler is not None, options)
+        return Fetcher(dataset, loader.collate_fn, batch_sampler_of(loader) is not None, options)
 
     @contextmanager
     def applied(self, options: FetchOptions) -> Iterator[Any]:
@@ -168,11 +172,12 @@ class Rewiring:
 
     def _changes(self, options: FetchOptions) -> dict[str, Any]:
         loader = self._loader
-        dataset, batched = loader.dataset, loader.batch_sampler is not None
+        dataset, batches = loader.dataset, batch_sampler_of(loader)
+        batched = batches is not None
         wrapped = {"collate_fn": _unchanged, "worker_init_fn": _WorkerInit(loader.worker_init_fn)}
         if not isinstance(dataset, IterableDataset):
             ahead = loader.num_workers * (loader.prefetch_factor or 0)
-            self.requests.follow(loader.batch_sampler if batched else loader.sampler, ahead)
+            self.requests.follow(batches if batched else loader.sampler, ahead)
             fetcher = _with_state_of(dataset, self.fetcher(options))
             return {"dataset": fetcher, "sampler": self.requests, "batch_sampler": None, **wrapped}
         if batched:
@@ -252,7 +257,7 @@ class _Requests:
         """The items of the batch that is next. Another thread may call this."""
         # A loader that resumes draws batches that it never loads, so only the latest count.
         index = next(iter(list(self._open.copy())[-max(self._ahead, 1) :]), ())
-        items = cuts_in(index) or (index if isinstance(index, (list, tuple)) else [index])
+        items = cuts_in(index) or (index if isinstance(index, _SEVERAL) else [index])
         return [(name_of if is_cut(each) else item_named)(each).id for each in items]
 
     def _note(self, index: Any) -> Any:

@@ -14,6 +14,13 @@ from torch.utils.data import (
 )
 
 
+def batch_sampler_of(loader: Any) -> Any:
+    """What gives the indexes of each batch's items. It is `None` if an index is a whole batch."""
+    # NeMo passes this one as a plain sampler, and its dataset then loads the items one by one.
+    is_nemos = any(kind.__name__ == "SemiSortBatchSampler" for kind in type(loader.sampler).__mro__)
+    return loader.sampler if is_nemos and loader.batch_sampler is None else loader.batch_sampler
+
+
 def sizes_vary(loader: Any) -> bool:
     """As with a sampler that fills its batches up to a duration."""
     if not isinstance(loader, DataLoader):
