@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -56,6 +57,21 @@ def test_a_file_that_holds_no_cuts(run, tmp_path):
     (tmp_path / "text").write_text("a b\n")
     result = command("report", run[0], "--cuts", tmp_path / "text")
     assert result.exit_code == 2 and "holds no cut" in result.output
+
+
+def test_a_shar_folder_gives_the_page_that_its_manifest_gives(run, tmp_path):
+    make_cut(tmp_path, "cut2", 0.25)
+    cuts, folder = CutSet.from_file(run[2]).subset(first=23), tmp_path / "shar"
+    folder.mkdir()
+    assert "no Shar" in command("report", run[0], "--cuts", folder).output
+    cuts.to_shar(folder, {"recording": "wav"}, shard_size=10)
+    players = []
+    for source in (run[2], folder):
+        command("report", run[0], "--cuts", source, "--html", tmp_path / "page.html")
+        page = (tmp_path / "page.html").read_text()
+        players.append([len(each) for each in re.findall('<audio controls src="(.*?)"', page)])
+        assert "word 19" in page
+    assert players[0] == players[1] and len(players[1]) == 20
 
 
 def test_the_audio_has_a_cap(run, tmp_path, monkeypatch):

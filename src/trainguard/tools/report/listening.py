@@ -52,17 +52,21 @@ class Listening:
             for name in earlier_ids(later):
                 wanted.setdefault(name, []).append(later)
         self._cuts: dict[str, dict[str, Any]] = {}
+        # For a cut of a Shar: the tar file that holds its audio.
+        self._tars: dict[str, Path | None] = {}
         self._groups: dict[str, set[tuple[str, str]]] = {}
         self._sizes: Counter[tuple[str, str]] = Counter()
         self._total = 0
-        for cut in (cut for path in paths for cut in _cuts_in(path)):
+        manifests = (pair for path in paths for pair in _manifests_in(path))
+        for cut, tar in ((cut, tar) for path, tar in manifests for cut in _cuts_in(path)):
             groups = _groups_of(cut)
             self._total += 1
             self._sizes.update(groups)
             for name in wanted.get(cut["id"], ()):
                 if name == cut["id"] or name not in self._groups:
                     self._groups[name] = groups
-                    self._cuts.update({name: cut} if name in shown else {})
+                    if name in shown:
+                        self._cuts[name], self._tars[name] = cut, tar
         self._groups = {name: own for name, own in self._groups.items() if name in suspects}
         self.missing = len(suspects) - len(self._groups)
         self.refused = {
@@ -94,9 +98,13 @@ class Listening:
             return None, REFUSED
         from lhotse.serialization import deserialize_item
 
+        from ..scan.formats.shar import stored_for
+
         try:
             # lhotse takes the dict apart as it reads it.
             cut: Any = deserialize_item(copy.deepcopy(self._cuts[name]))
+            if (tar := self._tars[name]) is not None:
+                cut.recording = stored_for(cut.id, tar)
             if not cut.has_recording:
                 return None, "Its cut has no recording."
             is_long = cut.duration > _MOST_SECONDS
@@ -111,6 +119,18 @@ class Listening:
         self._room -= len(content)
         remark = f"These are the first {_MOST_SECONDS} s of {cut.duration:.0f}." if is_long else ""
         return "data:audio/wav;base64," + base64.b64encode(content).decode(), remark
+
+
+def _manifests_in(path: Path) -> list[tuple[Path, Path | None]]:
+    """Each comes with the tar file of its audio, if it is a shard of a Shar."""
+    if not path.is_dir():
+        return [(path, None)]
+    from ..scan.formats.shar import shards_in
+
+    shards = [(path / name, fields.get("recording")) for name, fields in shards_in(path).items()]
+    if not shards:
+        raise UsageError(f"--cuts {path} is a folder, and no Shar. Give a lhotse cut manifest.")
+    return shards
 
 
 def _cuts_in(path: Path) -> Any:

@@ -110,6 +110,12 @@ def _id_of(record: Record) -> Any:
         return None
 
 
+def stored_for(name: str, tar: Path) -> Any:
+    """What a tar file holds for the cut of this name."""
+    named = (stored for stored, member in _items(tar) if str(member.parent / member.stem) == name)
+    return next(named, None)
+
+
 def _items(tar: Path) -> Iterator[tuple[Any, Any]]:
     try:
         # lhotse would take a relative name that starts with "pipe:" for a command.
