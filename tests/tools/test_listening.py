@@ -53,6 +53,15 @@ def test_json_has_all_of_it(run, tmp_path):
     assert report["loss"] == [[step, 1.0] for step in range(1, 5)] and report["version"] == 1
 
 
+def test_a_suspect_that_the_manifest_lacks_casts_no_doubt_on_the_journal(run, tmp_path):
+    CutSet.from_file(run[2]).subset(first=1).to_file(tmp_path / "one.jsonl")
+    arguments = "report", run[0], "--cuts", tmp_path / "one.jsonl"
+    assert "22 suspects not found" in (output := command(*arguments).output)
+    assert "No incidents." in output
+    (run[0] / "incidents-rank0.jsonl").write_text("damaged\n")
+    assert "No readable incidents." in command(*arguments).output
+
+
 def test_a_file_that_holds_no_cuts(run, tmp_path):
     (tmp_path / "text").write_text("a b\n")
     result = command("report", run[0], "--cuts", tmp_path / "text")

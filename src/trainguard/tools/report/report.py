@@ -92,6 +92,8 @@ class Report:
             quarantine.add_entries(ledger.read(run_dir))
         self.stops = Stops(self.run_dirs)
         self.quarantined = quarantine.ids()
+        # So far, only the journals can have given a warning.
+        self._is_damaged = bool(self.warnings)
         self._cuts_at_fault = len(quarantine.first_ids_of(self.quarantined))
         # Ranks that share no folder could not see this in training.
         shared = first_batches.shared_by_ranks(self.run_dirs)
@@ -193,7 +195,7 @@ class Report:
     @property
     def headline(self) -> str:
         if not self.incidents:
-            return "No readable incidents." if self.warnings else "No incidents."
+            return "No readable incidents." if self._is_damaged else "No incidents."
         return (
             f"{count(self.incidents, 'incident')} on {count(len(self.ranks), 'rank')}. "
             f"{count(self.lost, 'utterance')} lost, counting each epoch. "
