@@ -56,6 +56,25 @@ def test_the_loss_is_that_of_the_good_rows(guard, tmp_path, options):
     assert (trainer.predict(data).predictions[0] == -100).all()
 
 
+@pytest.mark.parametrize("fault", ["missing", "nan"])
+@pytest.mark.parametrize("bad", [[], [0], [2, 3], [7], [3, 6, 7]])
+def test_a_metric_for_each_batch_gets_no_empty_one(guard, tmp_path, fault, bad):
+    def by_batch(given, compute_result):
+        calls.append((given.label_ids.tolist(), compute_result))
+        return {"calls": len(calls)} if compute_result else None
+
+    data, calls = Clips("wav2vec2", write_clips(tmp_path)), []
+    options = {"per_device_eval_batch_size": 1, "batch_eval_metrics": True}
+    trainer = trainer_of("wav2vec2", data, tmp_path, **options)
+    trainer.compute_metrics = by_batch
+    trainer.evaluate(Subset(data, [n for n in range(8) if n not in bad]))
+    expected, calls[:] = calls[:], []
+    for n in bad:
+        break_clip(tmp_path, fault, n)
+    guard_trainer(trainer, guard)
+    assert trainer.evaluate(data)["eval_calls"] == 8 - len(bad) and calls == expected
+
+
 def test_an_evaluation_that_raises_is_not_said_to_have_scored(make_guard, tmp_path, caplog):
     trainer = trainer_of("wav2vec2", Clips("wav2vec2", write_clips(tmp_path)), tmp_path)
     trainer.compute_metrics = rows_of

@@ -34,6 +34,8 @@ class Evaluation:
         self._rows, self._awaits_loss = 0, False
         # For each batch since the metrics were last computed: which rows of all ranks are good.
         self._good: list[Any] = []
+        # With `batch_eval_metrics`: a batch that waits, since it may be the last that has rows.
+        self._waiting: list[Any] = []
 
     def gaps_taker(self) -> Callable[[tuple[int, ...], int | None], None] | None:
         """A loop of the user's own gets the batches as any loop does."""
@@ -55,7 +57,7 @@ class Evaluation:
             self._reporter.tracker.close_passes()
             raise
         finally:
-            self._is_running, trainer.compute_metrics = False, metrics
+            self._is_running, trainer.compute_metrics, self._waiting = False, metrics, []
             if trainer.gather_function is gathering:
                 trainer.gather_function = gather
             self._reporter.tell_scored()
@@ -104,8 +106,29 @@ class Evaluation:
 
     def _compute_metrics(self, plain: Callable[..., Any], given: Any, **kwargs: Any) -> Any:
         good, self._good = self._good, []
-        if all(each.all() for each in good):
+        given = given if all(each.all() for each in good) else self._without_lost(given, good)
+        if "compute_result" not in kwargs:
             return plain(given, **kwargs)
+        is_empty = not any(each.any() for each in good) and any(each.size for each in good)
+        return self._for_one_batch(plain, given, is_empty, kwargs["compute_result"])
+
+    def _for_one_batch(
+        self, plain: Callable[..., Any], given: Any, is_empty: bool, is_last: bool
+    ) -> Any:
+        """A metric may take a mean of each batch, so it is not given one without rows."""
+        if is_empty:
+            last = self._waiting[0] if self._waiting else given
+            return plain(last, compute_result=True) if is_last else None
+        if self._waiting:
+            plain(self._waiting.pop(), compute_result=False)
+        # Accelerate has read the next batch. Ranks must call the metric in step, so none waits.
+        gaps, rows = self._loaded[0] if self._loaded else ((), None)
+        if len(gaps) == rows and world_size() == 1 and not is_last:
+            self._waiting.append(given)
+            return None
+        return plain(given, compute_result=is_last)
+
+    def _without_lost(self, given: Any, good: list[Any]) -> Any:
         is_joined = (
             self._trainer.args.eval_do_concat_batches or self._trainer.args.batch_eval_metrics
         )
@@ -118,7 +141,7 @@ class Evaluation:
         parts = {
             name: rest(getattr(given, name)) for name in ("predictions", "label_ids", "inputs")
         }
-        return plain(EvalPrediction(**parts, losses=given.losses), **kwargs)
+        return EvalPrediction(**parts, losses=given.losses)
 
 
 def _of_rows(value: Any, good: Any) -> Any:
