@@ -438,12 +438,14 @@ def test_a_mixture_goes_by_all_its_speakers_and_stays_out_while_one_is_bad(
     assert run() == (4, []) and not quarantined(tmp_path / "run")
 
 
+@pytest.mark.parametrize("cuts_too", [True, False, 0])
 @pytest.mark.parametrize("bad", ["room", "cut3"])
-def test_reverberant_speech_is_blamed_only_if_it_is_nan_by_itself(guard, tmp_path, bad):
+def test_reverberant_speech_is_blamed_only_if_it_is_nan_by_itself(guard, tmp_path, bad, cuts_too):
     cuts, room = make_cuts(tmp_path), make_cut(tmp_path, "room", 0.05).recording
     sound, rate = soundfile.read(tmp_path / f"{bad}.wav")
     soundfile.write(tmp_path / f"{bad}.wav", sound * float("nan"), rate, "FLOAT")
     reverb = ReverbWithImpulseResponse([room], p=0.5 + (bad != "room"), randgen=random.Random(0))
-    list(guard.loader(loader_of(cuts, dataset=dataset_of(cut_transforms=[reverb]))))
-    assert guard.summary().lost and quarantine(guard) == {bad} - {"room"}
-    assert ("impulse responses" in guard.incidents[0].message) == (bad == "room")
+    dataset = dataset_of(cut_transforms=[reverb])
+    dataset.return_cuts = cuts_too
+    list(guard.loader(loader_of(cuts, dataset=dataset)))
+    assert guard.summary().lost == (bad != "room") and quarantine(guard) == {bad}

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from lhotse.dataset import (
     K2SpeechRecognitionDataset,
     PerturbSpeed,
     ReverbWithImpulseResponse,
+    StatelessSampler,
 )
 from lhotse.dataset.collation import collate_audio
 from lhotse.utils import fastcopy
@@ -171,7 +173,7 @@ def test_an_impulse_response_that_a_sampler_draws_blames_no_speech(guard, tmp_pa
     data = loader(corpus(tmp_path), dataset=AsNemo())
     data.sampler.map(ReverbWithImpulseResponse([room], p=0.5, randgen=random.Random(0)))
     list(guard.loader(data))
-    assert guard.summary().lost and quarantine(guard) == set()
+    assert guard.summary().lost == 0 and quarantine(guard) == {"noise0"}
 
 
 @pytest.mark.parametrize(("count", "gone"), [(3, 1), (3, 3), (12, 12)])
@@ -190,7 +192,7 @@ def test_a_missing_impulse_response_costs_no_speech(guard, tmp_path, where, coun
         data.sampler.map(reverb)
     assert sum(len(batch["inputs"]) for batch in guard.loader(data)) == 16
     assert {each.code for each in guard.incidents} == {"load-error"} and not guard.summary().lost
-    assert quarantine(guard) <= {f"noise{index}-0" for index in range(gone)}
+    assert quarantine(guard) <= {f"noise{index}" for index in range(gone)}
     assert (reverb.p, reverb.rir_recordings) == (0.7, rooms)
 
 
@@ -207,6 +209,22 @@ def test_an_empty_transcript_is_not_named_with_its_noise(guard, tmp_path):
 
     list(guard.loader(loader(mixed, dataset=Joined())))
     assert seen(guard) == [("empty-text", "logged", cuts[1].supervisions[0].id)]
+
+
+def test_a_cut_stays_out_whatever_number_a_stateless_sampler_gives_it(make_guard, tmp_path):
+    stored(corpus(tmp_path, 4), tmp_path)
+    (tmp_path / "cut1.wav").unlink()
+
+    def run(seed):
+        sampler = StatelessSampler(tmp_path / "cuts.jsonl", tmp_path / "index", seed, max_cuts=8)
+        data = DataLoader(dataset_of(), sampler=sampler, batch_size=None)
+        with make_guard(run_dir=tmp_path / "run") as guard:
+            bad = quarantined(tmp_path / "run", missing_ok=True)
+            list(islice(guard.loader(data, exclude=bad), 3))
+        return bool(guard.summary().lost), bool(guard.summary().excluded)
+
+    assert [run(0), run(1)] == [(True, False), (False, True)]
+    assert "cut1-0" in quarantined(tmp_path / "run")
 
 
 def test_floats_that_are_whole_are_tokens(guard):

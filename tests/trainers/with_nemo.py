@@ -25,7 +25,9 @@ DATASETS = {
     "default": (False, {}),
     "semi-sorted": (False, {"use_semi_sorted_batching": True, "drop_last": False}),
     "lhotse": (False, LHOTSE),
+    "concat": (False, {"is_concat": True, "concat_sampling_technique": "round-robin"}),
     "tarred": (True, {}),
+    "buckets": (True, {"bucketing_batch_size": [4, 4], "bucketing_strategy": "fixed_order"}),
     "tarred lhotse": (True, {**LHOTSE, "shard_seed": 0, "concurrent_bucketing": False}),
 }
 
@@ -39,7 +41,25 @@ def tdt_on_the_host(monkeypatch):
 def data_of(folder, dataset="default", faults=(), workers=0, **more):
     tarred, options = DATASETS[dataset]
     config, names = manifest(folder, faults, tarred, **more)
+    if dataset in ("concat", "buckets"):
+        config.update(in_halves(config, as_buckets=dataset == "buckets"))
     return {**config, **options, "num_workers": workers}, names
+
+
+def in_halves(config, as_buckets):
+    whole = Path(config["manifest_filepath"])
+    lines, paths = whole.read_text().splitlines(True), [f"{whole}.{n}.json" for n in range(2)]
+    cut = 8 if as_buckets else COUNT // 2
+    for path, half in zip(paths, (lines[:cut], lines[cut:])):
+        Path(path).write_text("".join(half))
+    if not as_buckets:
+        return {"manifest_filepath": paths, "concat_shuffle": False, "concat_sampling_seed": 0}
+    tars = [[config["tarred_audio_filepaths"]]] * 2
+    return {
+        "manifest_filepath": [[p] for p in paths],
+        "tarred_audio_filepaths": tars,
+        "batch_size": 1,
+    }
 
 
 def run(folder, data, guard=None, kind="ctc", stage="fit", valid=None, exclude=(), **options):
@@ -76,7 +96,12 @@ def test_a_clean_run_is_bit_identical(guard, tmp_path, kind, dataset):
         ("semi-sorted", 1, {1: "missing"}),
         ("lhotse", 0, {1: "missing", 10: "corrupt"}),
         ("lhotse", 1, {1: "missing"}),
-        ("tarred", 1, {}),
+        ("concat", 0, {1: "missing", 10: "corrupt"}),
+        ("concat", 1, {1: "missing"}),
+        ("tarred", 0, {1: "corrupt"}),
+        ("tarred", 1, {1: "corrupt"}),
+        ("buckets", 0, {1: "corrupt"}),
+        ("buckets", 1, {1: "corrupt"}),
         ("tarred lhotse", 0, {1: "corrupt"}),
         ("tarred lhotse", 1, {1: "corrupt"}),
     ],
@@ -202,8 +227,6 @@ def test_an_epoch_that_loses_a_whole_batch_is_validated(guard, tmp_path):
     ("dataset", "workers", "fault", "switch"),
     [
         ("lhotse", 0, "missing", '"_skipme": true'),
-        ("tarred", 0, "corrupt", "use_lhotse=true"),
-        ("tarred", 1, "corrupt", "use_lhotse=true"),
         ("tarred lhotse", 1, None, "skip_missing_manifest_entries=true"),
     ],
 )
@@ -224,6 +247,21 @@ def test_a_stream_that_ends_names_its_file_and_the_switch(
     else:
         data[switch.partition("=")[0]] = True
     assert finite(run(tmp_path, data, make_guard(), limit_val_batches=0)[0])
+
+
+@pytest.mark.parametrize("dataset", ["concat", "tarred"])
+def test_a_streamed_file_raises_if_nothing_may_change_and_trains_once_mended(
+    make_guard, tmp_path, dataset
+):
+    data, names = data_of(tmp_path, dataset, {5: "corrupt"})
+    with pytest.raises(Exception) as plain:
+        run(tmp_path, data)
+    with make_guard("log", run_dir=tmp_path / "run") as guard, pytest.raises(plain.type):
+        run(tmp_path, data, guard)
+    assert quarantined(tmp_path / "run") == {names[5]}
+    with make_guard(run_dir=tmp_path / "run") as guard:
+        run(tmp_path, data_of(tmp_path, dataset)[0], guard, exclude=quarantined(tmp_path / "run"))
+    assert guard.summary().excluded == 0 and not quarantined(tmp_path / "run")
 
 
 def test_a_step_that_nemo_empties_by_itself_is_on_record(guard, tmp_path):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from math import prod
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.utils.data import ConcatDataset, IterableDataset
 
@@ -24,9 +24,18 @@ class NamedId(str):
 
 
 class NamedItem(tuple[Any, ...]):
-    """An item of a tarred dataset, which has no index."""
+    """An item of a stream, which has no index."""
 
     name = ""
+
+
+class FailedItem(NamedItem):
+    """It raises its load error in the collate function, which can be called again without it."""
+
+    error: Exception
+
+    def __iter__(self) -> NoReturn:
+        raise self.error
 
 
 def name_cut(track: Any) -> None:

@@ -14,7 +14,7 @@ from ..guard import Guard, Internals
 from ..watch.loader.exclusion import Excluded
 from ..watch.loader.feed import LoaderOptions
 from ..watch.loader.loader import feed_of
-from ..watch.loader.nemo import name_tarred_items
+from ..watch.loader.nemo_items import name_streamed_items
 from ..watch.loss.results import find_losses
 from ..watch.loss.running import in_trial, running
 from .collected import Collected
@@ -69,7 +69,7 @@ class Guarding:
 
         def process_dataloader(loader: object) -> object:
             loader, training = process(loader), not (trainer.evaluating or trainer.sanity_checking)
-            self._undo += [name_tarred_items(loader)] if is_nemo(pl_module) else []
+            self._undo += [name_streamed_items(loader)] if is_nemo(pl_module) else []
             # Lightning reads a loader with no length ahead, when the batch's step is not known yet.
             before = (lambda _: self._set_position(trainer)) if length_of(loader) else None
             # Lightning validates after so many batches, so a lost batch must keep its turn.

@@ -6,6 +6,7 @@ after a fault, and read only if the cut has come through something that renames.
 
 from __future__ import annotations
 
+import re
 import sys
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -35,6 +36,7 @@ from .names import (
 MOST_INDEXED = 1_000_000
 # How many objects that are not lhotse's may lie between a loader and its cuts.
 _MOST_WRAPPERS = 3
+_DRAW = re.compile(r"(.*)_it\d+(_.*)?")
 
 
 def parts_of(root: object, wrappers: int = 0, seen: set[int] | None = None) -> Iterator[Any]:
@@ -120,6 +122,8 @@ class _Pipeline(NamedTuple):
     repeaters: int
     # lhotse's `map`, through which all its transforms of single cuts go, also on a sampler.
     mappers: list[Any]
+    # `StatelessSampler` reads its manifests by itself, and numbers each cut that it draws.
+    numbers_draws: bool
 
 
 class Manifests:
@@ -130,7 +134,7 @@ class Manifests:
     @property
     def repeats(self) -> int:
         """How many `cuts.repeat` have added their mark to the id of each cut."""
-        manifests, repeaters, _ = self._pipeline
+        manifests, repeaters, *_ = self._pipeline
         # Manifests that are multiplexed have a repeater each.
         return (
             -(-repeaters // max(sum(each.is_speech for each in manifests), 1)) if repeaters else 0
@@ -151,7 +155,9 @@ class Manifests:
         return [cut for each in manifests for cut in islice(each.cuts, most)][:most]
 
     def _ids(self, utterance: Utterance, traces: CutTraces) -> list[str]:
-        manifests, repeaters, _ = self._pipeline
+        manifests, repeaters, *_ = self._pipeline
+        if self._pipeline.numbers_draws and (drawn := _DRAW.fullmatch(traces.id)):
+            return [drawn[1]]
         is_plain = not repeaters or len(manifests) == repeaters
         if is_plain and not self._may_be_renamed(traces):
             return [without_repeats(traces.id, min(repeaters, 1))]
@@ -171,7 +177,7 @@ class Manifests:
 
     def _may_be_renamed(self, traces: CutTraces) -> bool:
         """By anything but `repeat`. lhotse's other transforms leave their mark on the recording."""
-        manifests, _, mappers = self._pipeline
+        manifests, _, mappers, _ = self._pipeline
         if is_random(traces.id) or any(map(_renames, mappers)):
             return True
         is_as_stored = traces.is_sampled and not mappers and all(m.is_file for m in manifests)
@@ -187,7 +193,7 @@ class Manifests:
 
     @cached_property
     def _pipeline(self) -> _Pipeline:
-        manifests, repeaters, mappers = [], 0, []
+        manifests, repeaters, mappers, numbers_draws = [], 0, [], False
         loader = self._loader() if isinstance(self._loader, weakref.ref) else self._loader
         for part in parts_of(loader):
             kind = type(part).__name__
@@ -199,7 +205,8 @@ class Manifests:
             repeaters += kind == "LazyRepeater" and not part.preserve_id
             is_mapped = tree.is_lhotse(part) and getattr(part, "__dict__", {}).get("_transforms")
             mappers += [part] * (kind == "LazyMapper" or bool(is_mapped))
-        return _Pipeline(manifests, repeaters, mappers)
+            numbers_draws |= kind == "StatelessSampler"
+        return _Pipeline(manifests, repeaters, mappers, numbers_draws)
 
 
 def _reads_cuts(part: Any) -> bool:

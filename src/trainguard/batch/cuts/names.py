@@ -6,12 +6,12 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 from ...incidents.findings import CutTraces, Utterance
 from ..nemo import NamedId
+from .rooms import has_reverb, rooms_of
 
 _REPEAT = re.compile(r"_repeat\d+")
 # What `repeat` and lhotse's transforms of the audio add to an id.
@@ -20,7 +20,6 @@ _SUFFIX = re.compile(rf"{_ADDED}$")
 # What lhotse's samplers add to a cut that they hand to a second rank. Only lhotse's own suffixes
 # can follow it, so anywhere else it is part of the manifest's id.
 _DUPLICATE = re.compile(rf"_dup\d+(?=(_dup\d+|{_ADDED})*$)")
-REVERB = "ReverbWithImpulseResponse"
 _RANDOM_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
@@ -210,32 +209,17 @@ def _supervised(cuts: Sequence[Any], rows: Sequence[int]) -> Iterator[tuple[Any,
 def mixes_of(cuts: Sequence[Any], rows: Sequence[int]) -> dict[int, Mix]:
     """A room's impulse response counts as mixed in too."""
     is_mixed = "MixedCut" in [type(cut).__name__ for cut in cuts]
-    if not is_mixed and REVERB not in transforms_of(cuts):
+    if not is_mixed and not has_reverb(cuts):
         return {}
     return {
-        index: Mix(track, tuple(noise_tracks(cut)))
+        index: Mix(track, mixed_into(cut))
         for index, (cut, track, _) in enumerate(_supervised(cuts, rows))
-        if len(tracks_of(cut)) > 1 or without_reverb(track) is not track
+        if len(tracks_of(cut)) > 1 or has_reverb([track])
     }
 
 
-def without_reverb(track: Any) -> Any:
-    if type(track).__name__ == "MixedCut":
-        return replace(track, tracks=[replace(t, cut=without_reverb(t.cut)) for t in track.tracks])
-    names = transforms_of([track])
-    if REVERB not in names:
-        return track
-    dry = [each for each, name in zip(track.recording.transforms, names) if name != REVERB]
-    return replace(track, recording=replace(track.recording, transforms=dry))
-
-
-def transforms_of(tracks: Sequence[Any]) -> list[str]:
-    """The names of those of their recordings. One that was read from a manifest is a dict."""
-    return [
-        each["name"] if isinstance(each, dict) else type(each).__name__
-        for track in tracks
-        for each in getattr(getattr(track, "recording", None), "transforms", None) or ()
-    ]
+def mixed_into(cut: Any) -> tuple[Any, ...]:
+    return *noise_tracks(cut), *(room for track in tracks_of(cut) for room in rooms_of(track))
 
 
 def rates_of(cuts: Sequence[Any]) -> dict[int, int]:
@@ -261,8 +245,8 @@ def match_texts(texts: Sequence[Any], sampled: Iterable[Any], adds_noise: bool) 
             continue
         cut, track = found[places[text]]
         names.append(name_of(cut, track))
-        if adds_noise or len(tracks_of(cut)) > 1:
-            mixes[index] = Mix(track, tuple(noise_tracks(cut)))
+        if adds_noise or len(tracks_of(cut)) > 1 or has_reverb([track]):
+            mixes[index] = Mix(track, mixed_into(cut))
     return Provenance(tuple(names), mixes=mixes)
 
 

@@ -15,7 +15,7 @@ from ...failures import chain_of
 from ...tree import is_cut
 from .manifests import parts_of
 from .names import files_of, speech_tracks, stored_in, tracks_of
-from .rooms import NO_ROOMS, draws_rooms, with_good_rooms, without_bad_rooms
+from .rooms import NO_ROOMS, REVERB, as_cut, draws_rooms, with_good_rooms, without_bad_rooms
 from .sampled import cuts_in, with_cuts
 
 # A transform of the dataset, and the attributes that it has for a while.
@@ -24,11 +24,14 @@ _Change = tuple[Any, dict[str, Any]]
 
 def noise_behind(error: BaseException | None, sampled: Iterable[Any]) -> Any:
     """The cut that was being read when `error` was raised, unless it is the speech of `sampled`."""
-    reading = None
+    reading = room = None
     for frame, _ in (pair for e in chain_of(error) for pair in traceback.walk_tb(e.__traceback__)):
-        if "self" in frame.f_code.co_varnames[:1] and frame.f_code.co_name.startswith("load_"):
-            owner = frame.f_locals.get("self")
-            reading = owner if is_cut(owner) else reading
+        owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames[:1] else None
+        if type(owner).__name__ == REVERB:
+            room = getattr(owner, "rir", None)
+        elif is_cut(owner) and frame.f_code.co_name.startswith("load_"):
+            # lhotse reads an impulse response through a cut that it has renamed.
+            reading = owner if room is None else as_cut(room)
     if reading is None or tracks_of(reading)[0] is not reading:
         return None
     own = {file for cut in sampled for track in speech_tracks(cut) for file in _places_of(track)}
@@ -64,7 +67,7 @@ class Noise:
         self._allowed: list[_Change] | None = None
 
     @cached_property
-    def mixers(self) -> list[Any]:
+    def _mixers(self) -> list[Any]:
         """The `CutMix` transforms of the dataset."""
         parts = parts_of(self._dataset)
         return [p for p in parts if any(kind.__name__ == "CutMix" for kind in type(p).__mro__)]
@@ -72,6 +75,10 @@ class Noise:
     @cached_property
     def _reverbs(self) -> list[Any]:
         return list(filter(draws_rooms, parts_of(self._dataset)))
+
+    @property
+    def is_drawn_by_dataset(self) -> bool:
+        return bool(self._mixers or self._reverbs)
 
     def suspect(self, track: Any, is_unreadable: bool) -> None:
         self._suspects.update(_places_of(track))
@@ -100,13 +107,13 @@ class Noise:
             _apply(originals)
 
     def _no_noise(self) -> list[_Change]:
-        quiet = [(each, {"cuts": each.cuts.from_cuts([])}) for each in self.mixers]
+        quiet = [(each, {"cuts": each.cuts.from_cuts([])}) for each in self._mixers]
         return quiet + [(each, NO_ROOMS) for each in self._reverbs]
 
     def _good_noise(self) -> list[_Change]:
         if self._allowed is None:
             kept = (
-                (m, [cut for cut in _all(m.cuts) if not self._is_bad(cut)]) for m in self.mixers
+                (m, [cut for cut in _all(m.cuts) if not self._is_bad(cut)]) for m in self._mixers
             )
             self._allowed = [
                 *((m, {"cuts": m.cuts.from_cuts(c)}) for m, c in kept if len(c) < len(m.cuts)),
@@ -118,9 +125,14 @@ class Noise:
         files = _places_of(track)
         if track.id in self._ordered or not self.unreadable.isdisjoint(files):
             return True
-        if self._suspects.isdisjoint((track.id, *files, stored_in(track)[0])):
+        features, audio = stored_in(track)
+        if self._suspects.isdisjoint((track.id, *files, features)):
             return False
-        return not _loads(track) or is_out_of_range(track, self._max_abs)
+        # Training reads the features or the audio, and the file that was at fault tells which.
+        loads = [track.load_features] * (features in self._suspects)
+        loads = loads or [track.load_audio] * (not self._suspects.isdisjoint(audio))
+        can_load = _loads(loads or [track.load_features, track.load_audio])
+        return not can_load or is_out_of_range(track, self._max_abs)
 
 
 def _apply(changes: list[_Change]) -> None:
@@ -156,8 +168,8 @@ def _all(cuts: Any) -> Iterable[Any]:
     return map(cuts.data.__getitem__, range(len(cuts))) if is_indexed else cuts
 
 
-def _loads(track: Any) -> bool:
-    for load in (track.load_features, track.load_audio):
+def _loads(ways: list[Callable[[], Any]]) -> bool:
+    for load in ways:
         with suppress(Exception):
             if load() is not None:
                 return True

@@ -6,13 +6,13 @@ A response with several channels stays, since dry speech would give the batch an
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ...tree import is_cut
-from .names import REVERB, transforms_of, without_reverb
 
+REVERB = "ReverbWithImpulseResponse"
 IsBad = Callable[[Any], bool]
 # No draw is below this chance. With an empty list of responses, lhotse would simulate rooms.
 NO_ROOMS = {"p": -1.0}
@@ -26,7 +26,7 @@ def draws_rooms(part: Any) -> bool:
 
 def with_good_rooms(transform: Any, is_bad: IsBad) -> dict[str, Any]:
     """The attributes with which `transform` draws no bad response."""
-    good = [each for each in transform.rir_recordings if not is_bad(_as_cut(each))]
+    good = [each for each in transform.rir_recordings if not is_bad(as_cut(each))]
     return {"rir_recordings": good} if good else NO_ROOMS
 
 
@@ -37,17 +37,42 @@ def without_bad_rooms(cut: Any, is_bad: IsBad) -> Any:
         tracks = [replace(each, cut=without_bad_rooms(each.cut, is_bad)) for each in cut.tracks]
         is_same = all(new.cut is old.cut for new, old in zip(tracks, cut.tracks))
         return cut if is_same else replace(cut, tracks=tracks)
-    return without_reverb(cut) if kind == "MonoCut" and any(map(is_bad, _rooms_of(cut))) else cut
+    return without_reverb(cut) if any(map(is_bad, rooms_of(cut))) else cut
 
 
-def _rooms_of(track: Any) -> list[Any]:
-    # A transform that was read from a manifest is a dict.
+def has_reverb(tracks: Sequence[Any]) -> bool:
+    return REVERB in _transforms_of(tracks)
+
+
+def rooms_of(track: Any) -> list[Any]:
+    """The recorded responses of a plain cut of one channel, each as a cut."""
+    if type(track).__name__ != "MonoCut" or not has_reverb([track]):
+        return []
     parse = sys.modules["lhotse.augmentation"].AudioTransform.from_dict
-    stored = getattr(track.recording, "transforms", None) or ()
-    reverbs = (each for each, name in zip(stored, transforms_of([track])) if name == REVERB)
+    pairs = zip(track.recording.transforms, _transforms_of([track]))
+    reverbs = (each for each, name in pairs if name == REVERB)
     rooms = ((parse(each) if isinstance(each, dict) else each).rir for each in reverbs)
-    return [_as_cut(each) for each in rooms if each is not None]
+    return [as_cut(each) for each in rooms if each is not None]
 
 
-def _as_cut(room: Any) -> Any:
+def as_cut(room: Any) -> Any:
     return room if is_cut(room) else room.to_cut()
+
+
+def without_reverb(track: Any) -> Any:
+    if type(track).__name__ == "MixedCut":
+        return replace(track, tracks=[replace(t, cut=without_reverb(t.cut)) for t in track.tracks])
+    names = _transforms_of([track])
+    if REVERB not in names:
+        return track
+    dry = [each for each, name in zip(track.recording.transforms, names) if name != REVERB]
+    return replace(track, recording=replace(track.recording, transforms=dry))
+
+
+def _transforms_of(tracks: Sequence[Any]) -> list[str]:
+    """The names of those of their recordings. One that was read from a manifest is a dict."""
+    return [
+        each["name"] if isinstance(each, dict) else type(each).__name__
+        for track in tracks
+        for each in getattr(getattr(track, "recording", None), "transforms", None) or ()
+    ]

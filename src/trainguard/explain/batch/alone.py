@@ -7,8 +7,9 @@ from functools import partial
 from itertools import filterfalse
 from typing import Any
 
-from ...batch.cuts.names import speech_tracks, without_reverb
+from ...batch.cuts.names import speech_tracks
 from ...batch.cuts.noise import is_out_of_range
+from ...batch.cuts.rooms import without_reverb
 from ...batch.items import contents
 from ...failures import unless_fatal
 from ...tree import is_cut, tensors

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ...batch.cuts.names import files_of, name_of_track, noise_tracks
+from ...batch.cuts.names import files_of, mixed_into, name_of_track
 from ...batch.cuts.noise import Noise, is_out_of_range
 from ...batch.cuts.sampled import cuts_in
 from ...failures import unless_fatal
@@ -40,10 +40,10 @@ class BadNoise:
             )
         # Where the dataset returns its cuts, the items are those, with the noise that it has added.
         cuts = [item.index for item in notes.items if is_cut(item.index)] or cuts_in(sampled)
-        drawn = [track for cut in cuts or () for track in noise_tracks(cut)]
-        if not ((drawn or self._noise.mixers) and self._is_spoilt(batch)):
+        drawn = [track for cut in cuts or () for track in mixed_into(cut)]
+        if not ((drawn or self._noise.is_drawn_by_dataset) and self._is_spoilt(batch)):
             return []
-        if (failures := self._non_finite(drawn)) or not self._noise.mixers:
+        if (failures := self._non_finite(drawn)) or not self._noise.is_drawn_by_dataset:
             return failures
         quiet = unless_fatal(without_noise, sampled)
         is_by_noise = quiet is not None and not self._is_spoilt(quiet.batch)

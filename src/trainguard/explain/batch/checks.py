@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ... import tree
-from ...batch.cuts.names import name_of_track, without_reverb
+from ...batch.cuts.names import name_of_track
 from ...batch.cuts.noise import is_out_of_range
+from ...batch.cuts.rooms import without_reverb
 from ...device import as_array
 from ...incidents.findings import Action, Fault, Finding, Utterance, group_faults, ids_of
 from ...incidents.text import some

@@ -125,7 +125,7 @@ def _finding(failures: Sequence[Failure], remedy: Action) -> Finding:
         remedy,
         wording={
             "dropped": "Loaded the rest.",
-            "repaired": f"Loaded the batch again{' with other noise' * is_noise}.",
+            "repaired": f"Loaded the batch again{' without that noise' * is_noise}.",
             "logged": "Let the error through.",
         },
         fix=_OUTAGE if outage else None,

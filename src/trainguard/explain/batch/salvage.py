@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ...batch.cuts.names import files_of, name_of, name_of_track
 from ...batch.cuts.noise import noise_behind
 from ...batch.cuts.sampled import cuts_in, is_paired, with_cuts
+from ...batch.nemo import NamedItem
 from ...failures import Result, is_fatal
 from ...incidents.findings import Utterance
 from ...incidents.text import describe_error, some
@@ -18,6 +19,7 @@ from .missing import file_behind
 
 Load = Callable[[Sequence[Any]], Any]
 _MOST_UNPROVEN, _MOST_GROUPS = 256, 8
+_UNNAMED = Utterance("an item", positional=True)
 # A load that fails slowly is waiting for a network, and gains nothing from more draws.
 _MOST_DRAWS, _MOST_SECONDS = 6, 1.0
 
@@ -159,7 +161,8 @@ class Salvager:
     def _failure(self, item: Any, error: LoadError, how: str) -> Failure:
         if is_cut(item):
             return cut_failure(item, error, how)
-        name = self._name_item(item) if self._name_item else Utterance("an item", positional=True)
+        name = Utterance(item.name) if isinstance(item, NamedItem) else _UNNAMED
+        name = self._name_item(item) if self._name_item else name
         return Failure(name._replace(file=error.file), f"{name.id} {how}: {error.text}")
 
 

@@ -23,7 +23,14 @@ from ...batch.cuts.sampled import Pairs, cuts_in, is_paired, is_zipped
 from ...batch.items import contents
 from ...compat.loaders import portable_error
 from ...explain.batch.bad_noise import BadNoise
-from ...explain.batch.salvage import Failure, load_error, noise_failure, unreadable
+from ...explain.batch.salvage import (
+    Failure,
+    cut_failure,
+    load_error,
+    load_errors_of,
+    noise_failure,
+    unreadable,
+)
 from ...incidents.findings import Utterance
 from ...incidents.text import describe_error
 from ...layouts.lhotse import is_lhotse_batch
@@ -31,6 +38,7 @@ from ...layouts.rows import whole_numbers
 from ...tree import is_cut, is_cut_set
 from .notes import Loading, Notes
 from .options import FetchOptions
+from .tolerance import may_drop_transformed, noting_transformed
 
 _RETURN_CUTS = ("K2SpeechRecognitionDataset", "SpeechSynthesisDataset")
 _SUPERVISIONS = {
@@ -59,6 +67,7 @@ class CutLoader:
         self._noise = Noise(dataset, options.max_abs, options.exclude.ordered, suspects)
         self._bad_noise = BadNoise(self._noise, options)
         self._searches_in_vain = 0
+        self._may_drop_transformed = may_drop_transformed(dataset)
 
     def load(self, sampled: Any) -> Loading:
         """Bad noise costs no speech: the batch is loaded again with other noise."""
@@ -102,7 +111,11 @@ class CutLoader:
             items = tuple(contents.of_cut(cut)._replace(index=pair) for cut, pair in pairs)
             notes = Notes(items=items, loaded=tuple(map(name_of, cuts)))
             return Loading(self._collate(self._dataset[tuple(sampled)]), notes)
-        batch, cuts = self._with_cuts(sampled)
+        by_noise: list[Failure] = []
+        if self._may_drop_transformed:
+            batch, cuts = self._tolerantly(sampled, by_noise)
+        else:
+            batch, cuts = self._with_cuts(sampled)
         try:
             asked = list(sampled)
             dropped = self._dropped_by_dataset(batch, asked)
@@ -111,21 +124,45 @@ class CutLoader:
                 # The dataset may have made its targets before it left the audio out.
                 batch, cuts = self._with_cuts(sampled.from_cuts(kept))
             notes = self._describe(batch, cuts, kept)
-            if dropped:
-                notes = replace(notes, failures=tuple(dropped.values()), gaps=tuple(dropped))
+            if dropped or by_noise:
+                notes = replace(notes, failures=(*dropped.values(), *by_noise), gaps=tuple(dropped))
         except Exception as error:
             notes = Notes(trouble=describe_error(error))
         return Loading(self._collate(batch), notes)
 
-    def _dropped_by_dataset(self, batch: Any, asked: list[Any]) -> dict[int, Failure]:
-        """With `fault_tolerant=True`, lhotse leaves a cut that fails to load out of the batch."""
+    def _tolerantly(self, sampled: Any, by_noise: list[Failure]) -> tuple[Any, Any]:
+        """Raises what the dataset has swallowed, so that it costs no more than any load error.
+
+        In a mode that changes nothing, what bad noise has cost goes to `by_noise` instead.
+        """
+        transformed: list[Any] = []
+        batch = None
+        try:
+            with noting_transformed(self._dataset, transformed):
+                batch, cuts = self._with_cuts(sampled)
+            return batch, cuts
+        finally:
+            is_short = self._may_lack_cuts(batch, list(sampled))
+            if is_short and self._options.raises:
+                errors = load_errors_of(transformed).items()
+                by_noise += (cut_failure(transformed[at], e, "") for at, e in errors if e.noise)
+                self._searches_in_vain = 0 if by_noise else self._searches_in_vain
+            elif is_short:
+                for cut in transformed:
+                    cut.load_audio()
+
+    def _may_lack_cuts(self, batch: Any, asked: list[Any]) -> bool:
         if is_lhotse_batch(batch):
             is_whole = len(batch["supervisions"]["text"]) >= sum(len(c.supervisions) for c in asked)
         else:
             sizes = _sizes_in(batch)
             most = max(map(sizes.count, range(len(asked))), default=0)
             is_whole = batch is not None and (not sizes or sizes.count(len(asked)) >= max(most, 1))
-        if is_whole or self._searches_in_vain >= _MOST_SEARCHES_IN_VAIN:
+        return not is_whole and self._searches_in_vain < _MOST_SEARCHES_IN_VAIN
+
+    def _dropped_by_dataset(self, batch: Any, asked: list[Any]) -> dict[int, Failure]:
+        """With `fault_tolerant=True`, lhotse leaves a cut that fails to load out of the batch."""
+        if not self._may_lack_cuts(batch, asked):
             return {}
         dropped = unreadable(asked)
         self._searches_in_vain = 0 if dropped else self._searches_in_vain + 1
@@ -134,7 +171,8 @@ class CutLoader:
     def _with_cuts(self, sampled: Any) -> tuple[Any, Any]:
         """The batch as the dataset makes it, and the cut of each supervision if it can be had."""
         dataset = self._dataset
-        if not self._asks_for_cuts or getattr(dataset, "return_cuts", None) is not False:
+        given = getattr(dataset, "return_cuts", True)
+        if given or not self._asks_for_cuts:
             batch = dataset[sampled]
             return batch, _holder_of_cuts(batch).get("cut", _holder_of_cuts(batch).get("cuts"))
         try:
@@ -147,7 +185,7 @@ class CutLoader:
         else:
             return batch, _holder_of_cuts(batch).pop("cut", None)
         finally:
-            dataset.return_cuts = False
+            dataset.return_cuts = given
         batch = dataset[sampled]
         self._asks_for_cuts = False
         return batch, None
@@ -173,7 +211,7 @@ class CutLoader:
         if rows and isinstance(cuts, (list, tuple)) and all(map(is_cut, cuts)):
             provenance = trace_supervisions(cuts, rows, sampled)
         else:
-            provenance = match_texts(texts, sampled, bool(self._noise.mixers))
+            provenance = match_texts(texts, sampled, self._noise.is_drawn_by_dataset)
         provenance = provenance._replace(names=self._steady(provenance.names))
         noise = [name_of_track(t) for mix in provenance.mixes.values() for t in mix.noise]
         # Cuts are slow to pickle, so a worker sends them only if they will be looked into.

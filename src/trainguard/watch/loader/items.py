@@ -84,7 +84,7 @@ class ItemLoader:
             if any(item.name.is_index for item in items):
                 return Loading(batch, notes)
             items = [item._replace(index=None) for item in items]
-            known: Iterable[Utterance] = ()
+            known: Iterable[Utterance] = (item.name for item in items)
         else:
             known = (*(item.name for item in items), *(names.by_index(i.index) for i in items))
         try:

@@ -1,14 +1,13 @@
-"""NeMo's own streams: names what they give, and tells which file they have skipped or died of."""
+"""NeMo's streams of cuts: names each, and tells which file they have skipped or died of."""
 
 from __future__ import annotations
 
 import logging
-import os
 import re
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,10 +15,10 @@ from typing import Any
 from ...batch.cuts.manifests import parts_of
 from ...batch.cuts.names import speech_tracks
 from ...batch.cuts.sampled import cuts_in
-from ...batch.nemo import NamedItem, entry_name, name_cut
+from ...batch.nemo import name_cut
 from ...explain.batch.salvage import Failure
 from ...explain.batch.streams import note_end_of_stream
-from ...failures import is_fatal, methods_under_way
+from ...failures import methods_under_way
 from ...incidents.findings import Utterance
 from .exclusion import Request
 
@@ -33,10 +32,6 @@ _UNOPENED = (
 )
 _UNLISTED = (
     "Add it to the manifest, or set skip_missing_manifest_entries=true in the dataset's config."
-)
-_UNDECODED = (
-    "Take its line out of the manifest, or set use_lhotse=true in the dataset's config, with which "
-    "NeMo skips such a file."
 )
 
 
@@ -100,37 +95,3 @@ def _explain(error: Exception) -> None:
         if "tar_info" in variables and isinstance(error.__cause__, KeyError):
             return note_end_of_stream(error, variables["tar_info"].name, _UNLISTED)
     return None
-
-
-def name_tarred_items(loader: object) -> Callable[[], None]:
-    """For NeMo's webdataset pipelines, whose last stage decodes. Returns what undoes it."""
-    tarred = (each for each in parts_of(loader) if hasattr(type(each), "_build_sample"))
-    stages = [
-        (each, each._dataset.pipeline) for each in tarred if hasattr(each, "manifest_processor")
-    ]
-    plain = [(pipeline, pipeline[-1]) for _, pipeline in stages]
-    for dataset, pipeline in stages:
-        pipeline[-1] = partial(_named_items, dataset)
-
-    def undo() -> None:
-        for pipeline, stage in plain:
-            pipeline[-1] = stage
-
-    return undo
-
-
-def _named_items(dataset: Any, samples: Iterator[Any]) -> Iterator[NamedItem]:
-    entries = dataset.manifest_processor.collection
-    for sample in samples:
-        _, file, part = sample
-        name = entry_name(
-            entries[entries.mapping[os.path.splitext(os.path.basename(file))[0]][part]]
-        )
-        try:
-            item = NamedItem(dataset._build_sample(sample))
-        except Exception as error:
-            if not is_fatal(error):
-                note_end_of_stream(error, name, _UNDECODED)
-            raise
-        item.name = name
-        yield item

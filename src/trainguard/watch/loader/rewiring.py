@@ -33,6 +33,7 @@ from ...tree import is_cut
 from .exclusion import Excluded, Exclusion, Request
 from .fetch import Fetcher
 from .nemo import NemoCuts
+from .nemo_items import collates_one_bucket
 from .notes import Fetched, Notes, Sealed
 from .options import FetchOptions
 from .samplers import batch_sampler_of
@@ -180,6 +181,9 @@ class Rewiring:
             self.requests.follow(batches if batched else loader.sampler, ahead)
             fetcher = _with_state_of(dataset, self.fetcher(options))
             return {"dataset": fetcher, "sampler": self.requests, "batch_sampler": None, **wrapped}
+        if batched and collates_one_bucket(loader):
+            fetcher = Fetcher(None, partial(_in_a_list, loader.collate_fn), batched, options)
+            return {"collate_fn": partial(_on_the_only, fetcher.__getitem__)}
         if batched:
             return {"collate_fn": Fetcher(None, loader.collate_fn, batched, options).__getitem__}
         if _is_sampled_stream(dataset):
@@ -303,6 +307,14 @@ def _marked(index: Any) -> Any:
 
 def _is_sampled_stream(dataset: Any) -> bool:
     return tree.is_lhotse(dataset) and type(dataset).__name__ == "IterableDatasetWrapper"
+
+
+def _in_a_list(function: Callable[[Any], Any], items: Any) -> Any:
+    return function([items])
+
+
+def _on_the_only(function: Callable[[Any], Any], batches: Any) -> Any:
+    return function(*batches)
 
 
 def _unchanged(fetched: Fetched) -> Fetched:
