@@ -2,15 +2,19 @@
 
 import json
 import math
+import sys
+import sysconfig
 import traceback
 from pathlib import Path
 
 import pytest
 import torch
+import torchmetrics
 from nemo.collections.asr.data.audio_to_label import AudioToSpeechLabelDataset
 from nemo.collections.asr.parts.preprocessing.features import WaveformFeaturizer
 
 from trainguard import GuardError, quarantined, suspects
+from trainguard.effects.holders import table_of
 from trainguard.integrations.lightning import GuardCallback
 
 from ..distributed.test_ranks import free_port
@@ -262,6 +266,12 @@ def test_a_streamed_file_raises_if_nothing_may_change_and_trains_once_mended(
     with make_guard(run_dir=tmp_path / "run") as guard:
         run(tmp_path, data_of(tmp_path, dataset)[0], guard, exclude=quarantined(tmp_path / "run"))
     assert guard.summary().excluded == 0 and not quarantined(tmp_path / "run")
+
+
+def test_a_library_from_another_environment_is_not_taken_for_the_users_code():
+    """These tests find torchmetrics in the main environment, as one with system packages would."""
+    assert not torchmetrics.__file__.startswith(sysconfig.get_path("purelib"))
+    assert table_of(torchmetrics) is None and table_of(sys.modules[__name__]) is not None
 
 
 def test_a_step_that_nemo_empties_by_itself_is_on_record(guard, tmp_path):

@@ -53,7 +53,12 @@ _NO_STATE = int, float, str, bytes, bool, type(None)
 _by_class: Callable[[Callable[[type], Any]], Callable[[type], Any]] = lru_cache(maxsize=1024)
 # The guard's own code is no user's either, even if it runs from a checkout.
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_INSTALLED = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, _OWN)
+_INSTALLED = (
+    *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
+    # An environment may also see the packages of the system, of the user or of another one.
+    *(each for each in sys.path if os.path.basename(each) in ("site-packages", "dist-packages")),
+    _OWN,
+)
 
 
 def walk(roots: Mapping[Any, Any]) -> Iterator[tuple[Path, Any]]:
