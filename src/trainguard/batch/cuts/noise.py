@@ -7,15 +7,16 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
+from operator import is_
 from typing import Any
 
 import numpy as np
 
-from ...failures import chain_of
+from ...failures import chain_of, methods_under_way
 from ...tree import is_cut
 from .manifests import parts_of
 from .names import files_of, speech_tracks, stored_in, tracks_of
-from .rooms import NO_ROOMS, REVERB, as_cut, draws_rooms, with_good_rooms, without_bad_rooms
+from .rooms import REVERB, as_cut, draws_rooms, with_good_rooms, without_bad_rooms, without_rooms
 from .sampled import cuts_in, with_cuts
 
 # A transform of the dataset, and the attributes that it has for a while.
@@ -34,9 +35,19 @@ def noise_behind(error: BaseException | None, sampled: Iterable[Any]) -> Any:
             reading = owner if room is None else as_cut(room)
     if reading is None or tracks_of(reading)[0] is not reading:
         return None
-    own = {file for cut in sampled for track in speech_tracks(cut) for file in _places_of(track)}
     files = _places_of(reading)
-    return reading if files and own.isdisjoint(files) else None
+    return reading if files and _speech_of(sampled).isdisjoint(files) else None
+
+
+def cut_behind(error: BaseException, sampled: Iterable[Any]) -> Any:
+    """The whole cut that failed to load, after any transforms, if it is made from `sampled`."""
+    owners = (owner for each in chain_of(error) for owner, _ in methods_under_way(each))
+    cut = next(filter(is_cut, owners), None)
+    return None if cut is None or _speech_of([cut]).isdisjoint(_speech_of(sampled)) else cut
+
+
+def _speech_of(cuts: Iterable[Any]) -> set[str]:
+    return {file for cut in cuts for track in speech_tracks(cut) for file in _places_of(track)}
 
 
 def is_out_of_range(track: Any, max_abs: float) -> bool:
@@ -108,18 +119,22 @@ class Noise:
 
     def _no_noise(self) -> list[_Change]:
         quiet = [(each, {"cuts": each.cuts.from_cuts([])}) for each in self._mixers]
-        return quiet + [(each, NO_ROOMS) for each in self._reverbs]
+        return quiet + [(each, without_rooms(each)) for each in self._reverbs]
 
     def _good_noise(self) -> list[_Change]:
         if self._allowed is None:
-            kept = (
-                (m, [cut for cut in _all(m.cuts) if not self._is_bad(cut)]) for m in self._mixers
-            )
             self._allowed = [
-                *((m, {"cuts": m.cuts.from_cuts(c)}) for m, c in kept if len(c) < len(m.cuts)),
+                *((each, self._with_good_cuts(each.cuts)) for each in self._mixers),
                 *((each, with_good_rooms(each, self._is_bad)) for each in self._reverbs),
             ]
         return self._allowed
+
+    def _with_good_cuts(self, cuts: Any) -> dict[str, Any]:
+        """Noise may have an impulse response of its own."""
+        every = list(_all(cuts))
+        good = [without_bad_rooms(cut, self._is_bad) for cut in every if not self._is_bad(cut)]
+        is_same = len(good) == len(every) and all(map(is_, good, every))
+        return {} if is_same else {"cuts": cuts.from_cuts(good)}
 
     def _is_bad(self, track: Any) -> bool:
         files = _places_of(track)

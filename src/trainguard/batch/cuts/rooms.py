@@ -1,6 +1,6 @@
 """The impulse responses that lhotse convolves speech with. A bad one is kept out as noise is.
 
-A response with several channels stays, since dry speech would give the batch another shape.
+Speech stays dry only in place of a response of one channel. Any other gives the batch its shape.
 """
 
 from __future__ import annotations
@@ -14,20 +14,23 @@ from ...tree import is_cut
 
 REVERB = "ReverbWithImpulseResponse"
 IsBad = Callable[[Any], bool]
-# No draw is below this chance. With an empty list of responses, lhotse would simulate rooms.
-NO_ROOMS = {"p": -1.0}
 
 
 def draws_rooms(part: Any) -> bool:
     """Whether a part of a dataset is lhotse's transform, and reads its responses from files."""
     is_reverb = any(kind.__name__ == REVERB for kind in type(part).__mro__)
-    return is_reverb and bool(getattr(part, "rir_recordings", ())) and len(part.rir_channels) == 1
+    return is_reverb and bool(getattr(part, "rir_recordings", ()))
 
 
 def with_good_rooms(transform: Any, is_bad: IsBad) -> dict[str, Any]:
     """The attributes with which `transform` draws no bad response."""
     good = [each for each in transform.rir_recordings if not is_bad(as_cut(each))]
-    return {"rir_recordings": good} if good else NO_ROOMS
+    return {"rir_recordings": good} if good else without_rooms(transform)
+
+
+def without_rooms(transform: Any) -> dict[str, Any]:
+    """No draw is below this chance. With an empty list, lhotse would simulate rooms."""
+    return {"p": -1.0} if len(transform.rir_channels) == 1 else {}
 
 
 def without_bad_rooms(cut: Any, is_bad: IsBad) -> Any:

@@ -55,7 +55,7 @@ class LoadErrors:
             self._clear_loaded(notes, info)
         if not notes.failures:
             return []
-        noise = (each.name for each in notes.failures if each.is_noise)
+        noise = (f.name for f in notes.failures if f.is_noise and policy.intervenes(f.code))
         self.noise_files.update(each.file for each in noise if each and each.file)
         findings = []
         for code in dict.fromkeys(failure.code for failure in notes.failures):

@@ -145,6 +145,9 @@ class Salvager:
         def agree(pair: list[int]) -> bool:
             return not isinstance(loaded(pair), LoadError)
 
+        if together.noise is not None:
+            # The dataset draws this noise even now, so chance would decide which items agree.
+            return good, together, [noise_failure(together)._replace(lost=len(good))]
         majority = _majority(good, agree) if good[1:] else []
         result = loaded(majority) if majority else together
         if isinstance(result, LoadError):

@@ -279,6 +279,8 @@ def with_diagnosis(
     seen_in: Sequence[Utterance] = (),
 ) -> list[Finding]:
     """The finding with what a rerun showed and who is affected, after any that this adds."""
+    # The loader's check has placed the blame already, and can tell speech from its noise.
+    is_judged = any(batch.info.has_logged("non-finite-input") for batch in batches)
     if diagnosis is not None:
         finding = replace(
             finding,
@@ -287,7 +289,7 @@ def with_diagnosis(
             fix=diagnosis.fix,
             details={**finding.details, "cause": diagnosis.cause},
             named=tuple(seen_in) if seen_in or diagnosis.cause == BAD_WEIGHTS else finding.named,
-            culprits=tuple(seen_in) if diagnosis.cause == BAD_INPUT else (),
+            culprits=tuple(seen_in) if diagnosis.cause == BAD_INPUT and not is_judged else (),
         )
     ids = ids_of(finding.named)
     who = f" It affects {some(ids)}." if ids else batch_holds(certain_utterances(batches))

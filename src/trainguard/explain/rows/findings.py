@@ -117,9 +117,10 @@ def _for_values(bad: Finding, culprits: Culprits, call: Call) -> list[Finding]:
     blamed = culprits.named if bad.details.get("cause") == BAD_INPUT else ()
     values = digests_of_rows(call, culprits.rows) if blamed else {}
     dropped = _dropped(bad, bad.found, culprits)
-    return as_unavoidable(
-        replace(dropped, culprits=blamed, needs_model=bool(values), values=values)
-    )
+    dropped = replace(dropped, culprits=blamed, needs_model=bool(values), values=values)
+    # A NaN at the end of a row passes the loader for padding, and noise may have brought it.
+    is_loaded = blamed and _holds_nan(call) and not _holds_nan(culprits.smaller)
+    return as_unavoidable(_confirmed(dropped, call) if is_loaded else dropped)
 
 
 def _dropped(finding: Finding, found: str, culprits: Culprits) -> Finding:
@@ -162,6 +163,10 @@ def _inputs_have_inf(call: Call) -> bool:
 
 def _holds_inf(call: Call) -> bool:
     return any(has_stray_minus_inf(t) or bool(t.isposinf().any()) for t in _floats(call))
+
+
+def _holds_nan(call: Call) -> bool:
+    return any(bool(each.isnan().any()) for each in _floats(call))
 
 
 def _floats(call: Call) -> list[Tensor]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from ... import tree
@@ -18,7 +19,7 @@ from ...batch.cuts.names import (
     trace_supervisions,
     without_repeats,
 )
-from ...batch.cuts.noise import Noise
+from ...batch.cuts.noise import Noise, cut_behind
 from ...batch.cuts.sampled import Pairs, cuts_in, is_paired, is_zipped
 from ...batch.items import contents
 from ...compat.loaders import portable_error
@@ -27,7 +28,6 @@ from ...explain.batch.salvage import (
     Failure,
     cut_failure,
     load_error,
-    load_errors_of,
     noise_failure,
     unreadable,
 )
@@ -38,7 +38,7 @@ from ...layouts.rows import whole_numbers
 from ...tree import is_cut, is_cut_set
 from .notes import Loading, Notes
 from .options import FetchOptions
-from .tolerance import may_drop_transformed, noting_transformed
+from .tolerance import noting_errors, transforms_cuts
 
 _RETURN_CUTS = ("K2SpeechRecognitionDataset", "SpeechSynthesisDataset")
 _SUPERVISIONS = {
@@ -67,7 +67,10 @@ class CutLoader:
         self._noise = Noise(dataset, options.max_abs, options.exclude.ordered, suspects)
         self._bad_noise = BadNoise(self._noise, options)
         self._searches_in_vain = 0
-        self._may_drop_transformed = may_drop_transformed(dataset)
+
+    @cached_property
+    def _transforms_cuts(self) -> bool:
+        return transforms_cuts(self._dataset)
 
     def load(self, sampled: Any) -> Loading:
         """Bad noise costs no speech: the batch is loaded again with other noise."""
@@ -112,7 +115,7 @@ class CutLoader:
             notes = Notes(items=items, loaded=tuple(map(name_of, cuts)))
             return Loading(self._collate(self._dataset[tuple(sampled)]), notes)
         by_noise: list[Failure] = []
-        if self._may_drop_transformed:
+        if self._transforms_cuts:
             batch, cuts = self._tolerantly(sampled, by_noise)
         else:
             batch, cuts = self._with_cuts(sampled)
@@ -135,34 +138,28 @@ class CutLoader:
 
         In a mode that changes nothing, what bad noise has cost goes to `by_noise` instead.
         """
-        transformed: list[Any] = []
-        batch = None
+        errors: list[Exception] = []
         try:
-            with noting_transformed(self._dataset, transformed):
-                batch, cuts = self._with_cuts(sampled)
-            return batch, cuts
+            with noting_errors(errors):
+                return self._with_cuts(sampled)
         finally:
-            is_short = self._may_lack_cuts(batch, list(sampled))
-            if is_short and self._options.raises:
-                errors = load_errors_of(transformed).items()
-                by_noise += (cut_failure(transformed[at], e, "") for at, e in errors if e.noise)
-                self._searches_in_vain = 0 if by_noise else self._searches_in_vain
-            elif is_short:
-                for cut in transformed:
-                    cut.load_audio()
+            for error in errors:
+                if (cut := cut_behind(error, sampled)) is None:
+                    continue
+                if not self._options.raises:
+                    raise error
+                if (cause := load_error(error, [cut])).noise is not None:
+                    by_noise.append(cut_failure(cut, cause, "failed to load"))
 
-    def _may_lack_cuts(self, batch: Any, asked: list[Any]) -> bool:
+    def _dropped_by_dataset(self, batch: Any, asked: list[Any]) -> dict[int, Failure]:
+        """With `fault_tolerant=True`, lhotse leaves a cut that fails to load out of the batch."""
         if is_lhotse_batch(batch):
             is_whole = len(batch["supervisions"]["text"]) >= sum(len(c.supervisions) for c in asked)
         else:
             sizes = _sizes_in(batch)
             most = max(map(sizes.count, range(len(asked))), default=0)
             is_whole = batch is not None and (not sizes or sizes.count(len(asked)) >= max(most, 1))
-        return not is_whole and self._searches_in_vain < _MOST_SEARCHES_IN_VAIN
-
-    def _dropped_by_dataset(self, batch: Any, asked: list[Any]) -> dict[int, Failure]:
-        """With `fault_tolerant=True`, lhotse leaves a cut that fails to load out of the batch."""
-        if not self._may_lack_cuts(batch, asked):
+        if is_whole or self._searches_in_vain >= _MOST_SEARCHES_IN_VAIN:
             return {}
         dropped = unreadable(asked)
         self._searches_in_vain = 0 if dropped else self._searches_in_vain + 1

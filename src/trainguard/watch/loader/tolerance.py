@@ -1,31 +1,55 @@
-"""Sees the cuts that a lhotse dataset with `fault_tolerant=True` reads after its own transforms.
+"""Sees the errors that lhotse swallows with `fault_tolerant=True`.
 
-Such a dataset drops speech in silence if the noise that it has mixed in fails to load.
+It then drops speech in silence, also if only the noise that a dataset has mixed in fails to load.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ...batch.cuts.manifests import parts_of
+from ...patching import Patch, SharedPatches
 
-def may_drop_transformed(dataset: Any) -> bool:
-    own = getattr(dataset, "__dict__", {})
-    transforms = own.get("cut_transforms")
-    is_tolerant = getattr(own.get("input_strategy"), "fault_tolerant", False)
-    return bool(is_tolerant and type(transforms) is list and transforms)
+_COLLATION, _TRANSFORMS = "lhotse.dataset.collation", "lhotse.dataset.cut_transforms"
+
+
+def transforms_cuts(dataset: object) -> bool:
+    """Any other dataset reads the sampler's own cuts, and those can simply be read again."""
+    kinds = (kind for part in parts_of(dataset) for kind in type(part).__mro__)
+    return _COLLATION in sys.modules and any(k.__module__.startswith(_TRANSFORMS) for k in kinds)
 
 
 @contextmanager
-def noting_transformed(dataset: Any, noted: list[Any]) -> Iterator[None]:
-    def note(cuts: Any) -> Any:
-        noted[:] = cuts
-        return cuts
-
-    transforms = dataset.cut_transforms
-    dataset.cut_transforms = [*transforms, note]
+def noting_errors(errors: list[Exception]) -> Iterator[None]:
+    """They are those of all threads, since a dataset may read its audio in a pool."""
+    user = object()
     try:
+        _stand_in.acquire(user, errors)
         yield
     finally:
-        dataset.cut_transforms = transforms
+        _stand_in.release(user)
+
+
+@contextmanager
+def _suppress(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[None]:
+    raised = []
+    with original(*args, **kwargs):
+        try:
+            yield
+        except Exception as error:
+            raised.append(error)
+            raise
+    for errors in list(_stand_in.users.values()) if raised else ():
+        errors += raised
+
+
+@functools.cache
+def _patches() -> list[Patch]:
+    return [Patch(sys.modules[_COLLATION], "suppress_audio_loading_errors", _suppress)]
+
+
+_stand_in = SharedPatches(_patches)
