@@ -10,12 +10,17 @@ from pathlib import Path
 import pytest
 import torch
 import torchmetrics
-from nemo.collections.asr.data.audio_to_label import AudioToSpeechLabelDataset
+from nemo.collections.asr.data.audio_to_label import (
+    AudioToSpeechLabelDataset,
+    TarredAudioToSpeechLabelDataset,
+)
+from nemo.collections.asr.data.ssl_dataset import TarredAudioNoiseDataset
 from nemo.collections.asr.parts.preprocessing.features import WaveformFeaturizer
 
 from trainguard import GuardError, quarantined, suspects
 from trainguard.effects.holders import table_of
 from trainguard.integrations.lightning import GuardCallback
+from trainguard.watch.loader.nemo_items import name_streamed_items
 
 from ..distributed.test_ranks import free_port
 from ..helpers import NAN, finite, quarantine, same, seen, state
@@ -266,6 +271,51 @@ def test_a_streamed_file_raises_if_nothing_may_change_and_trains_once_mended(
     with make_guard(run_dir=tmp_path / "run") as guard:
         run(tmp_path, data_of(tmp_path, dataset)[0], guard, exclude=quarantined(tmp_path / "run"))
     assert guard.summary().excluded == 0 and not quarantined(tmp_path / "run")
+
+
+@pytest.mark.parametrize("dataset", ["concat", "tarred", "buckets"])
+def test_missing_noise_costs_a_stream_no_speech(guard, tmp_path, dataset):
+    data, _ = data_of(tmp_path, dataset)
+    noise, _ = manifest(tmp_path / "noise", dict.fromkeys(range(3), "missing"))
+    data["augmentor"] = {"noise": {"prob": 1.0, "manifest_path": noise["manifest_filepath"]}}
+    run(tmp_path, data, guard, limit_val_batches=0, max_epochs=2)
+    assert set(seen(guard)) == {("load-error", "repaired")}
+    assert guard.summary().lost == 0 and quarantine(guard) == set()
+
+
+def test_a_streamed_file_that_is_alone_in_its_batch_is_quarantined(guard, tmp_path):
+    data, names = data_of(tmp_path, "tarred", {0: "corrupt", 5: "corrupt"})
+    run(tmp_path, {**data, "batch_size": 1}, guard, limit_val_batches=0, limit_train_batches=8)
+    assert guard.summary().lost == 2 and quarantine(guard) == {names[0], names[5]}
+
+
+def test_a_classifiers_tarred_file_goes_by_its_name(guard, tmp_path):
+    config, names = manifest(tmp_path, {1: "corrupt", 6: "nan"}, tarred=True, label="yes")
+    data = TarredAudioToSpeechLabelDataset(
+        audio_tar_filepaths=config["tarred_audio_filepaths"],
+        manifest_filepath=config["manifest_filepath"],
+        labels=["yes"],
+        featurizer=WaveformFeaturizer(RATE),
+    )
+    loader = torch.utils.data.DataLoader(data, 4, collate_fn=data.fixed_seq_collate_fn)
+    name_streamed_items(loader)
+    list(guard.loader(loader))
+    assert quarantine(guard) == {names[1], names[6]} and guard.summary().lost == 2
+
+
+@pytest.mark.parametrize("faults", [{}, {1: "corrupt"}])
+def test_a_self_supervised_stream_keeps_its_own_items(guard, tmp_path, faults):
+    config, names = manifest(tmp_path, faults, tarred=True)
+    data = TarredAudioNoiseDataset(
+        audio_tar_filepaths=config["tarred_audio_filepaths"],
+        manifest_filepath=config["manifest_filepath"],
+        sample_rate=RATE,
+        labels=None,
+    )
+    loader = torch.utils.data.DataLoader(data, 4, collate_fn=data.collate_fn)
+    name_streamed_items(loader)
+    assert sum(len(batch.audio) for batch in guard.loader(loader)) == COUNT - len(faults)
+    assert seen(guard) == [("load-error", "dropped", names[n]) for n in faults]
 
 
 def test_a_library_from_another_environment_is_not_taken_for_the_users_code():

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NoReturn
 
 from torch.utils.data import ConcatDataset, IterableDataset
+
+from ..failures import is_fatal
 
 
 def path_name(path: object, offset: float | None) -> str:
@@ -27,15 +30,49 @@ class NamedItem(tuple[Any, ...]):
     """An item of a stream, which has no index."""
 
     name = ""
+    # It reads the item once more, with other random draws.
+    load: Callable[[], Any]
+
+    @staticmethod
+    def of(name: str, load: Callable[[], Any]) -> Any:
+        """An item that is no plain tuple, as in self-supervised training, stays as it is."""
+        try:
+            loaded = load()
+            if type(loaded) is not tuple:
+                return loaded
+            item = NamedItem(loaded)
+        except Exception as error:
+            if is_fatal(error):
+                raise
+            item = failed = FailedItem()
+            failed.error = error
+        item.name, item.load = name, load
+        return item
 
 
 class FailedItem(NamedItem):
     """It raises its load error in the collate function, which can be called again without it."""
 
     error: Exception
+    _mended: Any = None
 
-    def __iter__(self) -> NoReturn:
+    def __iter__(self, *key: object) -> NoReturn:
         raise self.error
+
+    __getitem__ = __iter__
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(name) if name.startswith("_") else self.error
+
+    def again(self) -> Any:
+        """The fault may lie with the noise that was drawn. The first draw that loads is kept."""
+        item = self._mended or NamedItem.of(self.name, self.load)
+        self._mended = None if isinstance(item, FailedItem) else item
+        return item
+
+
+def read_again(items: Sequence[NamedItem]) -> list[Any]:
+    return [each.load() for each in items]
 
 
 def name_cut(track: Any) -> None:

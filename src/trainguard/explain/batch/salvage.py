@@ -130,7 +130,8 @@ class Salvager:
         proven = not isinstance(result, LoadError) or not errors or self._storage_works()
         blamed = [self._failure(items[p], errors[p], "failed to load") for p in sorted(errors)]
         if not proven:
-            self._unproven.extend((items[pick], alone) for pick in errors if self._name_item)
+            has_names = self._name_item or isinstance(items[0], NamedItem)
+            self._unproven.extend((items[pick], alone) for pick in errors if has_names)
             blamed = [each._replace(proven=each.code != "load-error") for each in blamed]
         return good, result, blamed + failures
 

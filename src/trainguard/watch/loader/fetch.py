@@ -15,10 +15,12 @@ from ...batch.cuts.sampled import as_sampled, cuts_in, is_paired, is_zipped, wit
 from ...batch.gaps import places_left
 from ...batch.items import contents
 from ...batch.items.contents import Item
+from ...batch.nemo import FailedItem, NamedItem, read_again
 from ...compat.loaders import portable_error
 from ...explain.batch.alone import Alone
 from ...explain.batch.salvage import (
     Failure,
+    Load,
     LoadError,
     Salvager,
     attempt,
@@ -87,7 +89,8 @@ class Fetcher(Dataset[Fetched]):
 
     def _fetch(self, index: Any, items: list[Any], divisible: bool) -> Loading:
         load = partial(self._load_redrawing, divisible)
-        read = self._items.read_redrawing if self._batched and self.dataset is not None else load
+        has_items = self._batched and self.dataset is not None
+        read: Load = self._items.read_redrawing if has_items else load
         try:
             batch, notes = self._load(index)
         except Exception as error:
@@ -97,6 +100,8 @@ class Fetcher(Dataset[Fetched]):
             has_index = bool(items) and self.dataset is not None and not is_zipped(index)
             # The first of a batch may be one that the dataset has left out.
             good = places_left(notes.gaps, 1)[0]
+            if items and isinstance(items[0], NamedItem):
+                has_index, read = True, read_again
             failing = self._salvager.loaded(items[good], read) if has_index and items[good:] else ()
             return Loading(
                 batch, replace(notes, still_failing=tuple(failing)) if failing else notes
@@ -149,7 +154,8 @@ class Fetcher(Dataset[Fetched]):
     def _load_some(self, divisible: bool, items: Sequence[Any]) -> Loading:
         if not self._batched and (sampled := as_sampled(items)) is not None:
             return self._cuts.load_without_noise(sampled)
-        return self._load(list(items) if divisible else items[0])
+        items = [each.again() if isinstance(each, FailedItem) else each for each in items]
+        return self._load(items if divisible else items[0])
 
     def _load_redrawing(self, divisible: bool, items: Sequence[Any]) -> Loading:
         if self.dataset is None or not self._batched:

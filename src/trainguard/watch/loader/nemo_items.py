@@ -11,15 +11,14 @@ from typing import Any
 from torch.utils.data import Subset
 
 from ...batch.cuts.manifests import parts_of
-from ...batch.nemo import FailedItem, NamedItem, entry_name
-from ...failures import is_fatal
+from ...batch.nemo import NamedItem, entry_name
 
 
 def name_streamed_items(loader: object) -> Callable[[], None]:
     """Returns what undoes it."""
     undo = ExitStack()
     for part in parts_of(loader):
-        if hasattr(type(part), "_build_sample") and hasattr(part, "manifest_processor"):
+        if hasattr(type(part), "_build_sample") and hasattr(_entries_of(part), "mapping"):
             # The last stage of a tarred dataset's pipeline decodes.
             pipeline = part._dataset.pipeline
             undo.callback(pipeline.__setitem__, -1, pipeline[-1])
@@ -45,26 +44,22 @@ def _without_subsets(dataset: Any) -> Any:
     return dataset
 
 
-def _from_tar(dataset: Any, samples: Iterator[Any]) -> Iterator[NamedItem]:
-    entries = dataset.manifest_processor.collection
+def _entries_of(dataset: Any) -> Any:
+    """The lines of its manifest. A classifier's dataset keeps them itself."""
+    return getattr(getattr(dataset, "manifest_processor", dataset), "collection", None)
+
+
+def _from_tar(dataset: Any, samples: Iterator[Any]) -> Iterator[Any]:
+    entries = _entries_of(dataset)
     for sample in samples:
-        _, file, part = sample
-        entry = entries[entries.mapping[os.path.splitext(os.path.basename(file))[0]][part]]
-        yield _named(entry, partial(dataset._build_sample, sample))
+        # A file of speech may have several lines in the manifest, and a classifier's has one.
+        _, file, *part = sample
+        lines = entries.mapping[os.path.splitext(os.path.basename(file))[0]]
+        entry = entries[lines[part[0]] if part else lines]
+        # A copy of the item would copy the dataset in a `partial`, and leaves a function alone.
+        yield NamedItem.of(entry_name(entry), lambda own=sample: dataset._build_sample(own))  # type: ignore[misc]
 
 
-def _from_file(dataset: Any, index: int) -> NamedItem:
-    load = partial(type(dataset)._process_sample, dataset, index)
-    return _named(dataset.get_manifest_sample(index), load)
-
-
-def _named(entry: Any, load: Callable[[], Any]) -> NamedItem:
-    try:
-        item = NamedItem(load())
-    except Exception as error:
-        if is_fatal(error):
-            raise
-        item = failed = FailedItem()
-        failed.error = error
-    item.name = entry_name(entry)
-    return item
+def _from_file(dataset: Any, index: int) -> Any:
+    name = entry_name(dataset.get_manifest_sample(index))
+    return NamedItem.of(name, lambda: type(dataset)._process_sample(dataset, index))
