@@ -227,6 +227,15 @@ def test_a_cut_stays_out_whatever_number_a_stateless_sampler_gives_it(make_guard
     assert "cut1-0" in quarantined(tmp_path / "run")
 
 
+def test_audio_without_transcripts_is_mentioned_once(guard, tmp_path):
+    cuts = corpus(tmp_path, 16)
+    for cut in cuts[:13]:
+        cut.supervisions[0].text = ""
+    list(guard.loader(loader(cuts)))
+    first, last = guard.incidents
+    assert "without transcripts" in first.message and last.ids == ("cut12-0",)
+
+
 def test_floats_that_are_whole_are_tokens(guard):
     batch = torch.randn(2, 4000), torch.tensor([4000, 3000]), torch.ones(2, 3), torch.tensor([3, 0])
     list(guard.loader([batch]))

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torchmetrics
 from nemo.collections.asr.data.audio_to_label import (
+    AudioToMultiLabelDataset,
     AudioToSpeechLabelDataset,
     TarredAudioToSpeechLabelDataset,
 )
@@ -153,6 +154,15 @@ def test_an_item_of_a_classifier_goes_by_its_path(guard, tmp_path):
         featurizer=WaveformFeaturizer(RATE),
     )
     list(guard.loader(torch.utils.data.DataLoader(data, 4, collate_fn=data.fixed_seq_collate_fn)))
+    assert seen(guard) == [("non-finite-input", "dropped", names[6])]
+
+
+def test_an_item_of_voice_activity_goes_by_its_path(guard, tmp_path):
+    config, names = manifest(tmp_path, {6: "nan"}, label="0 1")
+    data = AudioToMultiLabelDataset(
+        manifest_filepath=config["manifest_filepath"], sample_rate=RATE, labels=["0", "1"]
+    )
+    list(guard.loader(torch.utils.data.DataLoader(data, 4, collate_fn=data.collate_fn)))
     assert seen(guard) == [("non-finite-input", "dropped", names[6])]
 
 
@@ -303,7 +313,7 @@ def test_a_classifiers_tarred_file_goes_by_its_name(guard, tmp_path):
     assert quarantine(guard) == {names[1], names[6]} and guard.summary().lost == 2
 
 
-@pytest.mark.parametrize("faults", [{}, {1: "corrupt"}])
+@pytest.mark.parametrize("faults", [{}, {1: "corrupt", 6: "nan"}])
 def test_a_self_supervised_stream_keeps_its_own_items(guard, tmp_path, faults):
     config, names = manifest(tmp_path, faults, tarred=True)
     data = TarredAudioNoiseDataset(
@@ -315,7 +325,9 @@ def test_a_self_supervised_stream_keeps_its_own_items(guard, tmp_path, faults):
     loader = torch.utils.data.DataLoader(data, 4, collate_fn=data.collate_fn)
     name_streamed_items(loader)
     assert sum(len(batch.audio) for batch in guard.loader(loader)) == COUNT - len(faults)
-    assert seen(guard) == [("load-error", "dropped", names[n]) for n in faults]
+    assert seen(guard) == [
+        (code, "dropped", names[n]) for n, code in zip(faults, ("load-error", "non-finite-input"))
+    ]
 
 
 def test_a_library_from_another_environment_is_not_taken_for_the_users_code():

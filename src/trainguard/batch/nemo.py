@@ -11,6 +11,11 @@ from torch.utils.data import ConcatDataset, IterableDataset
 
 from ..failures import is_fatal
 
+# The datasets of classifiers, voice activity and diarization keep the lines themselves.
+_WITH_LABELS = "_AudioLabelDataset", "AudioToMultiLabelDataset", "_AudioToSpeechE2ESpkDiarDataset"
+# An item that is no tuple has its name under this attribute.
+NAME = "_trainguard_name"
+
 
 def path_name(path: object, offset: float | None) -> str:
     return f"{path}@{round(offset, 2):g}" if offset else str(path)
@@ -35,10 +40,11 @@ class NamedItem(tuple[Any, ...]):
 
     @staticmethod
     def of(name: str, load: Callable[[], Any]) -> Any:
-        """An item that is no plain tuple, as in self-supervised training, stays as it is."""
+        """An item that is no plain tuple, as in self-supervised training, keeps its type."""
         try:
             loaded = load()
             if type(loaded) is not tuple:
+                getattr(loaded, "__dict__", {})[NAME] = name
                 return loaded
             item = NamedItem(loaded)
         except Exception as error:
@@ -116,6 +122,5 @@ def _entry_getter(dataset: Any) -> Any:
     """What gives an item's line of the manifest. It is `None` for any other dataset."""
     if hasattr(dataset, "get_manifest_sample") and hasattr(dataset, "manifest_processor"):
         return dataset.get_manifest_sample
-    # The datasets of speaker and command classifiers keep the lines themselves.
-    has_labels = any(kind.__name__ == "_AudioLabelDataset" for kind in type(dataset).__mro__)
+    has_labels = any(kind.__name__ in _WITH_LABELS for kind in type(dataset).__mro__)
     return dataset.collection.__getitem__ if has_labels else None

@@ -50,7 +50,7 @@ CODES: dict[str, Code] = {
     ),
     "empty-text": Code(
         "A transcript is empty or None.",
-        "logged; None is dropped; an all-empty batch is skipped once k2's RNN-T is in use",
+        "logged; None is dropped; an all-empty batch is logged once, or skipped with k2's RNN-T",
         "Add the transcript, unless you train on silence on purpose.",
     ),
     "bad-shape": Code(

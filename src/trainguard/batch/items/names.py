@@ -7,13 +7,14 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import is_dataclass
 from typing import Any
 
 from torch.utils.data import BatchSampler, Subset
 
 from ...compat.devices import process_rank, world_size
 from ...incidents.findings import Utterance, item_named
-from ..nemo import ManifestPaths, NamedItem
+from ..nemo import NAME, ManifestPaths, NamedItem
 from .contents import fields_of
 
 _IDS = ("id", "ID", "utt_id", "utterance_id", "uid", "audio_id", "segment_id")
@@ -80,6 +81,8 @@ class ItemNames:
 def _own_id(item: Any) -> str | None:
     if isinstance(item, NamedItem):
         return item.name
+    if is_dataclass(item) and hasattr(item, NAME):
+        return str(getattr(item, NAME))
     fields = dict(fields_of(item))
     values = [fields.get(key) for key in _IDS]
     if _PARTS.isdisjoint("_".join(map(str, fields)).lower().split("_")):

@@ -27,7 +27,7 @@ from ...watch.loader.plan import BatchPlan
 from ...watch.loader.screen import extremes_of, has_nan
 from ..rows.slicing import UnknownOrder
 from ..rows.ways import Way, placed_like, ways_for
-from .checks import check
+from .checks import UNLABELLED, check
 from .repair import Repair, plan_repair, rebuild
 from .rules import Rules
 from .shape import check_shape
@@ -191,7 +191,7 @@ class Checker:
     def _was_logged(self, finding: Finding, info: BatchInfo) -> bool:
         if finding.action != "logged":
             return False
-        if finding.code != "span-mismatch":
+        if finding.code != "span-mismatch" and finding.topic != UNLABELLED:
             return any(code == finding.code for code, _ in info.reported)
         return not self._reporter.news([finding])
 

@@ -23,6 +23,11 @@ from .rules import Rules
 
 # A fault in padding that belongs to no utterance is given this index.
 _NO_UTTERANCE = -1
+UNLABELLED = "unlabelled"
+_IF_UNLABELLED = (
+    "No row of this batch has one, which is fine if you train without transcripts. Such a batch "
+    "is mentioned only once."
+)
 _ADDED = "Check the noise and the impulse responses of the dataset."
 _REPAIRS = {"bad-length": "Clamped the length.", "non-finite-input": "Rewrote the padding."}
 
@@ -153,6 +158,8 @@ def _findings(
             why = "That leaves no token in the batch, which k2's RNN-T loss rejects."
             found = f"{finding.found} {why}"
             finding = replace(finding, found=found, remedy="skipped", on_request=None)
+        elif (code, remedy) == ("empty-text", "logged") and 1 < len(rows) == len(view.utterances):
+            finding = replace(finding, topic=UNLABELLED, fix=_IF_UNLABELLED)
         findings.append(finding)
     return findings
 
