@@ -19,6 +19,11 @@ _ATOMS = (Tensor, str, int, float, type(None))
 _DEEPEST, _LONGEST = 4, 256
 
 
+def is_named_instance(value: object, *names: str) -> bool:
+    """As `isinstance`, for a class that is not imported, or that recipes carry a copy of."""
+    return any(kind.__name__ in names for kind in type(value).__mro__)
+
+
 def is_lhotse(value: object) -> bool:
     return type(value).__module__.startswith("lhotse.")
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from torch.utils.data import ConcatDataset, IterableDataset
 
 from ..failures import is_fatal
+from ..tree import is_named_instance
 
 # The datasets of classifiers, voice activity and diarization keep the lines themselves.
 _WITH_LABELS = "_AudioLabelDataset", "AudioToMultiLabelDataset", "_AudioToSpeechE2ESpkDiarDataset"
@@ -122,5 +123,5 @@ def _entry_getter(dataset: Any) -> Any:
     """What gives an item's line of the manifest. It is `None` for any other dataset."""
     if hasattr(dataset, "get_manifest_sample") and hasattr(dataset, "manifest_processor"):
         return dataset.get_manifest_sample
-    has_labels = any(kind.__name__ in _WITH_LABELS for kind in type(dataset).__mro__)
+    has_labels = is_named_instance(dataset, *_WITH_LABELS)
     return dataset.collection.__getitem__ if has_labels else None

@@ -7,12 +7,7 @@ from functools import partial
 from operator import is_
 from typing import Any
 
-from .kinds import (
-    badness,
-    is_array,
-    is_heavy,
-    may_be_repeated,
-)
+from .kinds import badness, is_array, is_heavy, may_be_repeated
 from .saved import Later, Saved
 
 # Of a longer list, a clean step keeps only the end.

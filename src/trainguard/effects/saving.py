@@ -14,10 +14,7 @@ from torch import Tensor, nn
 
 from ..failures import unless_fatal
 from .holders import table_of
-from .kinds import (
-    LARGEST,
-    is_dense,
-)
+from .kinds import LARGEST, is_dense
 from .lists import SavedEntries
 from .saved import Saved
 from .tables import SavedHooks, SavedTable

@@ -10,15 +10,7 @@ import torch
 from torch import nn
 
 from .holders import entries_of
-from .kinds import (
-    DATA,
-    are_comparable,
-    badness,
-    has_rows,
-    is_cache,
-    is_heavy,
-    is_meter,
-)
+from .kinds import DATA, are_comparable, badness, has_rows, is_cache, is_heavy, is_meter
 from .saved import Later, Saved
 
 _ABSENT: Any = object()

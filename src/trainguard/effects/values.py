@@ -10,9 +10,7 @@ from torch import Tensor
 
 from .. import tree
 from ..compat.tensors import same_values
-from .kinds import (
-    badness,
-)
+from .kinds import badness
 from .saved import Later, Saved
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...failures import chain_of, methods_under_way
-from ...tree import is_cut
+from ...tree import is_cut, is_named_instance
 from .manifests import parts_of
 from .names import files_of, speech_tracks, stored_in, tracks_of
 from .rooms import REVERB, as_cut, draws_rooms, with_good_rooms, without_bad_rooms, without_rooms
@@ -80,8 +80,7 @@ class Noise:
     @cached_property
     def _mixers(self) -> list[Any]:
         """The `CutMix` transforms of the dataset."""
-        parts = parts_of(self._dataset)
-        return [p for p in parts if any(kind.__name__ == "CutMix" for kind in type(p).__mro__)]
+        return [each for each in parts_of(self._dataset) if is_named_instance(each, "CutMix")]
 
     @cached_property
     def _reverbs(self) -> list[Any]:
@@ -144,10 +143,13 @@ class Noise:
         if self._suspects.isdisjoint((track.id, *files, features)):
             return False
         # Training reads the features or the audio, and the file that was at fault tells which.
-        loads = [track.load_features] * (features in self._suspects)
-        loads = loads or [track.load_audio] * (not self._suspects.isdisjoint(audio))
-        can_load = _loads(loads or [track.load_features, track.load_audio])
-        return not can_load or is_out_of_range(track, self._max_abs)
+        if features in self._suspects:
+            ways = [track.load_features]
+        elif not self._suspects.isdisjoint(audio):
+            ways = [track.load_audio]
+        else:
+            ways = [track.load_features, track.load_audio]
+        return not _loads(ways) or is_out_of_range(track, self._max_abs)
 
 
 def _apply(changes: list[_Change]) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...tree import is_cut
+from ...tree import is_cut, is_named_instance
 
 REVERB = "ReverbWithImpulseResponse"
 IsBad = Callable[[Any], bool]
@@ -18,8 +18,7 @@ IsBad = Callable[[Any], bool]
 
 def draws_rooms(part: Any) -> bool:
     """Whether a part of a dataset is lhotse's transform, and reads its responses from files."""
-    is_reverb = any(kind.__name__ == REVERB for kind in type(part).__mro__)
-    return is_reverb and bool(getattr(part, "rir_recordings", ()))
+    return is_named_instance(part, REVERB) and bool(getattr(part, "rir_recordings", ()))
 
 
 def with_good_rooms(transform: Any, is_bad: IsBad) -> dict[str, Any]:

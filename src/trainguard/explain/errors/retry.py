@@ -167,9 +167,10 @@ def _with_good(call: Call, last_good: Sequence[LastGoodBatch]) -> Call:
 
 def _fails_as_small(trials: Trials, call: Call, last_good: Sequence[LastGoodBatch]) -> bool:
     """Whether good rows fail too when they are as few. If that cannot be tried, they may."""
-    good, rows = _with_good(call, last_good), len(call.batches[0].utterances)
+    rows = len(call.batches[0].utterances)
     if not rows or call.batches[1:]:
         return True
+    good = _with_good(call, last_good)
     extra = range(rows, len(good.batches[0].utterances))
     smaller = unless_fatal(next, without_rows(good, extra))
     return smaller is None or trials.fails(smaller)

@@ -59,8 +59,7 @@ _MOST_SEARCHES_IN_VAIN = 8
 class CutLoader:
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], options: FetchOptions) -> None:
         self._dataset, self._collate, self._options = dataset, collate, options
-        # Many recipes carry their own copy of lhotse's classes, so they are recognised by name.
-        self._asks_for_cuts = any(kind.__name__ in _RETURN_CUTS for kind in type(dataset).__mro__)
+        self._asks_for_cuts = tree.is_named_instance(dataset, *_RETURN_CUTS)
         quarantined = options.exclude.quarantined
         files = (each.file for own in quarantined.values() for each in own if each.file)
         suspects = (*options.bad_noise, *quarantined, *files)

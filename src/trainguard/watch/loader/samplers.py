@@ -13,11 +13,13 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from ...tree import is_named_instance
+
 
 def batch_sampler_of(loader: Any) -> Any:
     """What gives the indexes of each batch's items. It is `None` if an index is a whole batch."""
     # NeMo passes this one as a plain sampler, and its dataset then loads the items one by one.
-    is_nemos = any(kind.__name__ == "SemiSortBatchSampler" for kind in type(loader.sampler).__mro__)
+    is_nemos = is_named_instance(loader.sampler, "SemiSortBatchSampler")
     return loader.sampler if is_nemos and loader.batch_sampler is None else loader.batch_sampler
 
 

@@ -34,10 +34,15 @@ def noting_errors(errors: list[Exception]) -> Iterator[None]:
         _stand_in.release(user)
 
 
+def _suppress(original: Callable[..., Any], enabled: bool = True) -> Any:
+    """lhotse asks for this at each cut, and swallows nothing unless it is `enabled`."""
+    return _noting(original(enabled)) if enabled else original(enabled)
+
+
 @contextmanager
-def _suppress(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[None]:
+def _noting(suppression: Any) -> Iterator[None]:
     raised = []
-    with original(*args, **kwargs):
+    with suppression:
         try:
             yield
         except Exception as error:

@@ -82,7 +82,7 @@ class Shard(Cuts):
             if member is None:
                 raise damaged(tar, f"it ends before line {record.line} of {self.path}")
             name = _id_of(record)
-            if stored is not None and name not in (None, str(member.parent / member.stem)):
+            if stored is not None and name not in (None, _cut_id(member)):
                 raise UsageError(
                     f"{tar} is out of step with {self.path}: line {record.line} is cut {name}, and "
                     f"the data there is {member}. Write the shard again with CutSet.to_shar."
@@ -110,9 +110,13 @@ def _id_of(record: Record) -> Any:
         return None
 
 
+def _cut_id(member: Path) -> str:
+    return str(member.parent / member.stem)
+
+
 def stored_for(name: str, tar: Path) -> Any:
     """What a tar file holds for the cut of this name."""
-    named = (stored for stored, member in _items(tar) if str(member.parent / member.stem) == name)
+    named = (stored for stored, member in _items(tar) if _cut_id(member) == name)
     return next(named, None)
 
 
