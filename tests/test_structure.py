@@ -19,6 +19,7 @@ LAYERS = [
     "policy incidents.budget",
     "batch layouts",
     "watch.batch_info watch.marks watch.handouts watch.tracker watch.training",
+    "watch.loader_passes",
     "incidents",
     # `watch` hands over to the other three, and they read its records.
     "watch explain losses monitors",

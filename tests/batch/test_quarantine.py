@@ -165,7 +165,7 @@ def test_speech_that_was_merged_into_a_row_is_no_noise(guard, tmp_path, fault):
     rows = [first.append(second).merge_supervisions() for first, second in (cuts[:2], cuts[2:])]
     (batch,) = guard.loader(loader(rows, dataset=AsNemo()))
     assert len(batch[0]) == guard.summary().lost == 1
-    assert "cut0-0" not in quarantine(guard) and "noise cut" not in guard.incidents[0].message
+    assert "cut0-0" not in quarantine(guard) and "the noise" not in guard.incidents[0].message
 
 
 def test_an_impulse_response_that_a_sampler_draws_blames_no_speech(guard, tmp_path):

@@ -121,6 +121,7 @@ def test_a_batch_that_is_lost_with_an_excluded_one_is_on_record(guard):
     for pair in zip(guard.loader(crops(12)), single):
         step(*map(moved, pair))
     assert (guard.summary().lost, guard.summary().excluded) == (4, 1)
+    assert [each.code for each in guard.incidents] == ["excluded-partner"]
     assert "which was excluded" in guard.incidents[0].message
 
 

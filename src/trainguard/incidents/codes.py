@@ -64,6 +64,11 @@ CODES: dict[str, Code] = {
         "dropped; raised for a dead worker, a broken sampler or a generator; logged when it clears",
         "Restore the file, or correct its entry in the manifest.",
     ),
+    "excluded-partner": Code(
+        "Good rows cannot train without an utterance that you have excluded.",
+        "skipped",
+        "Mend that utterance, or take it out of the data, so that no batch holds it.",
+    ),
     "empty-loader": Code(
         "A loader gave no batch, or none after its first epoch, or evaluation lost every row.",
         "logged once; raised if evaluation lost every row, or nothing has ever loaded",

@@ -14,6 +14,7 @@ from ..compat.devices import process_rank, world_size
 from ..policy import Policy
 from ..progress import Progress
 from ..watch.batch_info import BatchInfo, Source
+from ..watch.loader_passes import LoaderPasses
 from ..watch.tracker import BatchTracker
 from . import totals
 from .dumps import Dump
@@ -51,6 +52,7 @@ class Reporter:
     ) -> None:
         """`on_folder` gets the run folder once training has begun, and `None` at its close."""
         self.policy, self.tracker = policy, tracker
+        self.passes = LoaderPasses(tracker)
         self.log = Log()
         self.recent: deque[Incident] = deque(maxlen=policy.limits.max_incidents)
         self._counts: dict[str, dict[str, int]] = {}
@@ -138,7 +140,7 @@ class Reporter:
 
     def tell_scored(self, only: Source | None = None) -> None:
         """For evaluation that is over, or for one loader whose pass is."""
-        for each in self.tracker.close_passes(only):
+        for each in self.passes.close(only):
             if each.lost or each.excluded:
                 causes = [(each.lost, "lost"), (each.excluded, "excluded")]
                 why = ", ".join(f"{number} {word}" for number, word in causes if number)

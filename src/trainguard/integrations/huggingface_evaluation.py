@@ -54,7 +54,7 @@ class Evaluation:
             return plain(*args, **kwargs)
         except BaseException:
             # An evaluation that was broken off has no score to speak of.
-            self._reporter.tracker.close_passes()
+            self._reporter.passes.close()
             raise
         finally:
             self._is_running, trainer.compute_metrics, self._waiting = False, metrics, []

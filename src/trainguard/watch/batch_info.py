@@ -1,6 +1,6 @@
 """What is known of a loader, of a batch, and of a batch as one call holds it.
 
-Only `BatchTracker` assigns to the fields of a `BatchInfo` or a `Source`.
+Only `BatchTracker` assigns to their fields, but for those that `LoaderPasses` sets for each pass.
 """
 
 from __future__ import annotations

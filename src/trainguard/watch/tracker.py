@@ -31,11 +31,6 @@ def _identified(
             yield each._replace(key=(serial, index), id=each.id + suffix * each.is_index)
 
 
-def _is_done(info: BatchInfo) -> bool:
-    """For a batch that a loss has had. In training, another may still want it before the step."""
-    return not info.training or info.stage == Stage.DONE
-
-
 class BatchTracker:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -52,8 +47,6 @@ class BatchTracker:
         # The loader of the last backward pass, and whether a fetch has met the wrong mode.
         self._trained_on: Source | None = None
         self._mode_misleads = False
-        # The loaders whose latest pass has not been summed up yet.
-        self._open_passes: dict[Source, None] = {}
         self._evaluated = 0
         self.position: Position | None = None
         self._serials = itertools.count()
@@ -123,34 +116,10 @@ class BatchTracker:
     def presume(self, source: Source) -> None:
         source.presumed = by_order(source, self._trained_on, self._mode_misleads)
 
-    def start_pass(self, source: Source) -> None:
-        source.passes, source.began_at = source.passes + 1, self.loads
-        source.seen = source.lost = source.excluded = 0
-        self._open_passes[source] = None
-        self.handouts.start_epoch(source, _is_done)
-
     def end_pass(self, source: Source, position: Position | None) -> None:
         """`position` takes the place of one that was set for a batch which never came."""
         self.handouts.end_epoch(source)
         self.position = position or self.position
-
-    def starts_beside_other(self, source: Source) -> bool:
-        """Whether another loader has begun too, as `zip` starts all and then reads each in turn."""
-        read = [info.source for info in list(self._loaded) if info.training]
-        others = (each for each in list(self._open_passes) if each is not source)
-        return any(each in read or not (each.seen or each.declared is False) for each in others)
-
-    def began_with_other(self, source: Source) -> bool:
-        """For evaluation: whether another loader began with it, before either had given a batch."""
-        others = (each for each in list(self._open_passes) if each is not source)
-        return any(each.began_at == source.began_at and not each.declared for each in others)
-
-    def close_passes(self, only: Source | None = None) -> list[Source]:
-        """The evaluation loaders whose latest pass is over, each once."""
-        over = [s for s in list(self._open_passes) if s is only or (only is None and s.evaluates)]
-        for source in over:
-            self._open_passes.pop(source, None)
-        return [source for source in over if source.evaluates]
 
     def exclude(self, info: BatchInfo, number: int) -> None:
         if info.source is not None and not info.is_probe:
@@ -300,8 +269,8 @@ class BatchTracker:
         self.events += 1
         return batches
 
-    def loaded_since_step(self) -> bool:
-        return bool(self._loaded)
+    def loaded_since_step(self) -> list[BatchInfo]:
+        return list(self._loaded)
 
     def _presumably_accumulated(self) -> list[BatchInfo]:
         """With neither a loss nor a model guarded, no backward pass is seen."""

@@ -18,7 +18,7 @@ from ...policy import as_logged
 from ...watch.batch_info import BatchInfo
 from ...watch.loader.notes import Notes
 from .missing import is_missing
-from .salvage import Failure
+from .salvage import NOISE, Failure
 from .sightings import Sightings
 
 _OUTAGE = "Nothing else is known to load. If more fail, check the storage and the dataset's code."
@@ -142,7 +142,7 @@ def _phrases(failures: Sequence[Failure]) -> list[str]:
     others = []
     for name, found, _, _, _, is_noise in failures:
         if name is not None and name.file is not None and is_missing(name.file):
-            missing.setdefault(name.file, {})["the noise cut " * is_noise + name.id] = None
+            missing.setdefault(name.file, {})[f"{NOISE} " * is_noise + name.id] = None
         else:
             others.append(found)
     gone = (

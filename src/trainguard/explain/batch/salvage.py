@@ -19,6 +19,7 @@ from .missing import file_behind
 
 Load = Callable[[Sequence[Any]], Any]
 _MOST_UNPROVEN, _MOST_GROUPS = 256, 8
+NOISE = "the noise or impulse response"
 _UNNAMED = Utterance("an item", positional=True)
 # A load that fails slowly is waiting for a network, and gains nothing from more draws.
 _MOST_DRAWS, _MOST_SECONDS = 6, 1.0
@@ -220,7 +221,7 @@ def redrawing(load: Callable[[Any], Result], index: Any) -> Result:
 
 def noise_failure(error: LoadError) -> Failure:
     name, files = name_of_track(error.noise), some(files_of(error.noise), 3)
-    found = f"the noise cut {name.id} ({files or 'in memory'}) failed to load: {error.text}"
+    found = f"{NOISE} {name.id} ({files or 'in memory'}) failed to load: {error.text}"
     return Failure(name._replace(file=error.file), found, lost=0, is_noise=True)
 
 

@@ -236,8 +236,8 @@ def lost_with(skipped: BatchInfo, how: str, fix: str = "") -> list[Finding]:
     found = (
         f"this batch {how} {skipped.name}, which was {'excluded' if is_excluded else 'skipped'}."
     )
-    code = skipped.skipped_for or ("bad-shape" if is_excluded else "non-finite-loss")
-    return as_unavoidable(Finding(code, found, "skipped", fix=fix))
+    code = skipped.skipped_for or ("excluded-partner" if is_excluded else "non-finite-loss")
+    return as_unavoidable(Finding(code, found, "skipped", fix=None if is_excluded else fix))
 
 
 def affected(call: Call, diagnosis: Diagnosis, losses: Sequence[LossRows]) -> list[Utterance]:

@@ -69,11 +69,11 @@ class _Direct:
 
     def load(self, cuts: Any) -> Any:
         """`NOTHING` if the guard is off, or if neither these cuts nor any others load."""
-        feed, tracker = self._feed, self._feed.parts.reporter.tracker
-        if not feed.parts.reporter.policy.active or get_worker_info() is not None:
+        feed, reporter = self._feed, self._feed.parts.reporter
+        if not reporter.policy.active or get_worker_info() is not None:
             return NOTHING
         fetcher = Fetcher(self.dataset, lambda batch: batch, False, feed.fetch_options())
-        tracker.start_pass(self._source)
+        reporter.passes.start(self._source)
         epoch = Epoch(feed, iter([fetcher[feed.exclusion.request(cuts)]]), self._source)
         loaded = epoch.load()
         if loaded is None or loaded.checked.batch is not NOTHING:
@@ -82,7 +82,7 @@ class _Direct:
         for cut in feed.manifests.first_cuts(_MOST_TRIED):
             batch, notes = fetcher.load(feed.exclusion.request(cuts.from_cuts([cut])))
             if not notes.nothing_left:
-                dummy = tracker.replace(loaded.info)
+                dummy = reporter.tracker.replace(loaded.info)
                 return epoch.hand_out(loaded._replace(info=dummy, checked=Checked(batch)))
         return NOTHING
 

@@ -90,7 +90,7 @@ class GuardedLoader:
         feed.parts.load_errors.read_journals()
         with reporter.log.survives("read the other ranks' journals"):
             feed.parts.monitors.on_pass()
-        reporter.tracker.start_pass(feed.source)
+        reporter.passes.start(feed.source)
         return Epoch(feed, batches, feed.source)
 
     def _rewired(self, use: Any) -> Any:

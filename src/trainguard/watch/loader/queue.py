@@ -9,6 +9,7 @@ from ...batch.gaps import more_gaps, nearest_rows
 from ...compat.devices import world_size
 from ...explain.rows.ways import collated_to_size
 from ...failures import unless_fatal
+from ...incidents.codes import CODES
 from ...incidents.findings import Finding
 from ...policy import as_unavoidable
 from ..batch_info import BatchInfo, Source
@@ -50,7 +51,7 @@ class BatchQueue:
         return len(self._owed)
 
     def options(self, training: bool) -> Options:
-        batches = self._batches
+        batches, passes = self._batches, self._reporter.passes
         # The last batch of a pass may be short, but then no other follows it.
         if len(self._sizes) > 1:
             self._tracker.note_sizes_vary(self._source)
@@ -58,14 +59,14 @@ class BatchQueue:
             # Another loader's batch has come between two of these, or is about to.
             step, last = self._tracker.step - self._tracker.repeated_steps, self._last_step
             is_between = (
-                self._tracker.starts_beside_other(self._source) if last is None else step > last + 1
+                passes.starts_beside_other(self._source) if last is None else step > last + 1
             )
             self._is_zipped, self._last_step = self._is_zipped or is_between, step
         else:
             # Evaluation has no steps, and may run a whole other loader for each of its batches.
             loads, last = self._tracker.loads, self._last_loads
             is_between = last is None or loads > last + 1 or bool(self._owed)
-            self._is_zipped = is_between and self._tracker.began_with_other(self._source)
+            self._is_zipped = is_between and passes.began_with_other(self._source)
             self._last_loads = loads
         gathers = not (training or self.on_gaps) and batches.gathers(training, self._source)
         if world_size() > 1:
@@ -153,8 +154,8 @@ class BatchQueue:
 
     def _lost_whole(self, info: BatchInfo, checked: Checked, found: str) -> Checked:
         if checked.batch is not NOTHING:
-            code = info.reported[-1][0] if info.reported else "bad-shape"
-            finding = Finding(code, found, "skipped", fix="Mend or remove the utterance at fault.")
+            code = info.reported[-1][0] if info.reported else "excluded-partner"
+            finding = Finding(code, found, "skipped", fix=CODES["excluded-partner"].fix)
             self._reporter.report([info], as_unavoidable(finding))
         return Checked(NOTHING)
 

@@ -211,7 +211,7 @@ class StepGuard:
         if self.running is not None:
             self.add(_so_far(self.running))
             self.running.stepped = True
-        is_fresh = self._accumulated is not None or self._tracker.loaded_since_step()
+        is_fresh = self._accumulated is not None or bool(self._tracker.loaded_since_step())
         if is_fresh or self._last is None or id(optimizer) in self._stepped:
             self._last = StepInputs(self._tracker.finish_step(), self._accumulated)
             self._accumulated, self._probes.marked, self._stepped = None, [], set()
