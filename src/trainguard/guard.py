@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, count
 from multiprocessing.util import Finalize
@@ -31,7 +32,7 @@ from .monitors.stall import StallMonitor
 from .monitors.subsampling import SubsamplingMonitor
 from .monitors.transcripts import TranscriptMonitor
 from .policy import Policy
-from .settings import Limits, resolve
+from .settings import Limits, Settings, resolve
 from .watch.loader import accelerate
 from .watch.loader.batches import BatchGuard
 from .watch.loader.exclusion import Excluded
@@ -202,12 +203,8 @@ class Guard:
     def configure(self, **arguments: Any) -> None:
         """Change any of `Guard`'s arguments, say once the command line is parsed."""
         merged = {**self._arguments, **arguments}
-        settings = resolve(merged)
-        self._deliver(wait=True)
+        self._switch(resolve(merged))
         self._arguments = merged
-        self._policy.configure(replace(settings, mode="off") if self._closed else settings)
-        self._reporter.follow_settings()
-        self._models.follow_mode()
         if self._left_unguarded and self._policy.active:
             self._reporter.log.once(
                 "was off",
@@ -253,6 +250,12 @@ class Guard:
     def _deliver(self, wait: bool) -> None:
         _deliver(self._queue, self._reporter, wait)
 
+    def _switch(self, settings: Settings) -> None:
+        self._deliver(wait=True)
+        self._policy.configure(replace(settings, mode="off") if self._closed else settings)
+        self._reporter.follow_settings()
+        self._models.follow_mode()
+
     def _is_on(self) -> bool:
         self._left_unguarded |= not self._policy.active and not self._closed
         return self._policy.active
@@ -289,6 +292,16 @@ class Internals:
         if passing:
             return guard_loader(loader, self._guard._loader_parts, options, passing)
         return accelerate.guard_any_loader(loader, self._guard._loader_parts, options)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """The guard is off meanwhile, whatever the environment says."""
+        guard, settings = self._guard, self.reporter.policy.settings
+        guard._switch(replace(settings, mode="off"))
+        try:
+            yield
+        finally:
+            guard._switch(settings)
 
     def change_experiment(self, counters: Counters) -> None:
         """What the guard has learnt from one trainer's data says nothing of another's."""

@@ -23,6 +23,7 @@ from ..helpers import (
 )
 
 lightning = pytest.importorskip("lightning")
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder  # noqa: E402
 from lightning.pytorch.tuner import Tuner  # noqa: E402
 from torchmetrics import AUROC, Accuracy, ClasswiseWrapper, MeanSquaredError, SumMetric  # noqa: E402
 
@@ -192,13 +193,14 @@ def test_validate_and_test_survive_a_missing_file(guard, stage):
     assert guard.summary().steps == 0
 
 
+class Tuned(Task):
+    lr = 0.01
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.lr)
+
+
 def test_the_tuner_sees_its_loss_diverge(guard, tmp_path):
-    class Tuned(Task):
-        lr = 0.01
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), self.lr)
-
     def losses(*callbacks):
         options = {"accelerator": "cpu", "logger": False, "default_root_dir": tmp_path}
         tuner = Tuner(lightning.Trainer(callbacks=list(callbacks), **options))
@@ -208,6 +210,47 @@ def test_the_tuner_sees_its_loss_diverge(guard, tmp_path):
     plain = torch.tensor(losses().results["loss"])
     assert not plain.isfinite().all()
     assert same(torch.tensor(losses(GuardCallback(guard)).results["loss"]), plain)
+
+
+class EachEpoch(LearningRateFinder):
+    def on_fit_start(self, *args):
+        pass
+
+    def on_train_epoch_start(self, trainer, module):
+        self.lr_find(trainer, module)
+
+
+@pytest.mark.parametrize("kind", [LearningRateFinder, EachEpoch])
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_finder_among_the_callbacks_sees_its_loss_diverge(guard, tmp_path, kind, is_first):
+    def found(data, *callbacks):
+        finder = kind(1e-3, 1e37, 8, early_stop_threshold=None, update_attr=False)
+        callbacks = (finder, *callbacks) if is_first else (*callbacks, finder)
+        task, _ = fit(data, *callbacks, kind=Tuned, default_root_dir=tmp_path)
+        return torch.tensor(finder.optimal_lr.results["loss"]), state(task)
+
+    losses, weights = found(batches(10))
+    assert not losses.isfinite().all()
+    assert same(found(batches(10), GuardCallback(guard)), (losses, weights))
+    assert not guard.incidents and guard.summary().seen == 4 * (guard.summary().steps + 2)
+
+
+def test_a_run_is_guarded_and_counted_after_the_search_for_a_batch_size(guard, tmp_path):
+    class Sized(Tuned):
+        batch_size = 1
+
+        def train_dataloader(self):
+            return DataLoader([*batches(4), with_fault(batch_of(), "nan-input")], batch_size=None)
+
+        def val_dataloader(self):
+            return DataLoader(batches(1), batch_size=None)
+
+    finder = BatchSizeFinder(init_val=1, max_trials=2, steps_per_trial=2)
+    options = {"logger": False, "default_root_dir": tmp_path, "num_sanity_val_steps": 0}
+    trainer = lightning.Trainer(callbacks=[GuardCallback(guard), finder], max_epochs=1, **options)
+    trainer.fit(task := Sized())
+    assert [each.code for each in guard.incidents] == ["non-finite-input"] and finite(task)
+    assert (guard.summary().steps, guard.summary().seen) == (5, 24)
 
 
 class Manual(Task):

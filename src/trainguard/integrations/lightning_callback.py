@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from ..batch.items.names import length_of
 from ..compat.devices import world_size
 from ..effects.holders import is_metric
 from ..guard import Guard, Internals
+from ..patching import Patch
 from ..watch.loader.exclusion import Excluded
 from ..watch.loader.feed import LoaderOptions
 from ..watch.loader.loader import feed_of
@@ -62,13 +63,29 @@ class Guarding:
         if not internals.reporter.policy.active:
             return
         process, internals.batches.strips = strategy.process_dataloader, True
+        # The trainer's stage does not tell what a loader is for, once a finder has reset them.
+        in_fit_loop: list[bool] = []
+
+        def setup_data(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            in_fit_loop.append(True)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                in_fit_loop.pop()
+
+        patches = [Patch(trainer.fit_loop, "setup_data", setup_data, runs_model=True)]
+        patches += self._patches_for_finders(trainer)
         if world_size() > 1:
-            for patch in patches_for(trainer, pl_module, internals.reporter.tracker):
-                patch.install()
-                self._undo.append(patch.remove)
+            patches += patches_for(trainer, pl_module, internals.reporter.tracker)
+        for patch in patches:
+            patch.install()
+            self._undo.append(patch.remove)
 
         def process_dataloader(loader: object) -> object:
-            loader, training = process(loader), not (trainer.evaluating or trainer.sanity_checking)
+            loader, training = process(loader), bool(in_fit_loop)
+            if self not in trainer.callbacks:
+                # A finder's trial is under way, and Lightning sets the loaders up again after it.
+                return loader
             self._undo += [name_streamed_items(loader)] if is_nemo(pl_module) else []
             # Lightning reads a loader with no length ahead, when the batch's step is not known yet.
             before = (lambda _: self._set_position(trainer)) if length_of(loader) else None
@@ -128,6 +145,17 @@ class Guarding:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._resumes:
             self.guard.load_state_dict(state_dict)
+
+    def _patches_for_finders(self, trainer: Any) -> list[Patch]:
+        """A finder runs its trials with callbacks of its own, and must see them diverge or fail."""
+
+        def run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with nullcontext() if self in trainer.callbacks else Internals(self.guard).paused():
+                return original(*args, **kwargs)
+
+        has_finder = any(hasattr(each, "_early_exit") for each in trainer.callbacks)
+        loops = (trainer.fit_loop, trainer.validate_loop, trainer.test_loop) if has_finder else ()
+        return [Patch(loop, "run", run, runs_model=True) for loop in loops]
 
     def _set_position(self, trainer: Any) -> None:
         self.guard.set_position(epoch=trainer.current_epoch, step=trainer.global_step)
@@ -213,7 +241,7 @@ def _untoggled_on_error(module: Any) -> Iterator[None]:
 
 
 def _is_tuning(trainer: Any) -> bool:
-    """The `Tuner` makes the loss diverge and the memory run out on purpose, and must see both."""
+    """The `Tuner`'s whole `fit` is a finder's trials."""
     return any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
 
 
