@@ -192,3 +192,20 @@ def test_an_inf_in_an_unknown_layout_is_quarantined_only_if_it_is_the_items_own(
     assert seen(guard) == [("non-finite-input", "dropped", "item 1")]
     assert quarantine(guard) == (set() if is_drawn else {"item 1"})
     assert ("a random draw" in guard.incidents[0].message) == is_drawn
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_item_that_ends_in_nan_is_not_taken_for_a_padded_one(make_guard, tmp_path, workers):
+    def unknown(batch):
+        return dict(zip(["sound", "sound_lens"], collate(batch)))
+
+    data = items(8, lengths=range(14, 22))
+    data[1]["audio"][-3:] = NAN
+    for counts in [(1, 0), (0, 1)]:
+        guard = make_guard(run_dir=tmp_path)
+        plain = loader(data, unknown, shuffle=False, num_workers=workers)
+        given = list(guard.loader(plain, exclude=quarantined(tmp_path)))
+        assert [len(each["sound"]) for each in given] == [3, 4]
+        assert (guard.summary().lost, guard.summary().excluded) == counts
+        guard.close()
+        assert set(quarantined(tmp_path)) == {"item 1"}

@@ -241,6 +241,11 @@ def _split_by_nan(way: Way) -> tuple[list[int], Checked, str] | None:
             rest = way.pick([row for row in every if row not in bad])
             what = "NaN" if all(has_nan(batches[row]) for row in bad) else "NaN or inf"
             return None if has_nan(rest.batch) else (bad, rest, what)
+    # Alone, a row that ends in NaN looks padded with that. Most other rows would then be so too.
+    bad = [row for row, batch in batches.items() if has_nan(batch, or_padding=True)]
+    if 0 < len(bad) <= len(every) / 2:
+        rest = way.pick([row for row in every if row not in bad])
+        return None if has_nan(rest.batch, or_padding=True) else (bad, rest, "NaN")
     return None
 
 

@@ -70,7 +70,7 @@ def inputs_in_range(batch: Any, view: BatchView, max_abs: float) -> bool:
     return all(in_range(each, max_abs) for each in (view.inputs, *others))
 
 
-def has_nan(batch: Any, or_inf: bool = False) -> bool:
+def has_nan(batch: Any, or_inf: bool = False, or_padding: bool = False) -> bool:
     """For an unknown batch, in which inf may be a mask, and NaN in a small field "no label"."""
     floats = []
     for leaf in tree.leaves(batch):
@@ -88,7 +88,8 @@ def has_nan(batch: Any, or_inf: bool = False) -> bool:
     peaks = read_lists([tensor.detach().amax() for tensor in floats])
     if or_inf and math.inf in peaks:
         return True
-    return not all(map(_is_padded_with_nan, compress(floats, map(math.isnan, peaks))))
+    with_nan = list(compress(floats, map(math.isnan, peaks)))
+    return bool(with_nan) and (or_padding or not all(map(_is_padded_with_nan, with_nan)))
 
 
 def _is_padded_with_nan(tensor: Tensor) -> bool:
