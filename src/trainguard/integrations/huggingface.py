@@ -20,7 +20,7 @@ from ..watch.loader.accelerate import is_guarded
 from ..watch.loader.exclusion import Excluded
 from ..watch.loader.feed import LoaderOptions
 from .common import MeanLoss, guard_from, is_wrapped, wrap_methods
-from .huggingface_divisor import guarded_compute_loss
+from .huggingface_divisor import Divisor
 from .huggingface_evaluation import Evaluation
 from .launcher.run import Run
 from .model_limits import ModelLimits, is_of_library
@@ -40,8 +40,9 @@ def guard_trainer(
     ids, guard = Excluded.of(exclude), guard_from(guard, arguments)
     # The trainer pairs each prediction with an item of the dataset.
     Internals(guard).batches.pairs_rows = True
-    hooks = _Hooks(trainer, guard, ids)
-    vars(trainer)["compute_loss"] = guarded_compute_loss(trainer, guard)
+    divisor = Divisor(trainer, guard)
+    hooks = _Hooks(trainer, guard, ids, divisor)
+    divisor.install()
     if _computes_its_own_loss(trainer.training_step):
         vars(trainer)["training_step"] = guard.loss(trainer.training_step)
     wrap_methods(
@@ -99,13 +100,13 @@ class TrainguardCounters(TrainerCallback, ExportableState):
 class _Hooks(TrainerCallback):
     """Each method that has the name of one of the trainer's gets that one as `plain`."""
 
-    def __init__(self, trainer: Trainer, guard: Guard, exclude: Excluded) -> None:
+    def __init__(self, trainer: Trainer, guard: Guard, exclude: Excluded, divisor: Divisor) -> None:
         self._trainer, self._guard, self._exclude = trainer, guard, exclude
         self._internals = Internals(guard)
         self._mean_loss = MeanLoss()
         self._step_before_pass = 0
         self._has_stock_loss = _has_stock_loss(trainer)
-        self.evaluation = Evaluation(trainer, self._internals.losses)
+        self.evaluation = Evaluation(trainer, self._internals.losses, divisor)
 
     def get_train_dataloader(self, plain: Callable[[], Any]) -> Any:
         return self._guarded(

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from transformers import EvalPrediction
 
@@ -17,21 +17,21 @@ from ..batch.gaps import more_gaps
 from ..compat.devices import world_size
 from ..explain.loss.scores import with_blanks
 from ..watch.loss.outcome import LossGuard
-
-# In a row's loss it tells the other ranks that the row is lost, within the trainer's own gather.
-_LOST = -torch.inf
+from .huggingface_divisor import Divisor
+from .huggingface_gathers import can_mark, gather_losses, gather_rows
 
 
 class Evaluation:
     """Each method that has the name of one of the trainer's gets that one as `plain`."""
 
-    def __init__(self, trainer: Any, losses: LossGuard) -> None:
+    def __init__(self, trainer: Any, losses: LossGuard, divisor: Divisor) -> None:
+        self._divisor = divisor
         self._trainer, self._losses, self._reporter = trainer, losses, losses.reporter
         self._is_running = False
         # The gaps and the rows of each batch that has been loaded and not yet predicted.
         self._loaded: deque[tuple[tuple[int, ...], int | None]] = deque()
         self._gaps: tuple[int, ...] = ()
-        self._rows, self._awaits_loss = 0, False
+        self._rows, self._awaits_loss, self._awaits_rows = 0, False, False
         # For each batch since the metrics were last computed: which rows of all ranks are good.
         self._good: list[Any] = []
         # With `batch_eval_metrics`: a batch that waits, since it may be the last that has rows.
@@ -71,11 +71,12 @@ class Evaluation:
         self._gaps, self._rows = gaps, rows or 0
         # A gather of the step's own, such as of the number of tokens, is passed on as it is.
         self._is_running, self._losses.latest_gaps = False, ()
+        self._divisor.forget()
         try:
             loss, *outputs = plain(model, inputs, *args, **kwargs)
         finally:
             self._is_running = True
-        self._awaits_loss = loss is not None
+        self._awaits_loss, self._awaits_rows = loss is not None, world_size() > 1
         if len(gaps) < self._rows:
             # The loss function may have dropped more rows, and has kept their places.
             self._gaps = more_gaps(gaps, self._losses.latest_gaps)
@@ -89,20 +90,20 @@ class Evaluation:
     def _gather(self, plain: Callable[[Any], Any], value: Any) -> Any:
         if not self._is_running:
             return plain(value)
-        if not self._awaits_loss:
+        if self._awaits_loss:
+            self._awaits_loss = False
+            are_shares = self._divisor.is_of_all_ranks
+            gathered, good = gather_losses(plain, value, self._gaps, self._rows, are_shares)
+        elif self._awaits_rows and can_mark(value, self._rows):
+            # The trainer repeats a loss for a full batch, which may not be these rows.
+            self._awaits_rows = False
+            gathered, good = gather_rows(plain, value, self._gaps)
+        else:
             # `preprocess_logits_for_metrics` may have turned a blank row into tokens.
             return plain(with_blanks(value, self._gaps, self._rows, True) if self._gaps else value)
-        # The trainer repeats the batch's loss for each row, and takes the mean of all rows.
-        self._awaits_loss = False
-        losses: Tensor = value.clone()
-        losses[[row for row in self._gaps if row < len(losses)]] = _LOST
-        if self._gaps and len(self._gaps) == self._rows:
-            losses[:] = _LOST
-        losses = plain(losses)
-        is_good = losses != _LOST
         if world_size() > 1:
-            self._good[-1] = is_good.cpu().numpy()
-        return losses[is_good]
+            self._good[-1] = good
+        return gathered
 
     def _compute_metrics(self, plain: Callable[..., Any], given: Any, **kwargs: Any) -> Any:
         good, self._good = self._good, []
@@ -147,5 +148,12 @@ class Evaluation:
 def _of_rows(value: Any, good: Any) -> Any:
     if isinstance(value, (np.ndarray, Tensor)):
         return value[np.flatnonzero(good)] if value.shape[:1] == good.shape else value
+    if type(value) is list and len(value) == len(good) and not _are_columns(value, len(good)):
+        return list(compress(value, good))
     parts = tree.children(value)
     return tree.with_children(value, {k: _of_rows(v, good) for k, v in parts}) if parts else value
+
+
+def _are_columns(values: list[Any], rows: int) -> bool:
+    """A gather of objects gives a list of rows instead."""
+    return all(getattr(each, "shape", ())[:1] == (rows,) for each in values)
