@@ -118,6 +118,25 @@ def test_a_nan_in_espnets_speaker_embedding_drops_its_row(guard):
     assert ids == list("abd") and rest["spembs"].isfinite().all() and quarantine(guard) == {"c"}
 
 
+def test_an_espnet_waveform_is_checked_beside_larger_labels_and_without_text(guard):
+    tensors = {"speech": torch.randn(3, 50), "speech_lengths": torch.tensor([50, 40, 30])}
+    tensors["spk_labels"] = torch.rand(3, 50, 2)
+    tensors["speech"][0, 7] = NAN
+    ((ids, rest),) = guard.loader([(list("abc"), tensors)], training=False)
+    assert ids == list("bc") and seen(guard) == [("non-finite-input", "dropped", "a")]
+    assert same(rest["spk_labels"], tensors["spk_labels"][1:, :40])
+
+
+def test_an_unalignable_row_goes_by_espnets_text_for_ctc(guard):
+    keys = "speech", "speech_lengths", "text_ctc", "text_ctc_lengths"
+    inputs, lengths, targets, _ = batch_of(lengths=[24] * 4)
+    tensors = dict(zip(keys, (inputs, lengths, targets.repeat(1, 6), torch.tensor([3, 30, 3, 3]))))
+    tensors.update(text=torch.ones(4, 9).long(), text_lengths=torch.tensor([9, 1, 9, 9]))
+    data = [(list("abcd"), tensors)]
+    train(data, guard, loss=lambda model, batch: compute_loss(model, [batch[1][k] for k in keys]))
+    assert seen(guard) == [("unalignable", "dropped", "b")]
+
+
 def test_an_unalignable_row_of_a_wenet_stream_goes_by_its_key(guard):
     keys = "feats", "feats_lengths", "target", "target_lengths"
     batch = {"keys": list("abcd"), **dict(zip(keys, with_fault(batch_of(), "unalignable")))}

@@ -64,6 +64,17 @@ def test_the_trainer_survives_and_gathers_every_row(both, kind):
     assert first["quarantine"] | second["quarantine"] == in_both_sets(2, 3, 5)
 
 
+@pytest.mark.parametrize("name", ["plain", "split", "partial", "objects"])
+def test_the_metrics_get_the_good_rows_however_the_trainer_gathers(both, name):
+    for each in both(("evaluation", name)):
+        assert each["scores"]["eval_firsts"] == [0, 1, 2, 3, 4, 5, 7]
+
+
+def test_a_loss_that_is_divided_by_the_labels_of_all_ranks_is_that_of_the_good_rows(both):
+    for each in both(("evaluation", "plain")):
+        assert each["scores"]["eval_loss"] == pytest.approx(each["mean"], rel=1e-5)
+
+
 def test_lightning_survives_with_collectives_in_both_steps(both):
     first, second = both(("lightning", "repair"))
     assert first["rows"] == second["rows"] == both(("lightning", "off"))[0]["rows"]

@@ -119,6 +119,42 @@ def hugging_face(folder, kind, faulty, mode):
     return outcome(guard, trainer.model, rows=len(predicted.predictions), **more)
 
 
+EVALUATIONS = {
+    "plain": {},
+    "split": {"accelerator_config": {"split_batches": True}},
+    "partial": {"per_device_eval_batch_size": 6, "accelerator_config": {"dispatch_batches": True}},
+    "objects": {"eval_use_gather_object": True, "eval_do_concat_batches": False},
+}
+
+
+def evaluation(folder, name):
+    """Clip 6 holds NaN. The first label of each clip tells which it is."""
+    import transformers
+
+    from trainguard.integrations.huggingface import guard_trainer
+
+    from ..integrations.trainers import Clips, break_clip, smoothing, write_clips
+
+    def first_labels(given):
+        rows = [row for batch in given.label_ids for row in batch] if is_plain else given.label_ids
+        return {"firsts": [int(row[0]) for row in rows]}
+
+    clips, is_plain = once(lambda: write_clips(folder / name)), name == "objects"
+    once(lambda: break_clip(clips, "nan", 6))
+    # The dispatcher joins the ranks' batches, and so needs labels of one width.
+    labels = {n: [n, 3, 4][: 1 + n % 3 * (name != "partial")] for n in range(8)}
+    data = Clips("whisper", clips, labels)
+    options = {"per_device_eval_batch_size": 4, "ddp_backend": "gloo", **EVALUATIONS[name]}
+    trainer = smoothing(data, folder, **options)
+    trainer.compute_metrics = first_labels
+    good = trainer.data_collator([data[n] for n in range(8) if n != 6])
+    mean = trainer.label_smoother(trainer.model.eval()(**good), good["labels"]).item()
+    guard = guard_trainer(trainer)
+    # That of `Seq2SeqTrainer` would put a gather of its own in place.
+    scores = (transformers.Trainer if is_plain else type(trainer)).evaluate(trainer)
+    return outcome(guard, trainer.model, scores=scores, mean=mean)
+
+
 def with_lightning(faulty, mode):
     import lightning
 
@@ -213,6 +249,7 @@ def main(folder):
             results.update(
                 {(kind, mode): hugging_face(folder, kind, bad, mode) for bad, mode in runs}
             )
+        results.update({("evaluation", name): evaluation(folder, name) for name in EVALUATIONS})
     if importlib.util.find_spec("lightning"):
         results.update({("lightning", mode): with_lightning(bad, mode) for bad, mode in runs})
         results.update({("gather", mode): gathering_at_the_end((), mode) for _, mode in runs[:2]})

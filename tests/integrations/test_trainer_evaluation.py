@@ -2,16 +2,17 @@
 
 import numpy as np
 import pytest
+import torch
 
 pytest.importorskip("transformers")
 
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import cross_entropy
 from torch.utils.data import Subset
 
 from trainguard import GuardError
 from trainguard.integrations.huggingface import guard_trainer
 
-from .trainers import END, Clips, Collator, break_clip, trainer_of, write_clips
+from .trainers import END, Clips, break_clip, smoothing, trainer_of, write_clips
 
 
 def rows_of(given):
@@ -96,19 +97,13 @@ def test_with_no_row_left_it_stops_with_that_reason(guard, tmp_path):
 def test_a_row_that_a_rerun_drops_leaves_the_count_of_labels(guard, tmp_path):
     def losses_of(data, guard=None):
         sizes = {f"per_device_{kind}_batch_size": 8 for kind in ("train", "eval")}
-        trainer = trainer_of("whisper", data, tmp_path, predict_with_generate=False, **sizes)
-        for module in trainer.model.modules():
-            vars(module).update({"dropout": 0.0} if "dropout" in vars(module) else {})
+        trainer = smoothing(data, tmp_path, label_smoothing_factor=0.0, **sizes)
 
         def summed(output, labels, num_items_in_batch):
             scores = output.logits.transpose(1, 2)
             return cross_entropy(scores, labels, reduction="sum") / num_items_in_batch
 
-        def with_decoder_inputs(items):
-            batch = Collator("whisper")(items)
-            return {**batch, "decoder_input_ids": pad(batch["labels"], (1, -1)).clamp(min=0)}
-
-        trainer.compute_loss_func, trainer.data_collator = summed, with_decoder_inputs
+        trainer.compute_loss_func = summed
         if guard is not None:
             guard_trainer(trainer, guard)
         return trainer.evaluate()["eval_loss"], trainer.train().training_loss
@@ -118,3 +113,28 @@ def test_a_row_that_a_rerun_drops_leaves_the_count_of_labels(guard, tmp_path):
         data.labels[n] = [3, 4, 5 + n % 3]
     assert losses_of(data, guard) == pytest.approx(losses_of(Subset(data, range(7))), rel=1e-5)
     assert [each.action for each in guard.incidents] == ["dropped"] * 2
+
+
+def test_the_labels_of_a_stand_in_are_not_counted(guard, tmp_path):
+    def first_log(data, guard=None):
+        options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
+        trainer = smoothing(data, tmp_path, train_sampling_strategy="sequential", **options)
+        if guard is not None:
+            guard_trainer(trainer, guard)
+        trainer.train()
+        return trainer.state.log_history[0]
+
+    labels = {0: [3], 1: [4], 2: [3, 4, 5, 6, 7, 3, 4]}
+    data = Clips("whisper", write_clips(tmp_path), labels, count=4)
+    break_clip(tmp_path, "missing", 3)
+    guarded, plain = first_log(data, guard), first_log(Subset(data, range(3)))
+    assert guarded["loss"] == pytest.approx(plain["loss"])
+    assert guarded["grad_norm"] == pytest.approx(plain["grad_norm"] * 3 / 4)
+
+
+def test_a_row_is_dropped_from_labels_that_are_as_wide_as_the_batch_is_long(guard, tmp_path):
+    square = torch.arange(16).view(4, 4)
+    batch = {"input_values": torch.randn(4, 50), "labels": square, "decoder_input_ids": square + 1}
+    bad = {**batch, "input_values": batch["input_values"].index_fill(0, torch.tensor(2), torch.nan)}
+    *_, rest = guard.loader([batch, batch, bad])
+    assert rest["decoder_input_ids"].equal(square[[0, 1, 3]] + 1)

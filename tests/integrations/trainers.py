@@ -106,6 +106,21 @@ def trainer_of(kind, data, folder, evaluation=None, collator=None, **options):
     )  # fmt: skip
 
 
+def smoothing(data, folder, **options):
+    """Its Whisper has no dropout, and its loss is divided by the trainer's count of labels."""
+
+    def with_decoder_inputs(items):
+        batch = Collator("whisper")(items)
+        shifted = torch.nn.functional.pad(batch["labels"], (1, -1)).clamp(min=0)
+        return {**batch, "decoder_input_ids": shifted}
+
+    options = {"predict_with_generate": False, "label_smoothing_factor": 0.1, **options}
+    trainer = trainer_of("whisper", data, folder, collator=with_decoder_inputs, **options)
+    for module in trainer.model.modules():
+        vars(module).update({"dropout": 0.0} if "dropout" in vars(module) else {})
+    return trainer
+
+
 def break_clip(folder, fault, n=5):
     """Returns the labels that go with the fault."""
     path = folder / f"{n}.wav"

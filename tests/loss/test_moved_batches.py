@@ -241,19 +241,23 @@ def test_a_function_that_writes_to_its_inputs_is_not_taken_for_the_loop(guard):
     assert quarantine(guard) == {f"item {BAD}"} and "The loop" not in guard.incidents[0].message
 
 
+@pytest.mark.parametrize("bad", [0, 3])
 @pytest.mark.parametrize("raises", [False, True])
-def test_a_total_of_shape_one_is_not_taken_for_the_one_row_left(guard, raises):
+def test_a_total_of_shape_one_is_not_taken_for_the_one_row_left(guard, raises, bad):
     def gatherable(model, batch):
         if raises and not batch[0].any(1).all():
             raise ValueError("silence")
         return classify(model, batch)[None], {"rows": torch.tensor([len(batch[0])])}
 
     model, loss = guard.model(torch.nn.Linear(40, 10).to(DEVICE)), guard.loss(gatherable)
-    results = [loss(model, moved(b)) for b in guard.loader(DataLoader(crops(4, 3).dataset, 2))]
-    assert [(total.shape, info["rows"].tolist()) for total, info in results] == [
-        ((1,), [2]),
-        ((1,), [1]),
-    ]
+    for training in (True, False):
+        loader = guard.loader(DataLoader(crops(4, bad).dataset, 2), training=training)
+        with torch.set_grad_enabled(training):
+            results = [loss(model.train(training), moved(batch)) for batch in loader]
+        assert [total.shape for total, _ in results] == [(1,), (1,)]
+        # Evaluation gives a NaN back as it is.
+        rows = [2, 2] if not (training or raises) else [2, 1] if bad else [1, 2]
+        assert [info["rows"].item() for _, info in results] == rows
 
 
 def test_the_one_row_left_after_an_error_is_not_taken_for_a_total(guard):

@@ -28,7 +28,8 @@ def own_fields(
         # Nothing shows whether a field follows the rows or the utterances.
         return {}
     slicer = Slicer(batch, count, plan.fields.samples)
-    known = {*fields, (fields.per_utterance, "text"), *timed}
+    # What the layout mends itself has its rows on the first axis, also if it is square.
+    known = {*fields, (fields.per_utterance, "text"), *timed, *zip(view.kind.mends or ())}
     new = {path: tree.get(batch, path) for path in slicer.left_alone() if path not in known}
     if keep == list(range(count)):
         return new

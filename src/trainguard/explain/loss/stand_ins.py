@@ -83,8 +83,13 @@ def in_their_places(call: Call, result: Any) -> Any:
 def _without_rows(call: Call, result: Any) -> tree.Located:
     """A total may have the shape (1,), as for DataParallel, and so look like the one row left."""
     found = [(path, each) for path, each in tree.find_tensors(result) if not each.is_nested]
-    # If this batch has had no run with all its rows, the function's first batch has.
-    totals = call.plan.totals.get(call.expected.training, ())
+    # If this batch has had no run with all its rows, an earlier one has, if only in the other mode.
+    known, training = call.plan.totals, call.expected.training
+    totals = known.get(training, known.get(not training))
+    if totals is None:
+        # A loss for each row is summed or averaged in training, and needs no entry for a lost one.
+        totals = [path for path, _ in found] if training and scores.is_only_totals(result) else []
+        totals = totals if all(loss.dim() for _, loss in find_losses(result)) else []
     whole = call.shapes or dict.fromkeys(totals, torch.Size([1]))
     return [(path, each) for path, each in found if whole.get(path) == each.shape]
 

@@ -21,7 +21,7 @@ _FEW_ROWS = 4
 
 
 class UnknownOrder(LookupError):
-    """A field may number the rows, and nothing shows what it should hold for fewer of them."""
+    """Nothing shows what a field should hold for fewer rows, as if it numbers them."""
 
 
 class Slicer(FieldRoles):
@@ -119,7 +119,7 @@ class Slicer(FieldRoles):
             if sizes_vary or is_symmetric:
                 return _picked(_picked(value, keep, 0), keep, 1)
             if len(samples) > 1:
-                raise LookupError("either of two axes may be that of the rows")
+                raise UnknownOrder("either of two axes may be that of the rows")
         return _picked(value, keep, axis)
 
 
