@@ -213,6 +213,29 @@ def test_a_checkpoint_in_mid_epoch_resumes_at_its_batch(make_guard, tmp_path):
     assert guard.incidents[0].details["position"]["step"] == 8
 
 
+def test_the_epochs_loss_is_that_of_its_good_batches_after_a_resume(make_guard, tmp_path):
+    class Stopped(Asr):
+        def on_fit_batch_start(self, batch, should_step):
+            if "u5" in batch.id:
+                raise KeyboardInterrupt
+
+    options, data = {"checkpoints": True, "ckpt_interval_steps": 1}, dataset(u1="nan", u6="missing")
+    first, second = brain_of(tmp_path, Stopped, **options), brain_of(tmp_path, **options)
+    guard_brain(first, make_guard())
+    with pytest.raises(KeyboardInterrupt):
+        fit(first, data, size=1)
+    guard_brain(second, make_guard())
+    losses = first.losses + fit(second, data, size=1, epochs=1).losses
+    assert len(losses) == 6 and second.means == [pytest.approx(sum(losses) / 6)]
+
+
+def test_a_row_that_only_adds_zero_to_the_loss_is_said_to_be_scored(guard, tmp_path, caplog):
+    brain = brain_of(tmp_path)
+    guard_brain(brain, guard)
+    fit(brain, dataset(), dataset(u2="long", u4="nan"), epochs=1)
+    assert "scored 7 of 8 utterances: 1 lost, 1 with a loss of zero." in caplog.text
+
+
 def test_the_best_checkpoint_takes_no_counter_back_and_any_run_resumes_any(guard, tmp_path):
     options = {"checkpoints": True, "ckpt_interval_steps": 3}
     fit(brain_of(tmp_path, **options), dataset(), epochs=1)

@@ -142,9 +142,10 @@ class Reporter:
         """For evaluation that is over, or for one loader whose pass is."""
         for each in self.passes.close(only):
             if each.lost or each.excluded:
-                causes = [(each.lost, "lost"), (each.excluded, "excluded")]
+                lost, zeroed = each.lost - each.zeroed, (each.zeroed, "with a loss of zero")
+                causes = [(lost, "lost"), (each.excluded, "excluded"), zeroed]
                 why = ", ".join(f"{number} {word}" for number, word in causes if number)
-                scored, every = each.seen - each.lost, each.seen + each.excluded
+                scored, every = each.seen - lost, each.seen + each.excluded
                 self.log.warn(f"this evaluation scored {scored} of {every} utterances: {why}.")
 
     def advise(self, finding: Finding, step: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -45,11 +45,13 @@ class MeanLoss:
         self._latest: Any = 0.0
         self.restart()
 
-    def restart(self) -> None:
-        self._total: Any = 0.0
-        self._good: Any = 0
-        self._skipped: Any = 0
-        self._added: Any = 0.0
+    def restart(self, state: Sequence[float] = ()) -> None:
+        """With an earlier `state`, it goes on with that mean."""
+        sums: Any = state or (0.0, 0, 0, 0.0)
+        self._total, self._good, self._skipped, self._added = sums
+
+    def state(self) -> list[float]:
+        return [float(self._total), int(self._good), int(self._skipped), float(self._added)]
 
     @property
     def is_empty(self) -> bool:
@@ -60,7 +62,7 @@ class MeanLoss:
         value = loss.detach().float()
         if skipped is False:
             self._total, self._good, self._latest = self._total + value, self._good + 1, value
-            if type(self._skipped) is int:
+            if type(self._skipped) is int and not self._skipped:
                 return loss
         else:
             flag = to_device_of(torch.as_tensor(skipped), value)

@@ -118,6 +118,7 @@ class _Hooks:
         self._internals = Internals(guard)
         self._normalizations = Normalizations(self._internals.reporter, ())
         self._mean_loss = MeanLoss()
+        self._counters = _Counters(guard, self._mean_loss)
         # A loader that a recipe makes for its own use is left alone.
         self._is_running = False
 
@@ -137,7 +138,7 @@ class _Hooks:
 
     def on_fit_start(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         # The modules are compiled and wrapped in DDP here, and the optimizers are made.
-        with _Counters(self._guard).recovered_by(self._brain.checkpointer):
+        with self._counters.recovered_by(self._brain.checkpointer):
             plain(*args, **kwargs)
         brain, settings = self._brain, _settings_of(self._brain).items()
         self._guard.model(brain.modules)
@@ -156,7 +157,7 @@ class _Hooks:
         if stage == Stage.TRAIN:
             epoch = args[0] if args else kwargs.get("epoch")
             self._guard.set_position(epoch=epoch if isinstance(epoch, int) else None)
-        self._mean_loss.restart()
+        self._counters.begin_stage(stage)
         self._internals.reporter.tell_scored()
         return plain(stage, *args, **kwargs)
 
@@ -220,10 +221,16 @@ class _Hooks:
 
 
 class _Counters:
-    """The guard's counters, as `trainguard.ckpt` in each checkpoint."""
+    """The guard's counters and the epoch's mean loss, as `trainguard.ckpt` in each checkpoint."""
 
-    def __init__(self, guard: Guard) -> None:
-        self._guard, self._resumes = guard, False
+    def __init__(self, guard: Guard, mean_loss: MeanLoss) -> None:
+        self._guard, self._mean_loss, self._resumes = guard, mean_loss, False
+        # The state of the mean, from a checkpoint in mid-epoch until training goes on.
+        self._resumed_mean: list[float] = []
+
+    def begin_stage(self, stage: Stage) -> None:
+        self._mean_loss.restart(self._resumed_mean if stage == Stage.TRAIN else ())
+        self._resumed_mean = []
 
     @contextmanager
     def recovered_by(self, checkpointer: Any) -> Iterator[None]:
@@ -240,11 +247,14 @@ class _Counters:
 
     def _save(self, path: Path) -> None:
         if if_main_process():
-            path.write_text(json.dumps(self._guard.state_dict()))
+            state = {**self._guard.state_dict(), "mean_loss": self._mean_loss.state()}
+            path.write_text(json.dumps(state))
 
     def _load(self, path: Path, end_of_epoch: bool) -> None:
         if self._resumes:
-            self._guard.load_state_dict(json.loads(path.read_text()))
+            state = json.loads(path.read_text())
+            self._guard.load_state_dict(state)
+            self._resumed_mean = [] if end_of_epoch else state.get("mean_loss", [])
 
 
 def _settings_of(brain: Brain) -> dict[str, Any]:

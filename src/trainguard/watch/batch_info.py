@@ -57,6 +57,8 @@ class Source:
     seen: int = 0
     lost: int = 0
     excluded: int = 0
+    # Those of the lost that only add zero to the loss, as the user has asked, and run as before.
+    zeroed: int = 0
     evaluates: bool = False
     # For each state of (model.training, gradients enabled): whether its last such batch trained.
     trained: dict[tuple[bool, bool], bool] = field(default_factory=dict)

@@ -19,7 +19,7 @@ class LoaderPasses:
 
     def start(self, source: Source) -> None:
         source.passes, source.began_at = source.passes + 1, self._tracker.loads
-        source.seen = source.lost = source.excluded = 0
+        source.seen = source.lost = source.excluded = source.zeroed = 0
         self._open[source] = None
         self._tracker.handouts.start_epoch(source, _is_done)
 

@@ -325,6 +325,7 @@ class BatchTracker:
         self.lost += number
         if info.source is not None:
             info.source.lost += number
+            info.source.zeroed += number * (finding.handled and finding.action == "dropped")
         if number and info.training and finding.spends_budget:
             self.budget.lose(info.step, finding.code, number)
         return number
