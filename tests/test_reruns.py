@@ -112,6 +112,22 @@ def test_a_list_for_each_speaker_holds_only_the_run_that_trains(guard, bad):
     assert all(each == each for own in log.values() for each in own)
 
 
+def test_a_list_for_each_loader_holds_only_the_run_that_counts(guard):
+    model = guard.model(net())
+    model.outputs = [[], []]
+
+    @guard.loss
+    def loss(model, batch, place):
+        result = compute_loss(model, batch)
+        model.outputs[place].append({"loss": result.detach()})
+        return result
+
+    # The third call gets no look, and is the first to add to its list.
+    for batch, place in zip([*batches(2), BAD_LOSS], [1, 1, 0]):
+        loss(model, batch, place)
+    assert [each["loss"].isfinite() for each in model.outputs[0]] == [True]
+
+
 class Noise:
     def __init__(self, make):
         self.sources = [make(range(100))]

@@ -135,6 +135,13 @@ def test_a_cut_at_another_rate_loses_to_the_majority(guard, tmp_path):
     assert seen(guard) == [("load-error", "dropped", "wide")]
 
 
+def test_of_two_items_that_disagree_an_earlier_batch_shows_the_odd_one(guard):
+    data = [torch.ones(0 if n in (1, 4) else 3) for n in range(6)]
+    assert list(map(len, guard.loader(DataLoader(data, 2)))) == [2, 1]
+    assert seen(guard) == [("load-error", "skipped"), ("load-error", "dropped", "item 4")]
+    assert "item 0, item 1 load alone but not together" in guard.incidents[0].message
+
+
 @pytest.mark.parametrize("how", [OSError("bad.wav is gone"), StopIteration(), 3])
 def test_an_item_that_fails_to_load_or_collate(guard, how):
     assert indexes(guard.loader(DataLoader(Noisy({4: how}), 4))) == [0, 1, 2, 3, *range(5, 12)]

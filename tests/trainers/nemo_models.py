@@ -1,6 +1,7 @@
 """Tiny NeMo models and their manifests. As a script it trains one, without the guard."""
 
 import json
+import os
 import sys
 import tarfile
 from types import MethodType
@@ -104,7 +105,20 @@ def failing(step, how):
     return training_step
 
 
-if __name__ == "__main__":
+def error_rates(manifest, **options):
+    """With each of two batch sizes. The decoding of a row does not depend on its batch."""
+    rates = []
+    for size in (1, 2):
+        runner, data = trainer_of(**options), {"manifest_filepath": manifest, "batch_size": size}
+        (scores,) = runner.validate(model_of("ctc", runner, data, data), verbose=False)
+        rates.append(scores["val_wer"])
+    return rates
+
+
+if __name__ == "__main__" and sys.argv[2:] == ["validate"]:
+    found = error_rates(sys.argv[1], devices=int(os.environ["RANKS"]), strategy="ddp")
+    torch.save(found, f"rank{os.environ.get('LOCAL_RANK', 0)}.pt")
+elif __name__ == "__main__":
     data = {"manifest_filepath": sys.argv[1], "batch_size": 2}
     runner = trainer_of(devices=2, strategy="ddp")
     experiment = {

@@ -370,6 +370,18 @@ def test_an_unedited_script_on_two_ranks_tells_nemos_log_files(tmp_path):
     assert same(first, second) and all(each.isfinite().all() for each in first)
 
 
+def test_the_error_rate_of_two_ranks_is_that_of_one(tmp_path):
+    data, _ = data_of(tmp_path, faults={0: "missing", 5: "missing", 6: "nan"})
+    command = "-m", "trainguard", "run", "-m", "tests.trainers.nemo_models"
+
+    def rates(ranks):
+        own = {"MASTER_PORT": str(free_port()), "RANKS": str(ranks)}
+        finished(*command, data["manifest_filepath"], "validate", cwd=tmp_path, **own)
+        return torch.load(tmp_path / "rank0.pt")
+
+    assert rates(2) == pytest.approx(rates(1))
+
+
 @pytest.mark.parametrize("how", ["before", "after", "nan"])
 def test_one_of_two_ranks_runs_a_conformer_again(tmp_path, how):
     data, names = data_of(tmp_path, faults={5: "long"})

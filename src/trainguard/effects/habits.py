@@ -24,7 +24,7 @@ from .saving import save
 FIRST_LOOKS, LATER_LOOKS = frozenset([1, 2, 4, 7, 11, 18, 29, 47, 76, 123, 199, 322, 521]), 997
 # Each takes a copy at each step, and a teacher has hundreds.
 _MOST_TENSORS = 32
-_MOST_SPARE = 2**20
+_MOST_SPARE, _MOST_LISTS = 2**20, 16
 
 
 class Before:
@@ -91,6 +91,11 @@ def _owner(path: Path, saved: Saved) -> Path:
     return path if saved.kind == "table" else path[:-1]
 
 
+def _is_list_of_lists(holder: Any) -> bool:
+    is_short = type(holder) is list and len(holder) <= _MOST_LISTS
+    return is_short and all(type(each) is list for each in holder)
+
+
 class Habits:
     """It keeps paths and no object, so it holds nothing alive, and follows a meter that is new."""
 
@@ -135,6 +140,10 @@ class Habits:
                 table = before.saved.get(path[:-1])
                 if is_record(each.holder) and table and isinstance(table.holder, dict):
                     self.paths.setdefault(path[:-1], set())
+                elif table and _is_list_of_lists(table.holder):
+                    # With one list for each loader, the call that adds to another may get no look.
+                    for place in range(len(table.holder)):
+                        self.paths.setdefault((*path[:-1], place), set())
         spares = ((path, each.tensor) for path, each in before.saved.items())
         floats = [(path, t) for path, t in spares if t is not None and t.is_floating_point()]
         floats = [pair for pair in floats if not self._is_followed(pair[0])]

@@ -24,6 +24,7 @@ from .launcher.run import Run
 from .lightning_gathers import patches_for
 from .lightning_logs import StepLogs
 from .nemo import is_nemo, write_to_log_files
+from .nemo_scores import SharedScores, gathers_no_rows
 
 _PATCHED = ("training_step", "validation_step", "test_step", "process_dataloader")
 
@@ -38,6 +39,7 @@ class Guarding:
         # `test(ckpt_path="best")` loads a checkpoint too, and must not take the counters back.
         self._resumes = True
         self._run: Run | None = None
+        self._scores = SharedScores(None)
         self._undo: list[Callable[[], None]] = []
 
     @classmethod
@@ -63,6 +65,8 @@ class Guarding:
         if not internals.reporter.policy.active:
             return
         process, internals.batches.strips = strategy.process_dataloader, True
+        internals.batches.never_gathers = gathers_no_rows(pl_module)
+        self._scores = SharedScores(pl_module)
         # The trainer's stage does not tell what a loader is for, once a finder has reset them.
         in_fit_loop: list[bool] = []
 
@@ -122,6 +126,7 @@ class Guarding:
             self._log_metrics(trainer)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._scores.forget()
         Internals(self.guard).reporter.tell_scored()
 
     on_test_end = on_validation_end
@@ -183,7 +188,8 @@ class Guarding:
                     return logs.trial(own, running()[-1].is_rescoring)
                 is_stand_in = any(call.dummy for call in running()[-1:])
                 collected = Collected(_collecting(module, training) if is_stand_in else ())
-                result = logs.run(own, is_stand_in)
+                with self._scores.without_own() if is_stand_in and not training else nullcontext():
+                    result = logs.run(own, is_stand_in)
                 collected.take_back()
                 return result
 
@@ -197,6 +203,7 @@ class Guarding:
             finally:
                 under_way.pop()
             if not training:
+                self._scores.settle()
                 return logs.finish(result)
             loss = next((each for _, each in find_losses(result)), None)
             # Under manual optimization the step may return no loss, and skip its own updates.
@@ -206,6 +213,7 @@ class Guarding:
         return logged_step
 
     def _unpatch(self, trainer: Any) -> None:
+        self._scores = SharedScores(None)
         for name in _PATCHED:
             vars(trainer.strategy).pop(name, None)
         while self._undo:

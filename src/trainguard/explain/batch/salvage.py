@@ -85,15 +85,16 @@ class Salvager:
     def __init__(self, name_item: Callable[[Any], Utterance] | None) -> None:
         """The items of an iterable dataset have no index, and so no `name_item`."""
         self._name_item = name_item
-        # A way to load one cut that has loaded before, to tell a broken file from an outage.
-        self._load_known_good: Callable[[], object] | None = None
+        # One cut that has loaded before, and how, to tell a broken file from an outage.
+        self._known_good: list[Any] = []
+        self._load_known_good: Load | None = None
         # The cuts that failed while nothing else loaded, each with a way to load it.
         self._unproven: deque[tuple[Any, Load]]
         self._unproven = deque(maxlen=_MOST_UNPROVEN)
 
     def loaded(self, cut: Any, load: Load) -> list[Failure]:
         """Note that `cut` has loaded. Returns the cuts of an earlier outage that still fail."""
-        self._load_known_good = lambda: attempt(load, [cut])
+        self._known_good, self._load_known_good = [cut], load
         failures = []
         while self._unproven:
             item, load_item = self._unproven.popleft()
@@ -150,10 +151,17 @@ class Salvager:
         if together.noise is not None:
             # The dataset draws this noise even now, so chance would decide which items agree.
             return good, together, [noise_failure(together)._replace(lost=len(good))]
-        majority = _majority(good, agree) if good[1:] else []
+
+        def is_usual(pick: int) -> bool:
+            pair = [*self._known_good, items[pick]]
+            return bool(pair[1:]) and not isinstance(attempt(load, pair), LoadError)
+
+        majority = _majority(good, agree, is_usual) if good[1:] else []
         result = loaded(majority) if majority else together
         if isinstance(result, LoadError):
-            found = f"{len(good)} items load alone but not together, and no majority agrees"
+            names = [self._name(items[pick]) for pick in good]
+            which = f"{len(good)} items" if _UNNAMED in names else some([e.id for e in names])
+            found = f"{which} load alone but not together, and no majority agrees"
             return good, result, [Failure(None, f"{found}: {together.text}", lost=len(good))]
         odd = [items[pick] for pick in good if pick not in majority]
         how = "loads alone but not with the others"
@@ -161,14 +169,20 @@ class Salvager:
 
     def _storage_works(self) -> bool:
         load = self._load_known_good
-        return load is not None and not isinstance(load(), LoadError)
+        return load is not None and not isinstance(attempt(load, self._known_good), LoadError)
 
     def _failure(self, item: Any, error: LoadError, how: str) -> Failure:
         if is_cut(item):
             return cut_failure(item, error, how)
-        name = Utterance(item.name) if isinstance(item, NamedItem) else _UNNAMED
-        name = self._name_item(item) if self._name_item else name
+        name = self._name(item)
         return Failure(name._replace(file=error.file), f"{name.id} {how}: {error.text}")
+
+    def _name(self, item: Any) -> Utterance:
+        if is_cut(item):
+            return name_of(item)
+        if self._name_item:
+            return self._name_item(item)
+        return Utterance(item.name) if isinstance(item, NamedItem) else _UNNAMED
 
 
 def salvage_zipped(
@@ -225,8 +239,10 @@ def noise_failure(error: LoadError) -> Failure:
     return Failure(name._replace(file=error.file), found, lost=0, is_noise=True)
 
 
-def _majority(picks: list[int], agree: Callable[[list[int]], bool]) -> list[int]:
-    """The largest group that loads together. It is empty on a tie, which blames nobody."""
+def _majority(
+    picks: list[int], agree: Callable[[list[int]], bool], is_usual: Callable[[int], bool]
+) -> list[int]:
+    """The largest group that loads together. On a tie, the one that loads with an earlier item."""
     groups: list[list[int]] = []
     for pick in picks:
         group = next((group for group in groups if agree([group[0], pick])), None)
@@ -236,5 +252,6 @@ def _majority(picks: list[int], agree: Callable[[list[int]], bool]) -> list[int]
             groups.append([pick])
         else:
             group.append(pick)
-    groups.sort(key=len, reverse=True)
-    return groups[0] if len(groups) == 1 or len(groups[0]) > len(groups[1]) else []
+    largest = [group for group in groups if len(group) == max(map(len, groups))]
+    largest = [group for group in largest if is_usual(group[0])] if largest[1:] else largest
+    return largest[0] if len(largest) == 1 else []
