@@ -70,6 +70,12 @@ def test_the_metrics_get_the_good_rows_however_the_trainer_gathers(both, name):
         assert each["scores"]["eval_firsts"] == [0, 1, 2, 3, 4, 5, 7]
 
 
+@pytest.mark.parametrize("bad", [(5,), (0, 1), (6, 7)])
+def test_a_dispatched_stream_in_an_unknown_layout_loses_only_its_bad_rows(both, bad):
+    for each in both(("dispatched", bad)):
+        assert each["scored"] == [n for n in range(8) if n not in bad]
+
+
 def test_a_loss_that_is_divided_by_the_labels_of_all_ranks_is_that_of_the_good_rows(both):
     for each in both(("evaluation", "plain")):
         assert each["scores"]["eval_loss"] == pytest.approx(each["mean"], rel=1e-5)

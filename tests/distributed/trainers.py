@@ -119,6 +119,8 @@ def hugging_face(folder, kind, faulty, mode):
     return outcome(guard, trainer.model, rows=len(predicted.predictions), **more)
 
 
+# One row, the first batch of rank 0, and the last of rank 1.
+LOST_IN_STREAM = (5,), (0, 1), (6, 7)
 EVALUATIONS = {
     "plain": {},
     "split": {"accelerator_config": {"split_batches": True}},
@@ -153,6 +155,20 @@ def evaluation(folder, name):
     # That of `Seq2SeqTrainer` would put a gather of its own in place.
     scores = (transformers.Trainer if is_plain else type(trainer)).evaluate(trainer)
     return outcome(guard, trainer.model, scores=scores, mean=mean)
+
+
+def dispatched(folder, bad):
+    """Rank 0 reads the stream, and sends each rank its two rows."""
+    from trainguard.integrations.huggingface import guard_trainer
+
+    from ..integrations.trainers import Classes, classifying
+
+    data = Classes(bad)
+    trainer = classifying(data, folder, ddp_backend="gloo", per_device_eval_batch_size=2)
+    guard = guard_trainer(trainer)
+    trainer.train()
+    scored = trainer.evaluate(data)["eval_classes"]
+    return outcome(guard, trainer.model, scored=scored)
 
 
 def with_lightning(faulty, mode):
@@ -250,6 +266,7 @@ def main(folder):
                 {(kind, mode): hugging_face(folder, kind, bad, mode) for bad, mode in runs}
             )
         results.update({("evaluation", name): evaluation(folder, name) for name in EVALUATIONS})
+        results.update({("dispatched", bad): dispatched(folder, bad) for bad in LOST_IN_STREAM})
     if importlib.util.find_spec("lightning"):
         results.update({("lightning", mode): with_lightning(bad, mode) for bad, mode in runs})
         results.update({("gather", mode): gathering_at_the_end((), mode) for _, mode in runs[:2]})

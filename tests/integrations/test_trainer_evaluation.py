@@ -12,7 +12,16 @@ from torch.utils.data import Subset
 from trainguard import GuardError
 from trainguard.integrations.huggingface import guard_trainer
 
-from .trainers import END, Clips, break_clip, smoothing, trainer_of, write_clips
+from .trainers import (
+    END,
+    Classes,
+    Clips,
+    break_clip,
+    classifying,
+    smoothing,
+    trainer_of,
+    write_clips,
+)
 
 
 def rows_of(given):
@@ -113,6 +122,15 @@ def test_a_row_that_a_rerun_drops_leaves_the_count_of_labels(guard, tmp_path):
         data.labels[n] = [3, 4, 5 + n % 3]
     assert losses_of(data, guard) == pytest.approx(losses_of(Subset(data, range(7))), rel=1e-5)
     assert [each.action for each in guard.incidents] == ["dropped"] * 2
+
+
+@pytest.mark.parametrize("bad", [[6], [7], [6, 7]])
+def test_a_fault_in_a_streams_last_batch_costs_no_other_row(guard, tmp_path, bad):
+    trainer = classifying(data := Classes(bad), tmp_path)
+    guard_trainer(trainer, guard)
+    result = trainer.predict(data)
+    assert result.label_ids.tolist() == [-100 if n in bad else n for n in range(8)]
+    assert result.metrics["test_classes"] == [n for n in range(8) if n not in bad]
 
 
 def test_the_labels_of_a_stand_in_are_not_counted(guard, tmp_path):

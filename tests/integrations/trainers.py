@@ -106,6 +106,28 @@ def trainer_of(kind, data, folder, evaluation=None, collator=None, **options):
     )  # fmt: skip
 
 
+class Classes(torch.utils.data.IterableDataset):
+    """A stream in an unknown layout, whose classes number its clips."""
+
+    def __init__(self, bad, count=8):
+        self.bad, self.count = bad, count
+
+    def __iter__(self):
+        for n in range(self.count):
+            audio = torch.randn(900, generator=torch.Generator().manual_seed(n))
+            yield {"input_values": audio + (np.nan if n in self.bad else 0), "labels": n}
+
+
+def classifying(data, folder, **options):
+    trainer = trainer_of("wav2vec2", data, folder, max_steps=2, **options)
+    (config := trainer.model.config).num_labels = data.count
+    model = transformers.Wav2Vec2ForSequenceClassification(config)
+    return transformers.Trainer(
+        model, trainer.args, transformers.default_data_collator, data,
+        compute_metrics=lambda given: {"classes": given.label_ids.tolist()},
+    )  # fmt: skip
+
+
 def smoothing(data, folder, **options):
     """Its Whisper has no dropout, and its loss is divided by the trainer's count of labels."""
 

@@ -32,9 +32,20 @@ def weights_of(model):
         return [each.detach().clone() for each in model.parameters()]
 
 
-def alone(stage, faults, guard=None, early=False, as_icefall=False, **more):
+class Scale(torch.nn.Module):
+    """Each rank's shard of its weight is as long as a batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(4 * dist.get_world_size()))
+
+    def forward(self, inputs):
+        return inputs * self.weight.mean()
+
+
+def alone(stage, faults, guard=None, early=False, as_icefall=False, middle=None, **more):
     """`faults` has one entry for each batch, and that has one for each rank or for all."""
-    model, rank = net(norm=more.keys().isdisjoint(["bf16", "fp16"])), dist.get_rank()
+    model, rank = net(norm=more.keys().isdisjoint(["bf16", "fp16"]), middle=middle), dist.get_rank()
     model.dropout.p = 0.0
     groups = [{"params": list(model.embed.parameters())}, {"params": list(model.parameters())[2:]}]
     if guard and early:
@@ -87,6 +98,8 @@ def under_trainer(stage, folder, fault, guard=None):
     if fault == "nan-grad":
         trainer.model.lm_head.register_forward_hook(_with_nan_gradient)
     trainer.train()
+    if fault == "nan":
+        trainer.evaluate(Clips("wav2vec2", folder / "clean", {2: [3, 8]}))
     engine = trainer.model_wrapped
     result = {"weights": weights_of(trainer.model), "before": before}
     return {**result, "skipped": engine.skipped_steps, **record_of(guard)}
@@ -130,6 +143,7 @@ def main(folder):
                 stage, folder, fault, guard
             )
         results[stage, "trainer", "nan-grad"] = under_trainer(stage, folder, "nan-grad", Guard())
+    results["shard"] = alone(3, [None, None, "nan-input"], Guard(), middle=Scale())
     results["icefall"] = alone(1, [None, "nan-loss"], Guard(), as_icefall=True)
     bf16 = {"bf16": {"enabled": True, "check_grad_overflow": False}}
     results["bf16", "first"] = alone(2, [None], **bf16)

@@ -90,7 +90,9 @@ def test_under_trainer(ranks, stage):
         assert same(skipping["weights"], skipping["before"])
         assert steps(skipping) == (0, skipping["skipped"]) == (0, len(skipping["seen"])) != (0, 0)
     faulty = [own[stage, "trainer", "nan", True] for own in ranks]
-    assert set().union(*(each["quarantine"] for each in faulty)) == {"u5"}
+    bad_label = "item 2 of the evaluation set"
+    assert set().union(*(each["quarantine"] for each in faulty)) == {"u5", bad_label}
+    assert ("bad-token", "dropped", bad_label) in faulty[0]["seen"]
     assert all(is_finite(each) and each["skipped"] == 0 for each in faulty)
 
 
@@ -121,6 +123,10 @@ def test_a_row_that_spoils_the_loss_is_found_unless_the_weights_are_sharded(rank
     action, lost = ("skipped", 4) if stage == 3 else ("dropped", 1)
     assert [each[:2] for each in last["seen"]] == [("non-finite-loss", action)]
     assert last["summary"].lost == lost
+
+
+def test_a_shard_as_long_as_the_batch_is_not_taken_for_its_rows(ranks):
+    assert [own["shard"]["summary"].lost for own in ranks] == [1] * len(ranks)
 
 
 def test_a_loss_that_never_calls_the_engine(ranks):

@@ -81,11 +81,19 @@ class Evaluation:
             # The loss function may have dropped more rows, and has kept their places.
             self._gaps = more_gaps(gaps, self._losses.latest_gaps)
         self._good.append(~np.isin(np.arange(self._rows), self._gaps))
+        if gaps and world_size() == 1:
+            self._keep_last_whole()
         if 0 < len(gaps) < self._rows:
             outputs = [with_blanks(each, gaps, self._rows, is_filled=False) for each in outputs]
             # The trainer gathers the inputs too, if the metrics ask for them.
             inputs.update(with_blanks(dict(inputs), gaps, self._rows, is_filled=False))
         return loss, *outputs
+
+    def _keep_last_whole(self) -> None:
+        """A dispatcher cuts the results of its last batch to the rows that it has seen."""
+        state = self._trainer.accelerator.gradient_state
+        if state.end_of_dataloader and state.remainder > 0:
+            state.active_dataloader.remainder = self._rows
 
     def _gather(self, plain: Callable[[Any], Any], value: Any) -> Any:
         if not self._is_running:

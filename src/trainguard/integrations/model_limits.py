@@ -96,7 +96,7 @@ def _has_stock_forward(model: Any) -> bool:
 
 def is_of_library(function: Any) -> bool:
     package = str(getattr(function, "__module__", None)).partition(".")[0]
-    return package in ("transformers", "peft", "trainguard")
+    return package in ("transformers", "peft", "deepspeed", "trainguard")
 
 
 def _fewest_samples(config: Any) -> int:

@@ -17,6 +17,8 @@ from ...patching import CodePatch, Patch, SharedPatches
 from .feed import Feed, LoaderOptions, LoaderParts
 from .loader import feed_of, guard_loader
 
+_DISPATCHER = "DataLoaderDispatcher"
+
 
 def guard_any_loader(loader: Any, parts: LoaderParts, options: LoaderOptions) -> Any:
     if "accelerate" in sys.modules:
@@ -25,7 +27,8 @@ def guard_any_loader(loader: Any, parts: LoaderParts, options: LoaderOptions) ->
         loader._dataloader = guard_loader(loader._dataloader, parts, options, passing=True)
         return loader
     if not _can_guard_inside(loader):
-        return guard_loader(loader, parts, options)
+        dispatches = type(loader).__name__ == _DISPATCHER
+        return guard_loader(loader, parts, options._replace(is_collective=dispatches))
     keep_whole = functools.partial(_keep_last_whole, weakref.ref(loader))
     options = options._replace(is_read_ahead=True, on_last_left_out=keep_whole)
     loader.base_dataloader = guard_loader(loader.base_dataloader, parts, options, passing=True)
@@ -53,7 +56,7 @@ def release(parts: LoaderParts) -> None:
 def _can_guard_inside(loader: Any) -> bool:
     # A dispatcher reads on one rank for all, and cuts equal shares, so it can lose no row inside.
     kind = type(loader).__name__
-    is_whole = kind == "DataLoaderShard" or (kind == "DataLoaderDispatcher" and world_size() == 1)
+    is_whole = kind == "DataLoaderShard" or (kind == _DISPATCHER and world_size() == 1)
     return is_whole and "base_dataloader" in vars(loader)
 
 

@@ -157,6 +157,8 @@ class Epoch(Iterator[Any]):
     def _admit(self, batch: Any, notes: Notes) -> Loaded:
         """For a batch that no worker has screened, or that did not load whole."""
         feed, batches = self._feed, self._parts.batches
+        # What is left of a lost batch, for a rank that will have no other to run.
+        spare = batch if feed.options.is_collective else NOTHING
         if notes.trouble is not None:
             self._reporter.log.trouble("name the utterances of a batch", notes.trouble)
         readable = not notes.nothing_left and batches.may_read(batch)
@@ -175,7 +177,7 @@ class Epoch(Iterator[Any]):
         if notes.nothing_left and not notes.failures:
             info = self._tracker.open(None, *training.of_fetch(self._source, self._models()))
             options = self._queue.options(info.training)
-            return self._queue.loaded(info, Checked(NOTHING), NOTHING, options, 0, notes)
+            return self._queue.loaded(info, Checked(NOTHING), spare, options, 0, notes)
         failed = sum(failure.lost for failure in notes.failures) if notes.failures else 0
         size = view.size() if view else 0 if notes.nothing_left else notes.size(failed)
         size = size if view or failed else feed.plan.fields.size(batch, size)

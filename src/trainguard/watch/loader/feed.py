@@ -66,6 +66,8 @@ class LoaderOptions(NamedTuple):
     is_read_ahead: bool = False
     # It is called at the end of a pass whose last batch was left out.
     on_last_left_out: Callable[[], None] | None = None
+    # All ranks take part in loading each batch, so one that read on by itself would hang.
+    is_collective: bool = False
 
     def over(self, earlier: LoaderOptions) -> LoaderOptions:
         """For a loader that is wrapped a second time, as by an integration."""

@@ -10,12 +10,20 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ...callers import is_within
 from ...compat.devices import world_size
 from ...parallel import collectives
 
 # FSDP gathers for each layer, so the later steps are spared the stand-in. A trainer may load
 # all the batches of a step before its first call.
 _WATCHED = 64
+# These gather shards of weights or statistics, which may be as long as the batch by chance.
+_GATHER_NO_ROWS = (
+    "deepspeed.runtime.zero.partition_parameters",
+    "torch.distributed.fsdp._flat_param",
+    "torch.distributed.fsdp._fully_shard._fsdp_collectives",
+    "torch.nn.modules._functions",
+)
 
 
 class GatherWatch:
@@ -43,7 +51,6 @@ class GatherWatch:
 
     def _note(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
-            # SyncBatchNorm and FSDP gather vectors, whose size does not follow the rows.
             is_of_rows = self._rows > 1 and tensor.shape[:1] == (self._rows,)
             if is_of_rows or (self.in_training_call and tensor.dim() > 1):
-                self.trains_on_gathered = True
+                self.trains_on_gathered |= not any(map(is_within, _GATHER_NO_ROWS))

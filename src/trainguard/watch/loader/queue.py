@@ -15,6 +15,7 @@ from ...policy import as_unavoidable
 from ..batch_info import BatchInfo, Source
 from .checked import NOTHING, Checked, Loaded, Options
 from .feed import Feed
+from .fields import count_rows
 from .notes import Notes
 
 _LEFT_OUT = Options()
@@ -86,6 +87,9 @@ class BatchQueue:
         notes: Notes,
     ) -> Loaded:
         """`rows` is how many the batch had when it came to be checked, if that is known."""
+        if rows is None and self.on_gaps is not None and original is not NOTHING:
+            # A dispatcher's batch comes whole, and the trainer still needs a result for each row.
+            rows = count_rows(original)
         wanted = None if rows is None else rows + len(notes.gaps)
         if options.replacement and not self._batches.gathering.is_over:
             self._batches.gathering.note_batch(info.training, info.size)
@@ -127,6 +131,8 @@ class BatchQueue:
                 self._good_rows = loaded.rows and loaded.rows - len(gaps) * bool(self.on_gaps)
             while self._owed and self._last_good:
                 self.ready.append(self._dummy_for(self._owed.pop(0)))
+            if self._owed and self._feed.options.is_collective:
+                self.ready.append(self._as_own_dummy(self._owed.pop()))
             is_overdue = (
                 not loaded.info.training and len(self._owed) > policy.limits.max_lost_batches
             )
@@ -160,14 +166,22 @@ class BatchQueue:
         return Checked(NOTHING)
 
     def _dummy_for(self, lost: Loaded) -> Loaded:
-        checked, info = self._last_good.take(), self._tracker.replace(lost.info)
+        checked = self._last_good.take()
         has = len(checked.utterances) or self._good_rows
         keeps_rows = (
             lost.options.gathers or self.on_gaps or self._batches.gathering.trains_on_gathered
         )
         if keeps_rows and has and lost.rows and has != lost.rows:
             checked = self._resized(checked, has, lost.rows)
-        rows = lost.rows or has or 0
+        return self._as_dummy(lost, checked, lost.rows or has or 0)
+
+    def _as_own_dummy(self, lost: Loaded) -> Loaded:
+        """For a rank that has had no good batch yet, and cannot read on to one."""
+        batch = tree.map_tensors(lost.original, lambda tensor: tensor.nan_to_num(0, 0, 0))
+        return self._as_dummy(lost, Checked(batch), lost.rows or 0)
+
+    def _as_dummy(self, lost: Loaded, checked: Checked, rows: int) -> Loaded:
+        info = self._tracker.replace(lost.info)
         self._tracker.note_gaps(info, (), rows)
         return Loaded(info, checked._replace(gaps=tuple(range(rows))), lost.options, rows)
 
