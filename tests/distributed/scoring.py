@@ -6,11 +6,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from trainguard import Guard
 from trainguard.guard import Internals
 
+from ..batch.test_items import Files
 from ..helpers import batch_of, compute_loss, net, same, with_fault
 from ..loops import named, parts, plain_loss, steady_net
 
@@ -109,6 +110,30 @@ def after_another_set(with_counts):
         return [[score(model, batch) for batch in loader] for loader in loaders][1]
 
 
+TOTALS = {
+    "rows": lambda x, y: (x.sum(), len(y)),
+    "words": lambda x, y: {"errors": int(x.sum()), "num_words": int(y.sum()) + 5 * len(y)},
+    "vector": lambda x, y: torch.tensor([x.sum(), y.sum(), len(y)]),
+    "matrix": lambda x, y: (x.sum(), torch.bincount(y, minlength=9).view(3, 3), len(y)),
+}
+
+
+def totals_of_moved_tensors(kind, size):
+    """Item 5 fails to load. Returns the sums of the pass, and those of the good items."""
+
+    def numbers(result):
+        parts = result.values() if isinstance(result, dict) else result
+        return torch.cat([torch.as_tensor(each).flatten().float() for each in parts])
+
+    data = Files([(torch.full((6,), n + 1.0), n) for n in range(8)])
+    expected = TOTALS[kind](*default_collate([data[n] for n in range(8) if n != 5]))
+    data.missing = {5}
+    with Guard() as guard, torch.no_grad():
+        score, loader = guard.loss(TOTALS[kind]), guard.loader(DataLoader(data, size))
+        sums = sum(numbers(score(x.clone(), y.clone())) for x, y in loader)
+    return sums.tolist(), numbers(expected).tolist()
+
+
 def with_a_nan_row(move):
     with Guard() as guard, torch.no_grad():
         model, loss = guard.model(steady_net()).eval(), guard.loss(compute_loss)
@@ -124,6 +149,7 @@ def main(folder):
         "expected": expected_totals(),
         "varying": rows_where_sizes_vary(rank),
         "second set": [after_another_set(with_counts) for with_counts in (False, True)],
+        "moved": {(k, n): totals_of_moved_tensors(k, n) for k in TOTALS for n in (1, 2, 4)},
         "nan row": [with_a_nan_row(move) for move in (lambda each: each, torch.clone)],
         "moves": moves_in_a_dummys_turn(),
         "statistics": [statistics_after(first) for first in ((4, 4, 4), (24, 21, 16))],

@@ -25,6 +25,13 @@ def test_a_lost_batch_scores_as_its_own_set_or_else_counts_for_nothing(job):
     assert losses == [10, 10, 10] and counted == [(10, 2, 2), (0, 0, 0), (10, 2, 2)]
 
 
+@pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.parametrize("kind", ["rows", "words", "vector", "matrix"])
+def test_no_copy_and_no_stand_in_adds_to_the_totals_of_moved_tensors(job, kind, size):
+    sums, expected = job[0][0]["moved"][kind, size]
+    assert sums == expected
+
+
 def test_a_nan_row_stays_in_its_score_moved_or_not(job):
     for loss, actions in job[0][0]["nan row"]:
         assert loss != loss and set(actions) == {"logged"}

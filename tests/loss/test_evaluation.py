@@ -394,3 +394,21 @@ def test_a_baseline_with_other_rows_transcripts_gets_no_row_named(guard):
     with torch.no_grad():
         assert guard.loss(with_baseline)(model, batch)[0] == plain_loss(model, batch)
     assert [each.ids for each in guard.incidents] == [()] and quarantine(guard) == set()
+
+
+def test_a_longest_row_that_ends_in_nan_is_dropped_from_a_score(guard):
+    data = [{"sound": torch.ones(4, 9, device=DEVICE)} for _ in range(2)]
+    data[1]["sound"][2, -3:] = torch.nan
+    score = guard.loss(lambda batch: batch["sound"].mean())
+    with torch.no_grad():
+        assert [score(batch).item() for batch in guard.loader(data)] == [1, 1]
+    assert [each.action for each in guard.incidents] == ["dropped"] and guard.summary().lost == 1
+
+
+def test_a_vector_of_totals_leaves_out_an_unalignable_row(guard):
+    def totals(model, batch):
+        return torch.stack([plain_loss(model, batch), parts(batch)[2].sum().float().to(DEVICE)])
+
+    model, batch = guard.model(steady_net()).eval(), named("a", long=1)
+    with torch.no_grad():
+        assert guard.loss(totals)(model, batch)[1].item() == parts(batch)[2][::2].sum()

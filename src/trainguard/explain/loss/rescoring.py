@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ... import tree
 from ...compat.compiling import compilation_paused
 from ...effects.habits import Before
 from ...failures import unless_fatal
@@ -37,7 +38,7 @@ def rescored(call: Call, result: Any, rows: Collection[int]) -> Any | None:
         return None
     if not all(torch.isfinite(loss).all() for _, loss in find_losses(other)):
         return None
-    for path, value in numbers.items():
+    for path, value in (*numbers.items(), *_tallies(other, result)):
         result = with_loss(result, path, value)
     if meters is not None:
         meters.restore()
@@ -56,6 +57,13 @@ def _run_without(call: Call, rows: Collection[int]) -> tuple[Any, Before | None]
         ):
             return results[0], None if call.before is None else call.before.as_now()
     return None
+
+
+def _tallies(smaller: Any, whole: Any) -> tree.Located:
+    """What keeps its shape without a row is a total, as a confusion matrix is."""
+    shapes = {path: each.shape for path, each in tree.find_tensors(whole) if not each.is_nested}
+    tensors = (pair for pair in tree.find_tensors(smaller) if not pair[1].is_nested)
+    return [(path, t) for path, t in tensors if t.numel() > 1 and shapes.get(path) == t.shape]
 
 
 def _scalars(result: Any) -> list[tuple[Any, Any]]:

@@ -20,6 +20,7 @@ _NUMBERS = (int, float, type(None))
 _SUBSAMPLING = (1, 2, 3, 4, 6, 8)
 _FRAME_KEYS = "frame", "length"
 _ROW_KEYS = "row", "utterance", "utts", "size", "samples", "count", "total", "num"
+_WORD_KEYS = "word", "char", "token", "len", "total"
 
 
 def with_blanks(
@@ -72,15 +73,32 @@ def without_share(
 
 def of_dummy(result: Any, lengths: Sequence[int], rows: int, mean: float | None) -> Any:
     """For a batch that only takes a lost one's turn. `mean` is that of the other batches."""
-    if _counts(result, lengths or [1] * rows, ()):
-        for path, value in list(numbers_beside(result)):
+    vectors = [(path, loss) for path, loss in find_losses(result) if _is_tally(loss, rows)]
+    has_count = bool(_counts(result, lengths or [1] * rows, ()))
+    has_count = has_count or any(bool((each[1:] == rows).any()) for _, each in vectors)
+    if has_count or _counts_words(result):
+        tallies = (pair for pair in tree.find_tensors(result) if _is_tally(pair[1], rows))
+        for path, value in (*numbers_beside(result), *tallies):
             zero = torch.zeros_like(value) if isinstance(value, Tensor) else type(value)(0)
             result = with_loss(result, path, zero)
-        mean = 0.0
-    for path, loss in find_losses(result) if mean is not None else ():
-        # With no count to divide by, the loop averages over batches, and zero would flatter it.
+    # With no count to divide by, the loop averages over batches, and zero would flatter it.
+    mean = 0.0 if has_count else mean
+    for path, loss in find_losses(result) if mean is not None and not vectors else ():
         result = with_loss(result, path, loss.nan_to_num(0, 0, 0) * 0 + (mean or 0.0))
     return with_blanks(result, range(rows), rows, is_filled=True) if rows else result
+
+
+def _is_tally(tensor: Tensor, rows: int) -> bool:
+    """Several totals in one tensor, as for `all_reduce` or in a confusion matrix."""
+    return bool(rows) and tensor.numel() > 1 and tensor.dim() < 3 and rows not in tensor.shape
+
+
+def _counts_words(result: Any) -> bool:
+    """An error rate's counts: whole numbers that are named so, or two that come side by side."""
+    numbers = numbers_beside(result)
+    keys = [path[-1] for path, each in numbers if not torch.as_tensor(each).is_floating_point()]
+    is_named = any(word in str(key).lower() for key in keys for word in _WORD_KEYS)
+    return is_named or sum(isinstance(key, int) for key in keys) > 1
 
 
 def is_only_totals(result: Any) -> bool:

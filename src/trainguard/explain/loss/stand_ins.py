@@ -10,15 +10,19 @@ import torch
 from torch import Tensor
 
 from ... import tree
+from ...batch.gaps import nearest_rows, places_left
+from ...batch.utterances import NO_UTTERANCES
 from ...incidents.findings import Finding
 from ...parallel import collectives
 from ...parallel.ddp import DdpPasses
 from ...watch.batch_info import CallBatch
 from ...watch.loader.checked import Checked
+from ...watch.loader.fields import RowFields
 from ...watch.loss.arguments import Arguments
 from ...watch.loss.call import Call, CallPlan
 from ...watch.loss.results import find_losses, with_loss
 from ..model_state import ModelState
+from ..rows.ways import are_alike, ways_for
 from ..side_effects import SideEffects
 from . import scores
 from .rescoring import rescored
@@ -37,6 +41,24 @@ def stripped(
     whole = Checked(arguments.get(path), batch.utterances)
     rest = plan.batches.with_rows(whole, rows, keep, plan.batch_plans[path])
     return arguments.with_value(path, rest.batch), batch._replace(utterances=rest.utterances)
+
+
+def stripped_everywhere(
+    arguments: Arguments, batch: CallBatch, gaps: Collection[int], rows: int
+) -> tuple[Arguments, CallBatch]:
+    """For tensors that come one by one, or beside the batch. Each must show the copies in place."""
+    given, source = dict(arguments.each()), batch.info.source
+    held = batch.utterances if batch.in_order else NO_UTTERANCES
+    keep = places_left(sorted(gaps), rows - len(gaps))
+    filled = [keep[row] for row in nearest_rows(sorted(gaps), len(keep))]
+    fields = source.plan.fields if source else RowFields()
+    for way in ways_for(given, batch.info, held, fields, may_collate=False):
+        if len(way.names) == rows and are_alike(way.pick(filled).batch, given):
+            rest = way.pick(keep)
+            for path, value in rest.batch.items():
+                arguments = arguments.with_value(path, value)
+            return arguments, batch._replace(utterances=rest.utterances)
+    return arguments, batch
 
 
 def run(function: Callable[..., Any], call: Call) -> Any:
@@ -81,23 +103,29 @@ def in_their_places(call: Call, result: Any) -> Any:
 
 
 def _without_rows(call: Call, result: Any) -> tree.Located:
-    """A total may have the shape (1,), as for DataParallel, and so look like the one row left."""
+    """A total may look like the rows that are left, as one of the shape (1,) for DataParallel."""
     found = [(path, each) for path, each in tree.find_tensors(result) if not each.is_nested]
     # If this batch has had no run with all its rows, an earlier one has, if only in the other mode.
     known, training = call.plan.totals, call.expected.training
-    totals = known.get(training, known.get(not training))
-    if totals is None:
+    whole = call.shapes or known.get(training, known.get(not training))
+    if whole is None:
         # A loss for each row is summed or averaged in training, and needs no entry for a lost one.
-        totals = [path for path, _ in found] if training and scores.is_only_totals(result) else []
-        totals = totals if all(loss.dim() for _, loss in find_losses(result)) else []
-    whole = call.shapes or dict.fromkeys(totals, torch.Size([1]))
+        is_vector = all(loss.dim() for _, loss in find_losses(result))
+        return found if training and is_vector and scores.is_only_totals(result) else []
     return [(path, each) for path, each in found if whole.get(path) == each.shape]
 
 
-def totals_in(call: Call, result: Any) -> list[tree.Path]:
-    """Where a result has tensors of the shape (1,), although its batch has more rows."""
-    found = tree.find_tensors(result) if call.batches[0].info.size > 1 else []
-    return [path for path, each in found if not each.is_nested and each.shape == (1,)]
+def totals_in(call: Call, result: Any) -> dict[tree.Path, torch.Size]:
+    """The shapes of the tensors in a result that have no axis for the rows of its batch."""
+    rows = call.batches[0].info.size
+    found = tree.find_tensors(result) if rows > 1 else []
+    shapes = {path: each.shape for path, each in found if not each.is_nested}
+    return {path: shape for path, shape in shapes.items() if not _may_follow(shape, rows)}
+
+
+def _may_follow(shape: torch.Size, rows: int) -> bool:
+    """Time may come first, and rows and frames may share one axis."""
+    return bool(shape) and (rows in shape[:2] or (len(shape) > 1 and not shape[0] % rows))
 
 
 def _with_lost_rows(call: Call, result: Any) -> Any:

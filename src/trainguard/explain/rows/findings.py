@@ -50,13 +50,13 @@ def repair_loss(call: Call, found: list[Finding]) -> Culprits | None:
     """If some rows cause the bad loss or index, puts them on record, and returns them."""
     plan = call.plan
     code = BAD_INDEX.code if call.has_bad_index else "non-finite-loss"
-    # A score that the model has earned stays, so evaluation loses only rows that hold inf.
+    # A score that the model has earned stays, so evaluation loses only rows that hold inf or NaN.
     is_score = not (call.training or call.has_bad_index)
     actions = ("logged",) if is_score else ("skipped", "raised")
     bad = next((f for f in found if f.code == code and f.action in actions), None)
     if bad is None or not plan.policy.drops_rows(code) or call.repairs >= _MOST_REPAIRS:
         return None
-    if is_score and not _may_drop_inf(call):
+    if is_score and not _may_drop_input(call):
         return None
     try:
         trials = Trials(call, numbers=True) if has_rows(call) else None
@@ -68,7 +68,7 @@ def repair_loss(call: Call, found: list[Finding]) -> Culprits | None:
     masks = [each for each in found if each.code == "bad-mask"]
     for each in (*culprits.elsewhere, culprits):
         with_inf = [] if call.has_bad_index else _with_inf(each)
-        if is_score and len(with_inf) < len(each.named):
+        if is_score and len(with_inf) < len(each.named) and not _end_in_nan(each):
             return None
         findings = with_blame_on_loop(call, _for_loss(bad, masks, each, with_inf, call))
         plan.reporter.report([each.smaller.batches[0].info], findings, partial(dump_call, call))
@@ -140,9 +140,16 @@ def _dropped(finding: Finding, found: str, culprits: Culprits) -> Finding:
     )
 
 
-def _may_drop_inf(call: Call) -> bool:
+def _may_drop_input(call: Call) -> bool:
     is_wanted = call.plan.policy.drops_rows("non-finite-input") and not call.expected.training
-    return is_wanted and _holds_inf(call)
+    # On many ranks, a NaN that the loader has seen and left in stays.
+    is_known = call.batches[0].info.has_logged("non-finite-input")
+    return is_wanted and (_holds_inf(call) or (not is_known and _holds_nan(call)))
+
+
+def _end_in_nan(culprits: Culprits) -> bool:
+    """The loader takes that for padding, which the other rows would have too."""
+    return not _holds_nan(culprits.smaller) and all(_holds_nan(each()) for each in culprits.alone)
 
 
 def _with_inf(culprits: Culprits) -> list[Utterance]:

@@ -63,7 +63,7 @@ class CallPlan:
         # Whether it has returned in training (True) and in evaluation (False).
         self.has_worked: set[bool] = set()
         # For the same two: where its first result had a total that looks like a single row.
-        self.totals: dict[bool, list[tree.Path]] = {}
+        self.totals: dict[bool, Mapping[tree.Path, torch.Size]] = {}
         # Whether it has returned a loss that trains.
         self.gives_losses = False
         # It may gather inside, so it must be given as many rows as on the other ranks.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -154,12 +155,13 @@ class CallInputs:
             or not self._plan.batches.gathers(expected.training, held.info.source)
         ):
             gaps.clear()
-        if gaps and held.path is not None and not self._plan.issues_collectives:
+        if 0 < len(gaps) < rows and not self._plan.issues_collectives:
             with self._reporter.log.survives("take the copies out of a batch"):
-                if not _is_paired(located, [held.path], rows):
-                    arguments, batches[0] = stand_ins.stripped(
-                        self._plan, arguments, held, gaps, rows
-                    )
+                if held.path is None or _is_paired(located, [held.path], rows):
+                    strip = stand_ins.stripped_everywhere
+                else:
+                    strip = partial(stand_ins.stripped, self._plan)
+                arguments, batches[0] = strip(arguments, held, gaps, rows)
         if arguments is not given:
             located = arguments.tensors(named, self._handouts.batch_types)
         call = Call(self._plan, arguments, located, tuple(batches), expected)
