@@ -115,6 +115,8 @@ TOTALS = {
     "words": lambda x, y: {"errors": int(x.sum()), "num_words": int(y.sum()) + 5 * len(y)},
     "vector": lambda x, y: torch.tensor([x.sum(), y.sum(), len(y)]),
     "matrix": lambda x, y: (x.sum(), torch.bincount(y, minlength=9).view(3, 3), len(y)),
+    "only a matrix": lambda x, y: [torch.bincount(y, minlength=9).view(3, 3)],
+    "weights": lambda x, y, weights: ((x.sum(1) * weights[y % 4]).sum(), len(y)),
 }
 
 
@@ -126,11 +128,12 @@ def totals_of_moved_tensors(kind, size):
         return torch.cat([torch.as_tensor(each).flatten().float() for each in parts])
 
     data = Files([(torch.full((6,), n + 1.0), n) for n in range(8)])
-    expected = TOTALS[kind](*default_collate([data[n] for n in range(8) if n != 5]))
+    more = [torch.tensor([1.0, 1.0, 1.0, 5.0])] * (kind == "weights")
+    expected = TOTALS[kind](*default_collate([data[n] for n in range(8) if n != 5]), *more)
     data.missing = {5}
     with Guard() as guard, torch.no_grad():
         score, loader = guard.loss(TOTALS[kind]), guard.loader(DataLoader(data, size))
-        sums = sum(numbers(score(x.clone(), y.clone())) for x, y in loader)
+        sums = sum(numbers(score(x.clone(), y.clone(), *more)) for x, y in loader)
     return sums.tolist(), numbers(expected).tolist()
 
 

@@ -26,7 +26,7 @@ def test_a_lost_batch_scores_as_its_own_set_or_else_counts_for_nothing(job):
 
 
 @pytest.mark.parametrize("size", [1, 2, 4])
-@pytest.mark.parametrize("kind", ["rows", "words", "vector", "matrix"])
+@pytest.mark.parametrize("kind", ["rows", "words", "vector", "matrix", "only a matrix", "weights"])
 def test_no_copy_and_no_stand_in_adds_to_the_totals_of_moved_tensors(job, kind, size):
     sums, expected = job[0][0]["moved"][kind, size]
     assert sums == expected

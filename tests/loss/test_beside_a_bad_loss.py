@@ -99,3 +99,12 @@ def test_rows_that_train_by_another_loss_spend_no_budget(make_guard, has_main_lo
         with pytest.raises(GuardError, match="3 batches in a row"):
             train(batches(6), guard, loss=loss)
     assert seen(guard)[0][0] == "unalignable"
+
+
+def test_a_vector_of_totals_beside_a_skipped_loss_is_finite(guard):
+    @guard.loss
+    def with_totals(model, batch):
+        loss = compute_loss(model, batch) * torch.nan
+        return loss, torch.stack([loss.detach(), loss.new_tensor(4)])
+
+    assert with_totals(guard.model(net()), batch_of())[1].tolist() == [0, 4]

@@ -73,18 +73,22 @@ def without_share(
 
 def of_dummy(result: Any, lengths: Sequence[int], rows: int, mean: float | None) -> Any:
     """For a batch that only takes a lost one's turn. `mean` is that of the other batches."""
-    vectors = [(path, loss) for path, loss in find_losses(result) if _is_tally(loss, rows)]
+    tallies = [pair for pair in tree.find_tensors(result) if _is_tally(pair[1], rows)]
+    vectors = [each for _, each in tallies if each.dim() == 1 and each.is_floating_point()]
     has_count = bool(_counts(result, lengths or [1] * rows, ()))
-    has_count = has_count or any(bool((each[1:] == rows).any()) for _, each in vectors)
+    has_count = has_count or any(bool((each[1:] == rows).any()) for each in vectors)
     if has_count or _counts_words(result):
-        tallies = (pair for pair in tree.find_tensors(result) if _is_tally(pair[1], rows))
-        for path, value in (*numbers_beside(result), *tallies):
-            zero = torch.zeros_like(value) if isinstance(value, Tensor) else type(value)(0)
-            result = with_loss(result, path, zero)
+        totals = [*numbers_beside(result), *tallies]
+    else:
+        totals = [pair for pair in tallies if not pair[1].is_floating_point()]
+    for path, value in totals:
+        zero = torch.zeros_like(value) if isinstance(value, Tensor) else type(value)(0)
+        result = with_loss(result, path, zero)
     # With no count to divide by, the loop averages over batches, and zero would flatter it.
     mean = 0.0 if has_count else mean
-    for path, loss in find_losses(result) if mean is not None and not vectors else ():
-        result = with_loss(result, path, loss.nan_to_num(0, 0, 0) * 0 + (mean or 0.0))
+    for path, loss in find_losses(result) if mean is not None else ():
+        if not _is_tally(loss, rows):
+            result = with_loss(result, path, loss.nan_to_num(0, 0, 0) * 0 + (mean or 0.0))
     return with_blanks(result, range(rows), rows, is_filled=True) if rows else result
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -10,19 +10,12 @@ import torch
 from torch import Tensor
 
 from ... import tree
-from ...batch.gaps import nearest_rows, places_left
-from ...batch.utterances import NO_UTTERANCES
 from ...incidents.findings import Finding
 from ...parallel import collectives
 from ...parallel.ddp import DdpPasses
-from ...watch.batch_info import CallBatch
-from ...watch.loader.checked import Checked
-from ...watch.loader.fields import RowFields
-from ...watch.loss.arguments import Arguments
-from ...watch.loss.call import Call, CallPlan
+from ...watch.loss.call import Call
 from ...watch.loss.results import find_losses, with_loss
 from ..model_state import ModelState
-from ..rows.ways import are_alike, ways_for
 from ..side_effects import SideEffects
 from . import scores
 from .rescoring import rescored
@@ -32,33 +25,6 @@ _COUNTS = (
     "this loss function issues a collective, so it is given a copy of a good row for each lost "
     "one. Its CTC and transducer losses leave the copies out, and any other metric in it does not."
 )
-
-
-def stripped(
-    plan: CallPlan, arguments: Arguments, batch: CallBatch, gaps: Collection[int], rows: int
-) -> tuple[Arguments, CallBatch]:
-    path, keep = batch.path or (), [row for row in range(rows) if row not in gaps]
-    whole = Checked(arguments.get(path), batch.utterances)
-    rest = plan.batches.with_rows(whole, rows, keep, plan.batch_plans[path])
-    return arguments.with_value(path, rest.batch), batch._replace(utterances=rest.utterances)
-
-
-def stripped_everywhere(
-    arguments: Arguments, batch: CallBatch, gaps: Collection[int], rows: int
-) -> tuple[Arguments, CallBatch]:
-    """For tensors that come one by one, or beside the batch. Each must show the copies in place."""
-    given, source = dict(arguments.each()), batch.info.source
-    held = batch.utterances if batch.in_order else NO_UTTERANCES
-    keep = places_left(sorted(gaps), rows - len(gaps))
-    filled = [keep[row] for row in nearest_rows(sorted(gaps), len(keep))]
-    fields = source.plan.fields if source else RowFields()
-    for way in ways_for(given, batch.info, held, fields, may_collate=False):
-        if len(way.names) == rows and are_alike(way.pick(filled).batch, given):
-            rest = way.pick(keep)
-            for path, value in rest.batch.items():
-                arguments = arguments.with_value(path, value)
-            return arguments, batch._replace(utterances=rest.utterances)
-    return arguments, batch
 
 
 def run(function: Callable[..., Any], call: Call) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import nn
 from ... import tree
 from ...batch.utterances import NO_UTTERANCES
 from ...compat.tensors import write_counts
-from ...explain.loss import stand_ins
+from ...explain.loss.copies import Copies, is_paired
 from ...explain.loss.finder import BatchFinder, Found
 from ...explain.loss.findings import lost_with
 from ...incidents.record import UsageError
@@ -58,6 +57,7 @@ class CallInputs:
         self._handouts, self._last_good = self._tracker.handouts, last_good
         self._own_modules = [function] if isinstance(function, nn.Module) else []
         self._finder = BatchFinder(self._tracker, plan.key, plan.batches, plan.batch_plans)
+        self._copies = Copies(plan)
         # The last call held a copy of a loader's batch, as when a trainer moves it to a device.
         self._gets_copies = False
 
@@ -149,19 +149,16 @@ class CallInputs:
         rows = len(held.utterances) or held.info.rows
         dropped = tuple(sorted(gaps)) if not (batches[1:] or lost) else ()
         gaps.update(held.info.gaps if rows == held.info.rows else ())
-        if (
-            batches[1:]
-            or held.rivals
-            or not self._plan.batches.gathers(expected.training, held.info.source)
-        ):
+        gathers = self._plan.batches.gathers(expected.training, held.info.source)
+        if batches[1:] or held.rivals or not gathers:
             gaps.clear()
         if 0 < len(gaps) < rows and not self._plan.issues_collectives:
             with self._reporter.log.survives("take the copies out of a batch"):
-                if held.path is None or _is_paired(located, [held.path], rows):
-                    strip = stand_ins.stripped_everywhere
-                else:
-                    strip = partial(stand_ins.stripped, self._plan)
-                arguments, batches[0] = strip(arguments, held, gaps, rows)
+                arguments, batches[0] = self._copies.taken_out(
+                    arguments, located, held, sorted(gaps), rows
+                )
+        if gathers:
+            self._copies.note_call(located)
         if arguments is not given:
             located = arguments.tensors(named, self._handouts.batch_types)
         call = Call(self._plan, arguments, located, tuple(batches), expected)
@@ -188,7 +185,7 @@ class CallInputs:
         path = batch.path or ()
         others = [each.batch for each in every if each is not found]
         separate = [b.path for b in others if b.path is not None and b.info is not batch.info]
-        paired = view is not None and _is_paired(located, [path, *separate], view.row_count)
+        paired = view is not None and is_paired(located, [path, *separate], view.row_count)
         gathers = plan.batches.gathers(expected.training, batch.info.source)
         was_sound = batch.info.source is not None
         # A NaN that the loader has let through for a gather stays, moved or not.
@@ -213,12 +210,6 @@ class CallInputs:
         lost = next((info for info in infos if info.skipped_for or info.dummy), None)
         if others and lost is not None:
             self._reporter.record(others, lost_with(lost, "shares its loss call with", _APART))
-
-
-def _is_paired(located: tree.Located, batches: Sequence[tree.Path], rows: int) -> bool:
-    """A tensor beside the batches with one entry for each row would lose its pairing in a drop."""
-    beside = (t for path, t in located if not any(path[: len(own)] == own for own in batches))
-    return any(tensor.shape[:1] == (rows,) for tensor in beside)
 
 
 def _is_copy(found: Found) -> bool:

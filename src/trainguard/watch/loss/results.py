@@ -78,7 +78,7 @@ def without_non_finite(value: Any, depth: int = 2) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else type(value)(0)
     if isinstance(value, Tensor):
-        is_number = value.dim() == 0 and value.is_floating_point() and not value.requires_grad
+        is_number = value.dim() <= 1 and value.is_floating_point() and not value.requires_grad
         return value.nan_to_num(0.0, 0.0, 0.0) if is_number else value
     if depth and isinstance(value, (dict, list, tuple)):
         for key, child in list(tree.children(value) or ()):

@@ -1,0 +1,85 @@
+"""Takes the copies that hold the places of lost rows out of an evaluation call's arguments."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Sequence
+
+from torch import Tensor
+
+from ... import tree
+from ...batch.gaps import nearest_rows, places_left
+from ...batch.utterances import NO_UTTERANCES
+from ...compat.tensors import same_values
+from ...watch.batch_info import CallBatch
+from ...watch.loader.checked import Checked
+from ...watch.loader.fields import RowFields
+from ...watch.loss.arguments import Arguments
+from ...watch.loss.call import CallPlan
+from ..rows.ways import are_alike, ways_for
+
+
+class Copies:
+    """There is one for each guarded function."""
+
+    def __init__(self, plan: CallPlan) -> None:
+        self._plan = plan
+        # The tensors that its last call was given as arguments of their own.
+        self._last: dict[tree.Path, weakref.ref[Tensor]] = {}
+
+    def note_call(self, located: tree.Located) -> None:
+        self._last = {path: weakref.ref(tensor) for path, tensor in located if not path[2:]}
+
+    def taken_out(
+        self,
+        arguments: Arguments,
+        located: tree.Located,
+        batch: CallBatch,
+        gaps: Sequence[int],
+        rows: int,
+    ) -> tuple[Arguments, CallBatch]:
+        """The arguments stay as they are unless all that has rows shows the copies in place."""
+        keep = places_left(gaps, rows - len(gaps))
+        filled = [keep[row] for row in nearest_rows(gaps, len(keep))]
+        constant = [p for p, t in located if p != batch.path and self._is_constant(p, t, filled)]
+        others = [pair for pair in located if pair[0] not in constant]
+        if batch.path is None or is_paired(others, [batch.path], rows):
+            return _from_each(arguments, constant, batch, keep, filled)
+        whole, plan = Checked(arguments.get(batch.path), batch.utterances), self._plan
+        rest = plan.batches.with_rows(whole, rows, keep, plan.batch_plans[batch.path])
+        stripped = arguments.with_value(batch.path, rest.batch)
+        return stripped, batch._replace(utterances=rest.utterances)
+
+    def _is_constant(self, path: tree.Path, tensor: Tensor, filled: list[int]) -> bool:
+        """Class weights may be as many as the rows."""
+        if path in self._last:
+            return self._last[path]() is tensor
+        # In the first call only its values can tell.
+        is_vector = not path[2:] and tensor.is_floating_point() and tensor.shape == (len(filled),)
+        return is_vector and not same_values(tensor[filled], tensor)
+
+
+def _from_each(
+    arguments: Arguments,
+    constant: Collection[tree.Path],
+    batch: CallBatch,
+    keep: list[int],
+    filled: list[int],
+) -> tuple[Arguments, CallBatch]:
+    """For tensors that come one by one, or beside the batch."""
+    given = {path: value for path, value in arguments.each() if path not in constant}
+    held = batch.utterances if batch.in_order else NO_UTTERANCES
+    fields = batch.info.source.plan.fields if batch.info.source else RowFields()
+    for way in ways_for(given, batch.info, held, fields, may_collate=False):
+        if len(way.names) == len(filled) and are_alike(way.pick(filled).batch, given):
+            rest = way.pick(keep)
+            for path, value in rest.batch.items():
+                arguments = arguments.with_value(path, value)
+            return arguments, batch._replace(utterances=rest.utterances)
+    return arguments, batch
+
+
+def is_paired(located: tree.Located, batches: Sequence[tree.Path], rows: int) -> bool:
+    """A tensor beside the batches with one entry for each row would lose its pairing in a drop."""
+    beside = (t for path, t in located if not any(path[: len(own)] == own for own in batches))
+    return any(tensor.shape[:1] == (rows,) for tensor in beside)
