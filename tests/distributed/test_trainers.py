@@ -76,6 +76,13 @@ def test_a_dispatched_stream_in_an_unknown_layout_loses_only_its_bad_rows(both, 
         assert each["scored"] == [n for n in range(8) if n not in bad]
 
 
+@pytest.mark.parametrize(("fault", "code"), [("long", "too-long"), ("label", "bad-token")])
+def test_bad_labels_in_a_split_first_batch_cost_only_their_row(both, fault, code):
+    first, second = both(("split", fault))
+    assert [each.code for each in first["incidents"]] == [code, code]
+    assert second["incidents"] == [] and first["rows"] == 7
+
+
 def test_a_loss_that_is_divided_by_the_labels_of_all_ranks_is_that_of_the_good_rows(both):
     for each in both(("evaluation", "plain")):
         assert each["scores"]["eval_loss"] == pytest.approx(each["mean"], rel=1e-5)

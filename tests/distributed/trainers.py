@@ -171,6 +171,26 @@ def dispatched(folder, bad):
     return outcome(guard, trainer.model, scored=scored)
 
 
+def split_stream(folder, fault):
+    """Each rank gets one row of a batch that was padded as a whole. The first is rank 0's."""
+    from trainguard.integrations.huggingface import guard_trainer
+
+    from ..integrations.trainers import Clips, break_clip, trainer_of, write_clips
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(Clips("whisper", clips, break_clip(clips, fault, 0)))
+
+    clips = once(lambda: write_clips(folder / "split stream"))
+    options = {"accelerator_config": {"split_batches": True}, "per_device_eval_batch_size": 2}
+    trainer = trainer_of("whisper", Stream(), folder, ddp_backend="gloo", max_steps=2, **options)
+    trainer.compute_metrics = lambda given: {"rows": len(given.label_ids)}
+    guard = guard_trainer(trainer)
+    trainer.train()
+    rows = trainer.evaluate()["eval_rows"]
+    return outcome(guard, trainer.model, rows=rows)
+
+
 def with_lightning(faulty, mode):
     import lightning
 
@@ -267,6 +287,7 @@ def main(folder):
             )
         results.update({("evaluation", name): evaluation(folder, name) for name in EVALUATIONS})
         results.update({("dispatched", bad): dispatched(folder, bad) for bad in LOST_IN_STREAM})
+        results.update({("split", each): split_stream(folder, each) for each in ("long", "label")})
     if importlib.util.find_spec("lightning"):
         results.update({("lightning", mode): with_lightning(bad, mode) for bad, mode in runs})
         results.update({("gather", mode): gathering_at_the_end((), mode) for _, mode in runs[:2]})

@@ -107,4 +107,4 @@ def test_a_vector_of_totals_beside_a_skipped_loss_is_finite(guard):
         loss = compute_loss(model, batch) * torch.nan
         return loss, torch.stack([loss.detach(), loss.new_tensor(4)])
 
-    assert with_totals(guard.model(net()), batch_of())[1].tolist() == [0, 4]
+    assert with_totals(guard.model(steady_net()), batch_of())[1].tolist() == [0, 4]

@@ -20,7 +20,7 @@ from ..watch.loader.accelerate import is_guarded
 from ..watch.loader.exclusion import Excluded
 from ..watch.loader.feed import LoaderOptions
 from .common import MeanLoss, guard_from, is_wrapped, wrap_methods
-from .huggingface_divisor import Divisor
+from .huggingface_divisor import Divisor, inputs_among
 from .huggingface_evaluation import Evaluation
 from .launcher.run import Run
 from .model_limits import ModelLimits, is_of_library
@@ -52,9 +52,10 @@ def guard_trainer(
         "get_eval_dataloader",
         "get_test_dataloader",
         "training_step",
+        "prediction_step",
         "log",
     )
-    wrap_methods(trainer, hooks.evaluation, "evaluation_loop", "prediction_step")
+    wrap_methods(trainer, hooks.evaluation, "evaluation_loop")
     for name in ("_get_train_sampler", "_get_eval_sampler"):
         if hasattr(trainer, name):
             vars(trainer)[name] = functools.partial(hooks.get_sampler, getattr(trainer, name))
@@ -103,7 +104,7 @@ class _Hooks(TrainerCallback):
     def __init__(self, trainer: Trainer, guard: Guard, exclude: Excluded, divisor: Divisor) -> None:
         self._trainer, self._guard, self._exclude = trainer, guard, exclude
         self._internals = Internals(guard)
-        self._mean_loss = MeanLoss()
+        self._mean_loss, self._limits = MeanLoss(), ModelLimits.of(self._internals)
         self._step_before_pass = 0
         self._has_stock_loss = _has_stock_loss(trainer)
         self.evaluation = Evaluation(trainer, self._internals.losses, divisor)
@@ -137,7 +138,12 @@ class _Hooks(TrainerCallback):
                 raise
         return plain(_WithoutGaps(dataset[0]))
 
+    def prediction_step(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._limits.trim_labels(inputs_among(args, kwargs))
+        return self.evaluation.prediction_step(plain, *args, **kwargs)
+
     def training_step(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._limits.trim_labels(inputs_among(args, kwargs))
         self._guard.set_position(step=self._trainer.state.global_step + 1)
         loss = plain(*args, **kwargs)
         return self._mean_loss.corrected(loss, self._internals.losses.trained_nothing(loss))
@@ -174,7 +180,7 @@ class _Hooks(TrainerCallback):
     def _guarded(
         self, loader: Any, dataset: Any, training: bool, before: Callable[[int], None]
     ) -> Any:
-        ModelLimits.of(self._internals).follow(self._trainer.model, self._has_stock_loss)
+        self._limits.follow(self._trainer.model, self._has_stock_loss)
         if is_guarded(loader) and not training:
             # With persistent workers the trainer keeps its loaders.
             return loader

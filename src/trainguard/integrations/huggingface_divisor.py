@@ -40,7 +40,7 @@ class Divisor:
 
         @functools.wraps(plain)
         def of_rows_left(*args: Any, **kwargs: Any) -> Any:
-            whole, left = self._counted, _labels(_inputs(args, kwargs))
+            whole, left = self._counted, _labels(inputs_among(args, kwargs))
             if whole is not None and left is not None and len(left) < len(whole):
                 kept, had = map(self._number_of, (left, whole))
                 kwargs[_COUNT] = kwargs[_COUNT] * kept / had if kept else kwargs[_COUNT]
@@ -51,7 +51,7 @@ class Divisor:
         @functools.wraps(guarded)
         def compute_loss(*args: Any, **kwargs: Any) -> Any:
             outer, has_count = self._counted, kwargs.get(_COUNT) is not None
-            self._counted = _labels(_inputs(args, kwargs)) if has_count else None
+            self._counted = _labels(inputs_among(args, kwargs)) if has_count else None
             averages = getattr(self._trainer.args, "average_tokens_across_devices", False)
             self.is_of_all_ranks = has_count and averages and world_size() > 1
             try:
@@ -81,7 +81,7 @@ class Divisor:
         return int(labels[..., self._shift :].ne(_IGNORED).sum())
 
 
-def _inputs(args: Any, kwargs: Any) -> Any:
+def inputs_among(args: Any, kwargs: Any) -> Any:
     return args[1] if args[1:] else kwargs.get("inputs")
 
 

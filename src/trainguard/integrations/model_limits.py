@@ -14,7 +14,7 @@ from ..explain.batch.rules import Rules
 from ..guard import Internals
 from ..incidents.findings import Fault, Finding, group_faults
 from ..incidents.reporter import Reporter
-from ..layouts.huggingface import HUGGING_FACE
+from ..layouts.huggingface import HUGGING_FACE, without_spare_labels
 from ..layouts.view import BatchView
 from ..losses.rows import bad_token
 from ..monitors.protocol import Monitor
@@ -48,6 +48,13 @@ class ModelLimits(Monitor):
         self._has_decoder = any(name.endswith("decoder") for name in names)
         # The config says nothing about labels that the user's own code takes.
         self._knows_labels = has_stock_loss and bool(names) and _has_stock_forward(unwrap(model))
+
+    def trim_labels(self, inputs: Any) -> None:
+        """A rank's share of a batch is padded to the longest row of all, which may be dropped."""
+        most = getattr(self._model(), "max_target_positions", None)
+        if most and self._reporter.policy.mends("too-long"):
+            for key, tensor in without_spare_labels(inputs, most).items():
+                inputs[key] = tensor
 
     def on_batch(self, view: BatchView, info: BatchInfo, peak: float | None) -> list[Finding]:
         config = getattr(self._model(), "config", None)

@@ -118,15 +118,43 @@ def _with_labels_trimmed(repaired: Any, original: Any) -> Any:
     width = _used_width(repaired["labels"], padding)
     if width == _used_width(before, padding):
         return repaired
-    trimmed = {}
-    for key in _LIKE_LABELS:
-        tensor = repaired.get(key)
-        if getattr(tensor, "ndim", 0) == 2 and (more := tensor.shape[1] - before.shape[1]) in (
-            0,
-            1,
-        ):
-            trimmed[key] = tree.pinned_like(tensor[:, : width + more].contiguous(), tensor)
-    return tree.with_children(repaired, trimmed)
+    return tree.with_children(repaired, _cut_like_labels(repaired, before.shape[1], width))
+
+
+def without_spare_labels(batch: Any, most: int) -> dict[str, Tensor]:
+    """The fields to replace, if only their padding makes the labels wider than a model takes."""
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    if not (isinstance(labels, Tensor) and labels.dim() == 2 and labels.shape[1] > most):
+        return {}
+    width = _used_width(labels, -100)
+    return _cut_like_labels(batch, labels.shape[1], width) if width <= most else {}
+
+
+def made_harmless(batch: Any) -> Any:
+    """For a lost batch that has to run all the same: no model should raise on what it holds."""
+    batch = tree.map_tensors(batch, _as_ramp)
+    keys = (*_LIKE_LABELS, "attention_mask") if isinstance(batch, Mapping) else ()
+    ones = {key: torch.ones_like(batch[key]) for key in keys if is_whole(batch.get(key), (1, 2))}
+    if "labels" in ones and ones["labels"].dim() == 2:
+        ones["labels"][:, 1:] = -100
+    return tree.with_children(batch, ones) if ones else batch
+
+
+def _as_ramp(tensor: Tensor) -> Tensor:
+    """Zeros would look like silence, which some models make a NaN of."""
+    if not tensor.is_floating_point():
+        return tensor
+    return torch.linspace(0, 1, tensor.numel()).view(tensor.shape).to(tensor)
+
+
+def _cut_like_labels(batch: Any, old: int, new: int) -> dict[str, Tensor]:
+    """A transducer's decoder has one input more than there are labels."""
+    tensors = ((key, batch.get(key)) for key in _LIKE_LABELS)
+    return {
+        key: tree.pinned_like(tensor[:, : new + tensor.shape[1] - old].contiguous(), tensor)
+        for key, tensor in tensors
+        if getattr(tensor, "ndim", 0) == 2 and tensor.shape[1] - old in (0, 1)
+    }
 
 
 def _used_width(labels: Tensor, padding: int) -> int:

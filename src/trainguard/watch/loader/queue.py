@@ -11,6 +11,7 @@ from ...explain.rows.ways import collated_to_size
 from ...failures import unless_fatal
 from ...incidents.codes import CODES
 from ...incidents.findings import Finding
+from ...layouts.huggingface import made_harmless
 from ...policy import as_unavoidable
 from ..batch_info import BatchInfo, Source
 from .checked import NOTHING, Checked, Loaded, Options
@@ -132,7 +133,10 @@ class BatchQueue:
             while self._owed and self._last_good:
                 self.ready.append(self._dummy_for(self._owed.pop(0)))
             if self._owed and self._feed.options.is_collective:
-                self.ready.append(self._as_own_dummy(self._owed.pop()))
+                # This rank has had no good batch yet, and cannot read on to one.
+                own = self._owed.pop()
+                harmless = Checked(made_harmless(own.original))
+                self.ready.append(self._as_dummy(own, harmless, own.rows or 0))
             is_overdue = (
                 not loaded.info.training and len(self._owed) > policy.limits.max_lost_batches
             )
@@ -174,11 +178,6 @@ class BatchQueue:
         if keeps_rows and has and lost.rows and has != lost.rows:
             checked = self._resized(checked, has, lost.rows)
         return self._as_dummy(lost, checked, lost.rows or has or 0)
-
-    def _as_own_dummy(self, lost: Loaded) -> Loaded:
-        """For a rank that has had no good batch yet, and cannot read on to one."""
-        batch = tree.map_tensors(lost.original, lambda tensor: tensor.nan_to_num(0, 0, 0))
-        return self._as_dummy(lost, Checked(batch), lost.rows or 0)
 
     def _as_dummy(self, lost: Loaded, checked: Checked, rows: int) -> Loaded:
         info = self._tracker.replace(lost.info)
