@@ -616,3 +616,18 @@ def test_a_validation_step_reads_back_what_it_logs_and_catches_what_lightning_re
     trainer = lightning.Trainer(accelerator="cpu", callbacks=[GuardCallback()], logger=False)
     trainer.validate(task, DataLoader(batches(3), None), verbose=False)
     assert task.validated == 3
+
+
+def test_a_stand_in_is_in_the_metric_of_no_validation_set(guard):
+    class Counting(Task):
+        def __init__(self):
+            super().__init__()
+            self.rows = torch.nn.ModuleList(SumMetric() for _ in range(3))
+
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.rows[dataloader_idx].update(len(batch[0]))
+
+    data = [batch_of(0), with_fault(batch_of(), "all-nan"), batch_of(1), batch_of(2)]
+    trainer = lightning.Trainer(callbacks=[GuardCallback(guard)], logger=False, accelerator="cpu")
+    trainer.validate(task := Counting(), [DataLoader(data, None) for _ in range(3)], verbose=False)
+    assert [each.compute() for each in task.rows] == [12] * 3

@@ -106,12 +106,13 @@ def failing(step, how):
 
 
 def error_rates(manifest, **options):
-    """With each of two batch sizes. The decoding of a row does not depend on its batch."""
+    """The decoding of a row does not depend on its batch. A fused joint shares every three rows."""
     rates = []
-    for size in (1, 2):
+    for kind, size in [("ctc", 1), ("ctc", 2), ("fused", 4)]:
         runner, data = trainer_of(**options), {"manifest_filepath": manifest, "batch_size": size}
-        (scores,) = runner.validate(model_of("ctc", runner, data, data), verbose=False)
-        rates.append(scores["val_wer"])
+        model = model_of(kind, runner, data, data)
+        model.wer.use_cer = True
+        rates.append(runner.validate(model, verbose=False)[0]["val_wer"])
     return rates
 
 

@@ -24,7 +24,7 @@ class Collected:
         tables: list[Any] = [vars(part) for part in parts if is_metric(part)]
         # A wrapper of a metric lists the states of that one, and has none itself.
         self._states = [
-            (own, name, own[name].clone())
+            (own, name, own[name], own[name].clone())
             for own in tables
             for name in own["_defaults"]
             if isinstance(own.get(name), Tensor)
@@ -33,5 +33,7 @@ class Collected:
     def take_back(self) -> None:
         for own, size in self._lists:
             del own[size:]
-        for own, name, state in self._states:
+        # Each state stays the same tensor, since the loss's guard may put that one back too.
+        for own, name, state, values in self._states:
             own[name] = state
+            state.detach().copy_(values)

@@ -186,9 +186,10 @@ class Guarding:
             with _untoggled_on_error(module):
                 if in_trial():
                     return logs.trial(own, running()[-1].is_rescoring)
-                is_stand_in = any(call.dummy for call in running()[-1:])
+                calls = running()[-1:]
+                is_stand_in = any(call.dummy for call in calls)
                 collected = Collected(_collecting(module, training) if is_stand_in else ())
-                with self._scores.without_own() if is_stand_in and not training else nullcontext():
+                with self._scores.around(calls[0]) if calls and not training else nullcontext():
                     result = logs.run(own, is_stand_in)
                 collected.take_back()
                 return result

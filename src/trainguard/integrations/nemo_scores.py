@@ -1,14 +1,18 @@
-"""Keeps a stand-in out of the error rates that NeMo sums over all ranks in each evaluation step."""
+"""Keeps stand-ins and copies out of the error rates that NeMo sums over all ranks in each step."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import chain
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from itertools import chain, compress, cycle, islice
 from typing import Any
+
+from torch import Tensor
 
 from ..compat.devices import world_size
 from ..tree import is_named_instance
+from ..watch.loss.call import Call
 from .nemo import is_nemo
 
 _STEPS = "validation_step", "test_step"
@@ -17,8 +21,13 @@ _COUNTS = frozenset(["num", "denom", "len"])
 
 
 def gathers_no_rows(module: Any) -> bool:
-    """NeMo's own steps share only totals, so each rank's batch may have rows of its own number."""
-    owners = (str(getattr(module, name).__module__) for name in _STEPS)
+    """NeMo's own steps share only totals. A fused joint shares them for every few rows, though."""
+    is_fused = (getattr(each, "fuse_loss_wer", False) for each in module.modules())
+    return _has_own_steps(module) and not any(is_fused)
+
+
+def _has_own_steps(module: Any) -> bool:
+    owners = (str(getattr(getattr(module, name), "__module__", "")) for name in _STEPS)
     return is_nemo(module) and all(each.startswith("nemo.") for each in owners)
 
 
@@ -28,16 +37,30 @@ class SharedScores:
         # The other ranks' counts from a stand-in's step, by the place of the list to get them.
         self._owed: list[tuple[int, dict[str, Any]]] = []
 
+    def around(self, call: Call) -> AbstractContextManager[None]:
+        """For the run of an evaluation step."""
+        if self._is_used and call.dummy:
+            return self._as_stand_in()
+        if self._is_used and call.is_filled and _has_own_steps(self._module):
+            return self._updating([row not in call.gaps for row in range(call.rows)])
+        return nullcontext()
+
     @contextmanager
-    def without_own(self) -> Iterator[None]:
-        """For a stand-in's step, whose entry in the module's outputs is about to be taken back."""
-        parts = self._module.modules() if self._is_used else ()
-        rates = [each for each in parts if is_named_instance(each, "WER", "BLEU")]
-        sizes = list(map(len, self._outputs())) if rates else []
+    def _updating(self, are_good: list[bool]) -> Iterator[None]:
         with ExitStack() as stack:
-            for rate in rates:
+            for rate in self._rates():
                 stack.callback(vars(rate).__setitem__, "update", rate.update)
-                vars(rate)["update"] = _update_to_nothing(rate)
+                vars(rate)["update"] = partial(_update, rate, rate.update, cycle(are_good))
+            yield
+
+    def _rates(self) -> list[Any]:
+        return [each for each in self._module.modules() if is_named_instance(each, "WER", "BLEU")]
+
+    @contextmanager
+    def _as_stand_in(self) -> Iterator[None]:
+        """Its entry in the module's outputs is about to be taken back."""
+        sizes = list(map(len, self._outputs())) if self._rates() else []
+        with self._updating([False]):
             yield
         for place, (entries, size) in enumerate(zip(self._outputs(), sizes) if sizes else ()):
             for entry in entries[size:]:
@@ -63,13 +86,16 @@ class SharedScores:
         return list(chain.from_iterable(nested))
 
 
-def _update_to_nothing(metric: Any) -> Any:
-    """The update still runs, since a step may read its hypotheses."""
-    update = metric.update
+def _update(metric: Any, update: Any, are_good: Iterator[bool], *args: Any, **kwargs: Any) -> None:
+    """A fused joint updates with a few rows at a time, in their order."""
+    given = [*args, *kwargs.values()]
+    rows = next(len(each) for each in (kwargs.get("targets"), *given) if isinstance(each, Tensor))
+    keep = list(compress(range(rows), islice(are_good, rows)))
 
-    def updated(*args: Any, **kwargs: Any) -> None:
-        update(*args, **kwargs)
-        for name in metric._defaults:
-            setattr(metric, name, getattr(metric, name) * 0)
+    def good(value: Any) -> Any:
+        return value[keep] if keep and isinstance(value, Tensor) and len(value) == rows else value
 
-    return updated
+    # With no good row the update still runs, since a step may read its hypotheses.
+    update(*map(good, args), **{name: good(value) for name, value in kwargs.items()})
+    for name in () if keep else metric._defaults:
+        setattr(metric, name, getattr(metric, name) * 0)

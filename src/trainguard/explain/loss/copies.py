@@ -17,6 +17,7 @@ from ...watch.loader.fields import RowFields
 from ...watch.loss.arguments import Arguments
 from ...watch.loss.call import CallPlan
 from ..rows.ways import are_alike, ways_for
+from .scores import may_follow
 
 
 class Copies:
@@ -42,13 +43,20 @@ class Copies:
         keep = places_left(gaps, rows - len(gaps))
         filled = [keep[row] for row in nearest_rows(gaps, len(keep))]
         constant = [p for p, t in located if p != batch.path and self._is_constant(p, t, filled)]
-        others = [pair for pair in located if pair[0] not in constant]
-        if batch.path is None or is_paired(others, [batch.path], rows):
-            return _from_each(arguments, constant, batch, keep, filled)
-        whole, plan = Checked(arguments.get(batch.path), batch.utterances), self._plan
-        rest = plan.batches.with_rows(whole, rows, keep, plan.batch_plans[batch.path])
-        stripped = arguments.with_value(batch.path, rest.batch)
-        return stripped, batch._replace(utterances=rest.utterances)
+        beside = _beside(located, [batch.path] if batch.path else [])
+        doubtful = [(p, t) for p, t in beside if p not in constant and may_follow(t.shape, rows)]
+        if batch.path is None or doubtful:
+            stripped, rest = _from_each(arguments, constant, batch, keep, filled)
+            is_cut = all(stripped.get(path).shape != each.shape for path, each in doubtful)
+            return (stripped, rest) if is_cut else (arguments, batch)
+        return self._from_batch(arguments, batch, batch.path, keep, rows)
+
+    def _from_batch(
+        self, arguments: Arguments, batch: CallBatch, path: tree.Path, keep: list[int], rows: int
+    ) -> tuple[Arguments, CallBatch]:
+        whole, plan = Checked(arguments.get(path), batch.utterances), self._plan
+        rest = plan.batches.with_rows(whole, rows, keep, plan.batch_plans[path])
+        return arguments.with_value(path, rest.batch), batch._replace(utterances=rest.utterances)
 
     def _is_constant(self, path: tree.Path, tensor: Tensor, filled: list[int]) -> bool:
         """Class weights may be as many as the rows."""
@@ -81,5 +89,8 @@ def _from_each(
 
 def is_paired(located: tree.Located, batches: Sequence[tree.Path], rows: int) -> bool:
     """A tensor beside the batches with one entry for each row would lose its pairing in a drop."""
-    beside = (t for path, t in located if not any(path[: len(own)] == own for own in batches))
-    return any(tensor.shape[:1] == (rows,) for tensor in beside)
+    return any(tensor.shape[:1] == (rows,) for _, tensor in _beside(located, batches))
+
+
+def _beside(located: tree.Located, batches: Sequence[tree.Path]) -> tree.Located:
+    return [(at, t) for at, t in located if not any(at[: len(own)] == own for own in batches)]

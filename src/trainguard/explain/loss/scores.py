@@ -59,6 +59,11 @@ def with_blanks(
     return node
 
 
+def may_follow(shape: Sequence[int], rows: int) -> bool:
+    """Whether a tensor may have an axis of rows. Time may come first, or share that axis."""
+    return bool(shape) and (rows in shape[:2] or not shape[0] % rows)
+
+
 def without_share(
     result: Any, lengths: Sequence[int], frames: Sequence[int], rows: Collection[int]
 ) -> Any:

@@ -86,12 +86,7 @@ def totals_in(call: Call, result: Any) -> dict[tree.Path, torch.Size]:
     rows = call.batches[0].info.size
     found = tree.find_tensors(result) if rows > 1 else []
     shapes = {path: each.shape for path, each in found if not each.is_nested}
-    return {path: shape for path, shape in shapes.items() if not _may_follow(shape, rows)}
-
-
-def _may_follow(shape: torch.Size, rows: int) -> bool:
-    """Time may come first, and rows and frames may share one axis."""
-    return bool(shape) and (rows in shape[:2] or (len(shape) > 1 and not shape[0] % rows))
+    return {path: shape for path, shape in shapes.items() if not scores.may_follow(shape, rows)}
 
 
 def _with_lost_rows(call: Call, result: Any) -> Any:
