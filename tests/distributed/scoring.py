@@ -137,14 +137,15 @@ def totals_of_moved_tensors(kind, size):
     return sums.tolist(), numbers(expected).tolist()
 
 
-def with_noise_that_has_time_first():
+def with_noise(axis):
     """Nothing shows the copy in it, so the function has to get all the rows."""
-    data = Files([torch.ones(6) for _ in range(4)])
-    data.missing = {1}
+    data, fixed = Files([torch.ones(6) for _ in range(8)]), torch.rand(4, 6)
+    data.missing = {5}
     with Guard() as guard, torch.no_grad():
-        score = guard.loss(lambda batch, noise: (batch + noise.T).sum(1))
-        (batch,) = guard.loader(DataLoader(data, 4))
-        return score(batch, torch.rand(6, 4)).isnan().tolist()
+        score = guard.loss(lambda batch, noise: (batch + noise.movedim(axis, 0)).sum(1))
+        loader = guard.loader(DataLoader(data, 4))
+        scores = [score(batch, torch.rand(6, 4) if axis else fixed) for batch in loader]
+        return scores[1].isnan().tolist()
 
 
 def with_a_nan_row(move):
@@ -163,7 +164,7 @@ def main(folder):
         "varying": rows_where_sizes_vary(rank),
         "second set": [after_another_set(with_counts) for with_counts in (False, True)],
         "moved": {(k, n): totals_of_moved_tensors(k, n) for k in TOTALS for n in (1, 2, 4)},
-        "noise": with_noise_that_has_time_first(),
+        "noise": [with_noise(axis) for axis in (0, 1)],
         "nan row": [with_a_nan_row(move) for move in (lambda each: each, torch.clone)],
         "moves": moves_in_a_dummys_turn(),
         "statistics": [statistics_after(first) for first in ((4, 4, 4), (24, 21, 16))],

@@ -33,7 +33,7 @@ def test_no_copy_and_no_stand_in_adds_to_the_totals_of_moved_tensors(job, kind, 
 
 
 def test_the_copies_stay_beside_noise_for_each_row(job):
-    assert job[0][0]["noise"] == [False, True, False, False]
+    assert job[0][0]["noise"] == [[False, True, False, False]] * 2
 
 
 def test_a_nan_row_stays_in_its_score_moved_or_not(job):

@@ -61,7 +61,9 @@ class Copies:
     def _is_constant(self, path: tree.Path, tensor: Tensor, filled: list[int]) -> bool:
         """Class weights may be as many as the rows."""
         if path in self._last:
-            return self._last[path]() is tensor
+            # A fixed matrix with so many rows may be noise, of which each row gets one.
+            is_noise = tensor.dim() > 1 and len(tensor) == len(filled)
+            return self._last[path]() is tensor and not is_noise
         # In the first call only its values can tell.
         is_vector = not path[2:] and tensor.is_floating_point() and tensor.shape == (len(filled),)
         return is_vector and not same_values(tensor[filled], tensor)
