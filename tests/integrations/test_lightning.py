@@ -631,3 +631,11 @@ def test_a_stand_in_is_in_the_metric_of_no_validation_set(guard):
     trainer = lightning.Trainer(callbacks=[GuardCallback(guard)], logger=False, accelerator="cpu")
     trainer.validate(task := Counting(), [DataLoader(data, None) for _ in range(3)], verbose=False)
     assert [each.compute() for each in task.rows] == [12] * 3
+
+
+def test_a_training_stand_in_comes_after_a_metric_was_reset_in_inference_mode():
+    with torch.inference_mode():
+        metric = SumMetric()
+        metric.update(2)
+    Collected([metric]).take_back()
+    assert metric.compute() == 2

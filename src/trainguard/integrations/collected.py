@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..effects.holders import is_metric
@@ -36,4 +37,6 @@ class Collected:
         # Each state stays the same tensor, since the loss's guard may put that one back too.
         for own, name, state, values in self._states:
             own[name] = state
-            state.detach().copy_(values)
+            # A validation metric has been reset in inference mode, and can change only there.
+            with torch.inference_mode(state.is_inference()):
+                state.detach().copy_(values)

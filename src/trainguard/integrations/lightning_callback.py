@@ -11,7 +11,6 @@ from ..batch.items.names import length_of
 from ..compat.devices import world_size
 from ..effects.holders import is_metric
 from ..guard import Guard, Internals
-from ..patching import Patch
 from ..watch.loader.exclusion import Excluded
 from ..watch.loader.feed import LoaderOptions
 from ..watch.loader.loader import feed_of
@@ -23,6 +22,7 @@ from .common import guard_from
 from .launcher.run import Run
 from .lightning_gathers import patches_for
 from .lightning_logs import StepLogs
+from .lightning_loops import Loops, is_tuning
 from .nemo import is_nemo, write_to_log_files
 from .nemo_scores import SharedScores, gathers_no_rows
 
@@ -54,8 +54,8 @@ class Guarding:
         # The strategy is patched, so that the user's module can still be copied and pickled.
         strategy, internals = trainer.strategy, Internals(self.guard)
         self._unpatch(trainer)
-        self._resumes = stage == "fit" and not _is_tuning(trainer)
-        if stage == "predict" or _is_tuning(trainer):
+        self._resumes = stage == "fit" and not is_tuning(trainer)
+        if stage == "predict" or is_tuning(trainer):
             return
         if is_nemo(pl_module):
             internals.reporter.log.copy_to = partial(write_to_log_files, trainer.default_root_dir)
@@ -67,18 +67,8 @@ class Guarding:
         process, internals.batches.strips = strategy.process_dataloader, True
         internals.batches.never_gathers = gathers_no_rows(pl_module)
         self._scores = SharedScores(pl_module)
-        # The trainer's stage does not tell what a loader is for, once a finder has reset them.
-        in_fit_loop: list[bool] = []
-
-        def setup_data(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            in_fit_loop.append(True)
-            try:
-                return original(*args, **kwargs)
-            finally:
-                in_fit_loop.pop()
-
-        patches = [Patch(trainer.fit_loop, "setup_data", setup_data, runs_model=True)]
-        patches += self._patches_for_finders(trainer)
+        loops = Loops(trainer, internals)
+        patches = loops.patches()
         if world_size() > 1:
             patches += patches_for(trainer, pl_module, internals.reporter.tracker)
         for patch in patches:
@@ -86,8 +76,8 @@ class Guarding:
             self._undo.append(patch.remove)
 
         def process_dataloader(loader: object) -> object:
-            loader, training = process(loader), bool(in_fit_loop)
-            if self not in trainer.callbacks:
+            loader, training = process(loader), loops.sets_up_training
+            if not internals.reporter.policy.active:
                 # A finder's trial is under way, and Lightning sets the loaders up again after it.
                 return loader
             self._undo += [name_streamed_items(loader)] if is_nemo(pl_module) else []
@@ -106,7 +96,7 @@ class Guarding:
         )
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if not _is_tuning(trainer):
+        if not is_tuning(trainer):
             self.guard.model(pl_module)
             for optimizer in trainer.optimizers:
                 self.guard.optimizer(optimizer)
@@ -150,17 +140,6 @@ class Guarding:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._resumes:
             self.guard.load_state_dict(state_dict)
-
-    def _patches_for_finders(self, trainer: Any) -> list[Patch]:
-        """A finder runs its trials with callbacks of its own, and must see them diverge or fail."""
-
-        def run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with nullcontext() if self in trainer.callbacks else Internals(self.guard).paused():
-                return original(*args, **kwargs)
-
-        has_finder = any(hasattr(each, "_early_exit") for each in trainer.callbacks)
-        loops = (trainer.fit_loop, trainer.validate_loop, trainer.test_loop) if has_finder else ()
-        return [Patch(loop, "run", run, runs_model=True) for loop in loops]
 
     def _set_position(self, trainer: Any) -> None:
         self.guard.set_position(epoch=trainer.current_epoch, step=trainer.global_step)
@@ -247,11 +226,6 @@ def _untoggled_on_error(module: Any) -> Iterator[None]:
                 parameter.requires_grad = flag
             module._param_requires_grad_state = {}
         raise
-
-
-def _is_tuning(trainer: Any) -> bool:
-    """The `Tuner`'s whole `fit` is a finder's trials."""
-    return any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
 
 
 def _output_folder(trainer: Any, module: Any) -> object:
