@@ -75,13 +75,16 @@ def moves_in_a_dummys_turn():
     return not same(*states)
 
 
-def statistics_after(first):
+def statistics_after(first, reduces=False):
     """The ranks have trained on other batches, and DDP's first evaluation sends rank 0's."""
 
     def score(model, batch):
         if parts(batch)[2].eq(21).any():
             raise KeyError("no such word")
-        return plain_loss(model, batch)
+        loss = plain_loss(model, batch)
+        if reduces and not model.training:
+            dist.all_reduce(loss)
+        return loss
 
     with Guard() as guard:
         model, loss = guard.model(nn.parallel.DistributedDataParallel(net())), guard.loss(score)
@@ -167,7 +170,9 @@ def main(folder):
         "noise": [with_noise(axis) for axis in (0, 1)],
         "nan row": [with_a_nan_row(move) for move in (lambda each: each, torch.clone)],
         "moves": moves_in_a_dummys_turn(),
-        "statistics": [statistics_after(first) for first in ((4, 4, 4), (24, 21, 16))],
+        "statistics": [
+            statistics_after(*each) for each in [[(4, 4, 4)], [(24, 21, 16)], [(24, 0, 16), True]]
+        ],
     }
     torch.save(results, folder / f"rank{rank}.pt")
     guard = Guard(run_dir=folder / "run")

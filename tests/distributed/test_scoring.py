@@ -54,7 +54,7 @@ def test_ranks_that_share_a_folder_give_one_summary(job):
     assert lines == ["3 steps, 18 utterances seen, 4 lost"] and "trainguard, 2 ranks:" in job[1]
 
 
-@pytest.mark.parametrize("case", [0, 1], ids=["a stand-in", "a rerun"])
+@pytest.mark.parametrize("case", [0, 1, 2], ids=["a stand-in", "a rerun", "a copy"])
 def test_a_fault_in_the_first_evaluation_leaves_the_statistics_that_ddp_has_sent(job, case):
     (sent, _), (own, lost) = (each["statistics"][case] for each in job[0])
-    assert same(own, sent) and lost == (3, 1)[case]
+    assert same(own, sent) and lost == (3, 1, 1)[case]

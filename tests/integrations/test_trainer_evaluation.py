@@ -156,3 +156,10 @@ def test_a_row_is_dropped_from_labels_that_are_as_wide_as_the_batch_is_long(guar
     bad = {**batch, "input_values": batch["input_values"].index_fill(0, torch.tensor(2), torch.nan)}
     *_, rest = guard.loader([batch, batch, bad])
     assert rest["decoder_input_ids"].equal(square[[0, 1, 3]] + 1)
+
+
+def test_a_transcript_too_long_for_whisper_is_dropped_with_label_smoothing(guard, tmp_path):
+    data = Clips("whisper", write_clips(tmp_path), break_clip(tmp_path, "long"))
+    guard_trainer(trainer := smoothing(data, tmp_path, predict_with_generate=True), guard)
+    assert trainer.evaluate()["eval_loss"] > 0
+    assert [each.code for each in guard.incidents] == ["too-long"]

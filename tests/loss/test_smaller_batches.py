@@ -242,7 +242,15 @@ def gated(x, lengths, weight):
     return x * weight.chunk(2)[0].sum() * weight.view(2, 2, -1).sum()
 
 
-@pytest.mark.parametrize("use", [packed, decoded, gated])
+def projected(x, lengths, weight, bias=None):
+    return nn.functional.linear(x.mean(0)[:4].view(1, 16).view(2, 2, 4), weight[:, :4], bias)
+
+
+def shifted(x, lengths, weight):
+    return projected(x, lengths, weight, weight[:, 0])
+
+
+@pytest.mark.parametrize("use", [packed, decoded, gated, projected, shifted])
 def test_what_is_as_long_as_the_batch_by_chance_groups_no_rows(guard, use):
     def loss(model, batch):
         return use(model(batch[0].to(DEVICE)), batch[1], model.weight).square().mean()

@@ -370,6 +370,12 @@ def test_an_unedited_script_on_two_ranks_tells_nemos_log_files(tmp_path):
     assert same(first, second) and all(each.isfinite().all() for each in first)
 
 
+def test_the_two_parts_of_a_fused_joint_are_no_pairs(guard, tmp_path):
+    data, _ = data_of(tmp_path, faults={2: "missing"})
+    run(tmp_path, {**data, "batch_size": 7}, guard, "fused")
+    assert [each.code for each in guard.incidents] == ["load-error"] and guard.summary().lost == 1
+
+
 def test_the_error_rate_of_two_ranks_is_that_of_one(tmp_path):
     data, _ = data_of(tmp_path, faults={0: "missing", 5: "missing", 6: "nan"})
     command = "-m", "trainguard", "run", "-m", "tests.trainers.nemo_models"

@@ -82,6 +82,11 @@ def read_again(items: Sequence[NamedItem]) -> list[Any]:
     return [each.load() for each in items]
 
 
+def has_fused_joint(model: Any) -> bool:
+    """It cuts each batch into parts of a few rows to save memory, and scores each part alone."""
+    return any(vars(each).get("_fuse_loss_wer") for each in model.modules())
+
+
 def name_cut(track: Any) -> None:
     custom, recording = getattr(track, "custom", None) or {}, getattr(track, "recording", None)
     sources: Any = getattr(recording, "sources", ())

@@ -43,14 +43,14 @@ class ModelState:
             if is_plain(buffer) and buffer.numel() <= LARGEST and buffers[name] is buffer:
                 buffers[name] = copies.setdefault(id(buffer), buffer.clone())
 
-    def restore(self) -> None:
+    def restore(self, with_buffers: bool = True) -> None:
         for attributes, saved in self._attributes.values():
             for name in attributes.keys() - saved.keys():
                 del attributes[name]
             attributes.update(saved)
         for buffers, name in self._empty:
             buffers[name] = None
-        for buffers, name, buffer, content in self._buffers.values():
+        for buffers, name, buffer, content in self._buffers.values() if with_buffers else ():
             buffers[name] = buffer
             if buffer.shape != content.shape:
                 buffer.data = content.clone()

@@ -64,11 +64,15 @@ def rewind(call: Call) -> None:
 
 
 def take_back_statistics(call: Call) -> None:
+    if owns_buffer_changes(call):
+        call.plan.models.statistics.restore(call.statistics)
+
+
+def owns_buffer_changes(call: Call) -> bool:
     """BatchNorm in evaluation changes nothing, and what DDP has just sent from rank 0 must stay."""
-    statistics = call.plan.models.statistics
     parts = (part for module in call.all_modules() for part in module.modules())
-    if world_size() == 1 or statistics.has_others or any(part.training for part in parts):
-        statistics.restore(call.statistics)
+    has_others = call.plan.models.statistics.has_others
+    return world_size() == 1 or has_others or any(part.training for part in parts)
 
 
 def side_effects_of(call: Call) -> SideEffects:

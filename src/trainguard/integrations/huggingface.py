@@ -71,11 +71,10 @@ def _computes_its_own_loss(step: Any) -> bool:
 
 
 def _has_stock_loss(trainer: Trainer) -> bool:
-    """Whether the labels go to the model as they are."""
+    """Whether none of the user's code sees the labels."""
     steps = ("compute_loss", "training_step", "prediction_step", "_prepare_inputs")
-    losses = getattr(trainer, "compute_loss_func", None), trainer.label_smoother
     is_stock = all(is_of_library(getattr(trainer, name)) for name in steps)
-    return is_stock and all(each is None for each in losses)
+    return is_stock and getattr(trainer, "compute_loss_func", None) is None
 
 
 def launch(run: Run, method: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
@@ -180,7 +179,8 @@ class _Hooks(TrainerCallback):
     def _guarded(
         self, loader: Any, dataset: Any, training: bool, before: Callable[[int], None]
     ) -> Any:
-        self._limits.follow(self._trainer.model, self._has_stock_loss)
+        smooths = self._trainer.label_smoother is not None
+        self._limits.follow(self._trainer.model, self._has_stock_loss, smooths)
         if is_guarded(loader) and not training:
             # With persistent workers the trainer keeps its loaders.
             return loader

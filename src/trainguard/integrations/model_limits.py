@@ -32,7 +32,7 @@ class ModelLimits(Monitor):
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self._model: Callable[[], Any] = lambda: None
-        self._has_decoder = self._knows_labels = False
+        self._has_decoder = self._knows_labels = self._knows_classes = False
 
     @classmethod
     def of(cls, internals: Internals) -> ModelLimits:
@@ -41,13 +41,15 @@ class ModelLimits(Monitor):
             monitors.add(cls(internals.reporter))
         return next(each for each in monitors.all if isinstance(each, cls))
 
-    def follow(self, model: Any, has_stock_loss: bool) -> None:
+    def follow(self, model: Any, has_stock_loss: bool, smooths: bool) -> None:
         self._model = weakref.ref(unwrap(model))
         # An encoder with a head of the user's own keeps the config of the whole model.
         names = [name for name, _ in model.named_modules()] if model is not None else []
         self._has_decoder = any(name.endswith("decoder") for name in names)
         # The config says nothing about labels that the user's own code takes.
         self._knows_labels = has_stock_loss and bool(names) and _has_stock_forward(unwrap(model))
+        # The trainer's label smoothing takes a head of any width.
+        self._knows_classes = self._knows_labels and not smooths
 
     def trim_labels(self, inputs: Any) -> None:
         """A rank's share of a batch is padded to the longest row of all, which may be dropped."""
@@ -73,7 +75,8 @@ class ModelLimits(Monitor):
         decoder = getattr(config, "decoder", config) if is_seq2seq else config
         # Other heads, such as one that classifies frames, have labels of their own.
         has_text_labels = is_seq2seq or hasattr(self._model(), "lm_head")
-        vocabulary = getattr(decoder, "vocab_size", None) if has_text_labels else None
+        has_vocabulary = has_text_labels and self._knows_classes
+        vocabulary = getattr(decoder, "vocab_size", None) if has_vocabulary else None
         # Whisper keeps a copy of this limit and goes by that. Other decoders make more positions.
         most = getattr(self._model(), "max_target_positions", None) if is_seq2seq else None
         least = _fewest_samples(getattr(config, "encoder", config)) if view.inputs.dim() == 2 else 0

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..batch.nemo import has_fused_joint
 from ..compat.devices import world_size
 from ..tree import is_named_instance
 from ..watch.loss.call import Call
@@ -22,8 +23,7 @@ _COUNTS = frozenset(["num", "denom", "len"])
 
 def gathers_no_rows(module: Any) -> bool:
     """NeMo's own steps share only totals. A fused joint shares them for every few rows, though."""
-    is_fused = (getattr(each, "fuse_loss_wer", False) for each in module.modules())
-    return _has_own_steps(module) and not any(is_fused)
+    return _has_own_steps(module) and not has_fused_joint(module)
 
 
 def _has_own_steps(module: Any) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from ... import tree
+from ...batch.nemo import has_fused_joint
 from ...compat.autograd import cut_of_first_axis, shapes_of_view, size_before_slice
 from ...incidents.findings import Finding
 from ...watch.loss.call import Call
@@ -33,7 +34,7 @@ def cut_across(call: Call, losses: Sequence[Tensor]) -> list[Finding]:
     # Where the loader has dropped rows too, the places of all that are gone are not known.
     gaps = call.places[0] if call.places and not call.is_remade else None
     nodes = [n for n in graph_nodes(loss.grad_fn for loss in losses) if _may_have_rows(n, rows)]
-    if _takes_halves(nodes, rows):
+    if _takes_halves(nodes, rows) and not any(map(has_fused_joint, call.all_modules())):
         return _skipped(_REGROUPED)
     for node in nodes:
         before, after = shapes_of_view(node) or ((), ())
@@ -48,7 +49,16 @@ def _may_have_rows(node: Any, rows: int) -> bool:
     """A weight, or a stretch of packed frames, may be as long as the batch by chance."""
     source = node.next_functions[0][0] if node.next_functions else None
     is_of_frames = size_before_slice(source) > _MOST_COPIES * rows
-    return not (is_of_frames or hasattr(source, "variable"))
+    return not (is_of_frames or hasattr(source, "variable") or _ends_linear(node, source))
+
+
+def _ends_linear(node: Any, source: Any) -> bool:
+    """A linear layer folds the leading axes into one, and this view unfolds them again."""
+    kind = "" if source is None else source.name()
+    if kind == "AddmmBackward0" and (folding := source.next_functions[1][0]) is not None:
+        folded, unfolded = shapes_of_view(folding), shapes_of_view(node)
+        return bool(folded and unfolded and tuple(folded[0][:-1]) == tuple(unfolded[1][:-1]))
+    return kind == "MmBackward0" and node.name() == "UnsafeViewBackward0"
 
 
 def _takes_halves(nodes: Sequence[Any], rows: int) -> bool:

@@ -16,6 +16,7 @@ from ...parallel.ddp import DdpPasses
 from ...watch.loss.call import Call
 from ...watch.loss.results import find_losses, with_loss
 from ..model_state import ModelState
+from ..rerun import owns_buffer_changes
 from ..side_effects import SideEffects
 from . import scores
 from .rescoring import rescored
@@ -42,7 +43,7 @@ def run(function: Callable[..., Any], call: Call) -> Any:
             passes.start_attempt()
             with suppress(collectives.CollectiveRefused), collectives.refused(also_native=False):
                 return function(*call.arguments.args, **call.arguments.kwargs)
-            state.restore()
+            state.restore(owns_buffer_changes(call))
             effects.undo()
             call.plan.issues_collectives = True
             call.plan.reporter.log.once("copies", _COUNTS)
