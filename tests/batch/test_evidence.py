@@ -24,8 +24,9 @@ from lhotse.utils import fastcopy
 from torch.utils.data import DataLoader
 
 from trainguard import Limits, quarantined
+from trainguard.guard import Internals
 
-from ..helpers import batch_of, net, quarantine, seen, with_fault
+from ..helpers import batch_of, compute_loss, net, quarantine, seen, train, with_fault
 from ..loops import ctc, named, parts, plain_loss
 from ..speech import dataset_of, loader_of, make_cut, make_cuts, texts_of
 from .test_quarantine import corpus, loader, noises, stored
@@ -449,3 +450,17 @@ def test_reverberant_speech_is_blamed_only_if_it_is_nan_by_itself(guard, tmp_pat
     dataset.return_cuts = cuts_too
     list(guard.loader(loader_of(cuts, dataset=dataset)))
     assert guard.summary().lost == (bad != "room") and quarantine(guard) == {bad}
+
+
+def test_the_counters_of_a_guard_that_the_function_names_are_no_evidence(make_guard):
+    def digests(first):
+        guard = make_guard()
+
+        def loss(model, batch):
+            guard.set_position(step=1)
+            return compute_loss(model, batch)
+
+        train([first], guard, loss=loss)
+        return Internals(guard).reporter.setup.digests()
+
+    assert digests(batch_of()) == digests(with_fault(batch_of(), "nan-input"))

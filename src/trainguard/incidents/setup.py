@@ -96,7 +96,8 @@ def _parts(value: Any, seen: set[int], depth: int = _DEEPEST) -> Iterator[Any]:
         else:
             yield from _settings(value)
         inside = dict.values(value)
-    else:
+    elif type(value).__module__ != "trainguard.guard":
+        # An integration's wrapper may lead to the guard, whose counters judge no utterance.
         yield from _settings(getattr(value, "__dict__", {}))
         inside = getattr(value, "__dict__", {}).values()
     for each in list(islice(inside, _MOST_PARTS if depth else 0)):

@@ -154,7 +154,7 @@ class Guarding:
 
     def _step(self, step: Callable[..., Any], module: Any, training: bool) -> Callable[..., Any]:
         losses = Internals(self.guard).losses
-        tracker = losses.reporter.tracker
+        tracker, scores = losses.reporter.tracker, self._scores
         # It holds the logs of the batch that is being run.
         under_way: list[StepLogs] = []
 
@@ -168,7 +168,7 @@ class Guarding:
                 calls = running()[-1:]
                 is_stand_in = any(call.dummy for call in calls)
                 collected = Collected(_collecting(module, training) if is_stand_in else ())
-                with self._scores.around(calls[0]) if calls and not training else nullcontext():
+                with scores.around(calls[0]) if calls and not training else nullcontext():
                     result = logs.run(own, is_stand_in)
                 collected.take_back()
                 return result
@@ -183,7 +183,7 @@ class Guarding:
             finally:
                 under_way.pop()
             if not training:
-                self._scores.settle()
+                scores.settle()
                 return logs.finish(result)
             loss = next((each for _, each in find_losses(result)), None)
             # Under manual optimization the step may return no loss, and skip its own updates.
