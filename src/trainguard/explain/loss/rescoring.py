@@ -22,7 +22,7 @@ from ...watch.loss.results import find_losses, with_loss
 from ...watch.loss.running import BackwardInRerun
 from ..rerun import trial, why_not_again
 from ..rows.call_ways import without_rows
-from .scores import numbers_beside
+from .scores import numbers_beside, shapes_of, with_shapes
 
 
 def rescored(call: Call, result: Any, rows: Collection[int]) -> Any | None:
@@ -61,9 +61,7 @@ def _run_without(call: Call, rows: Collection[int]) -> tuple[Any, Before | None]
 
 def _tallies(smaller: Any, whole: Any) -> tree.Located:
     """What keeps its shape without a row is a total, as a confusion matrix is."""
-    shapes = {path: each.shape for path, each in tree.find_tensors(whole) if not each.is_nested}
-    tensors = (pair for pair in tree.find_tensors(smaller) if not pair[1].is_nested)
-    return [(path, t) for path, t in tensors if t.numel() > 1 and shapes.get(path) == t.shape]
+    return [pair for pair in with_shapes(smaller, shapes_of(whole)) if pair[1].numel() > 1]
 
 
 def _scalars(result: Any) -> list[tuple[Any, Any]]:

@@ -59,6 +59,16 @@ def with_blanks(
     return node
 
 
+def shapes_of(result: Any) -> dict[tree.Path, torch.Size]:
+    return {path: each.shape for path, each in tree.find_tensors(result) if not each.is_nested}
+
+
+def with_shapes(result: Any, shapes: Mapping[tree.Path, torch.Size]) -> tree.Located:
+    """The tensors of a result that have the shape which they had in another."""
+    found = tree.find_tensors(result)
+    return [(path, t) for path, t in found if not t.is_nested and shapes.get(path) == t.shape]
+
+
 def may_follow(shape: Sequence[int], rows: int) -> bool:
     """Whether a tensor may have an axis of rows. Time may come first, or share that axis."""
     return bool(shape) and (rows in shape[:2] or not shape[0] % rows)

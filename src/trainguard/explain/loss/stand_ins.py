@@ -71,22 +71,21 @@ def in_their_places(call: Call, result: Any) -> Any:
 
 def _without_rows(call: Call, result: Any) -> tree.Located:
     """A total may look like the rows that are left, as one of the shape (1,) for DataParallel."""
-    found = [(path, each) for path, each in tree.find_tensors(result) if not each.is_nested]
     # If this batch has had no run with all its rows, an earlier one has, if only in the other mode.
     known, training = call.plan.totals, call.expected.training
     whole = call.shapes or known.get(training, known.get(not training))
     if whole is None:
         # A loss for each row is summed or averaged in training, and needs no entry for a lost one.
         is_vector = all(loss.dim() for _, loss in find_losses(result))
-        return found if training and is_vector and scores.is_only_totals(result) else []
-    return [(path, each) for path, each in found if whole.get(path) == each.shape]
+        are_totals = training and is_vector and scores.is_only_totals(result)
+        whole = scores.shapes_of(result) if are_totals else {}
+    return scores.with_shapes(result, whole)
 
 
 def totals_in(call: Call, result: Any) -> dict[tree.Path, torch.Size]:
     """The shapes of the tensors in a result that have no axis for the rows of its batch."""
     rows = call.batches[0].info.size
-    found = tree.find_tensors(result) if rows > 1 else []
-    shapes = {path: each.shape for path, each in found if not each.is_nested}
+    shapes = scores.shapes_of(result) if rows > 1 else {}
     return {path: shape for path, shape in shapes.items() if not scores.may_follow(shape, rows)}
 
 
@@ -132,8 +131,8 @@ def _along_other_axes(result: Any, call: Call, gaps: tuple[int, ...], rows: int)
 def shapes_in(call: Call, result: Any) -> dict[tree.Path, torch.Size]:
     """Those of a first run's result, and of what it has left on its objects."""
     left = call.before.left_behind() if call.before else {}
-    every = (*tree.find_tensors(result), *(((_LEFT, at), each) for at, each in left.items()))
-    return {path: each.shape for path, each in every if not each.is_nested}
+    of_left = {(_LEFT, at): each.shape for at, each in left.items() if not each.is_nested}
+    return {**scores.shapes_of(result), **of_left}
 
 
 def _fill_what_is_left_behind(call: Call, gaps: tuple[int, ...], rows: int) -> None:

@@ -62,7 +62,7 @@ class CallPlan:
         self.calls = {True: 0, False: 0}
         # Whether it has returned in training (True) and in evaluation (False).
         self.has_worked: set[bool] = set()
-        # For the same two: where its first result had a total that looks like a single row.
+        # For the same two: the shapes of the totals in its first result, which may look like rows.
         self.totals: dict[bool, Mapping[tree.Path, torch.Size]] = {}
         # Whether it has returned a loss that trains.
         self.gives_losses = False
