@@ -23,6 +23,7 @@ LAYERS = [
     "incidents",
     # `watch` hands over to the other three, and they read its records.
     "watch explain losses monitors",
+    "internals",
     "guard",
     "integrations tools",
     "cli __init__ __main__",

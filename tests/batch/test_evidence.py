@@ -24,7 +24,7 @@ from lhotse.utils import fastcopy
 from torch.utils.data import DataLoader
 
 from trainguard import Limits, quarantined
-from trainguard.guard import Internals
+from trainguard.guard import internals_of
 
 from ..helpers import batch_of, compute_loss, net, quarantine, seen, train, with_fault
 from ..loops import ctc, named, parts, plain_loss
@@ -461,6 +461,6 @@ def test_the_counters_of_a_guard_that_the_function_names_are_no_evidence(make_gu
             return compute_loss(model, batch)
 
         train([first], guard, loss=loss)
-        return Internals(guard).reporter.setup.digests()
+        return internals_of(guard).reporter.setup.digests()
 
     assert digests(batch_of()) == digests(with_fault(batch_of(), "nan-input"))

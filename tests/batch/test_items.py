@@ -378,7 +378,7 @@ def test_computed_rows_that_tie_are_named_only_if_the_order_is_seen_to_stay(
     guard, names = make_guard(), []
     seed(0)
     for batch in guard.loader(DataLoader(data, 16, shuffle=True, collate_fn=computes)):
-        rows = guard._reporter.tracker.handouts.in_flight[-1].info.utterances
+        rows = guard._internals.reporter.tracker.handouts.in_flight[-1].info.utterances
         names += [(each.id, batch[0][each.row, 0]) for each in rows if not each.positional]
     assert share * 64 <= len(names) <= max(share * 64, 4)
     assert all(same(first, data[int(name[5:])]["audio"][0].tanh()) for name, first in names)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
 from trainguard import Guard
-from trainguard.guard import Internals
+from trainguard.guard import internals_of
 
 from ..batch.test_items import Files
 from ..helpers import batch_of, compute_loss, net, same, with_fault
@@ -179,7 +179,7 @@ def main(folder):
     list(guard.loader(data_of(rank)))
     dist.barrier()
     dist.destroy_process_group()
-    Internals(guard).tell_summary()
+    internals_of(guard).tell_summary()
 
 
 if __name__ == "__main__":

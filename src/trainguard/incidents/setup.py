@@ -28,6 +28,13 @@ _PROGRESS = (
 )
 
 
+class NoEvidence:
+    """An integration's wrapper may lead to the guard, whose counters judge no utterance."""
+
+
+_PASSED_OVER = (Tensor, nn.Module, str, list, type, ModuleType, NoEvidence)
+
+
 class Setup:
     def __init__(self) -> None:
         self._models: Callable[[], Sequence[nn.Module]] = tuple
@@ -77,7 +84,7 @@ def _of_module(module: nn.Module, seen: set[int]) -> list[Any]:
 
 def _parts(value: Any, seen: set[int], depth: int = _DEEPEST) -> Iterator[Any]:
     """The code, the settings and the vocabularies that `value` leads to."""
-    if id(value) in seen or isinstance(value, (Tensor, nn.Module, str, list, type, ModuleType)):
+    if id(value) in seen or isinstance(value, _PASSED_OVER):
         return
     seen.add(id(value))
     inside: Iterable[Any] = ()
@@ -96,8 +103,7 @@ def _parts(value: Any, seen: set[int], depth: int = _DEEPEST) -> Iterator[Any]:
         else:
             yield from _settings(value)
         inside = dict.values(value)
-    elif type(value).__module__ != "trainguard.guard":
-        # An integration's wrapper may lead to the guard, whose counters judge no utterance.
+    else:
         yield from _settings(getattr(value, "__dict__", {}))
         inside = getattr(value, "__dict__", {}).values()
     for each in list(islice(inside, _MOST_PARTS if depth else 0)):

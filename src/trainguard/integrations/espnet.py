@@ -16,7 +16,7 @@ from espnet2.iterators.multiple_iter_factory import MultipleIterFactory
 from torch import nn
 
 from ..failures import is_fatal
-from ..guard import Guard, Internals
+from ..guard import Guard, internals_of
 from ..monitors.subsampling import shortest_input
 from ..watch.loader.exclusion import Excluded
 from ..watch.loader.feed import LoaderOptions
@@ -41,7 +41,7 @@ def guard_task(
 def launch(run: Run, method: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     given = _by_name(MethodType(method, trainer), args, kwargs)
     guard = run.begin_trainer(type(given["model"]).__name__, given["trainer_options"].output_dir)
-    if hasattr(trainer, "unguarded") or not Internals(guard).reporter.policy.active:
+    if hasattr(trainer, "unguarded") or not internals_of(guard).reporter.policy.active:
         return method(trainer, **given)
     hooks = _Hooks(guard, Excluded())
     return hooks.run(MethodType(method, hooks.trainer_like(trainer)), **given)
@@ -55,7 +55,7 @@ class _Hooks:
     """Each method that has the name of one of the trainer's gets that one as `plain`."""
 
     def __init__(self, guard: Guard, exclude: Excluded) -> None:
-        self._guard, self._exclude, self._internals = guard, exclude, Internals(guard)
+        self._guard, self._exclude, self._internals = guard, exclude, internals_of(guard)
         # By the `id` of the model, which is DDP's wrapper on many ranks.
         self._forwards: dict[int, Callable[..., Any]] = {}
         # How many utterances had been lost when the latest training batch was loaded.

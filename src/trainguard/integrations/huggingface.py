@@ -13,7 +13,7 @@ from transformers.trainer_callback import ExportableState
 
 from ..compat.devices import world_size
 from ..failures import is_fatal
-from ..guard import Guard, Internals
+from ..guard import Guard, internals_of
 from ..incidents.locating import UNSHARED_NAME
 from ..reach import names_in
 from ..watch.loader.accelerate import is_guarded
@@ -39,7 +39,7 @@ def guard_trainer(
     """
     ids, guard = Excluded.of(exclude), guard_from(guard, arguments)
     # The trainer pairs each prediction with an item of the dataset.
-    Internals(guard).batches.pairs_rows = True
+    internals_of(guard).batches.pairs_rows = True
     divisor = Divisor(trainer, guard)
     hooks = _Hooks(trainer, guard, ids, divisor)
     divisor.install()
@@ -93,7 +93,7 @@ class TrainguardCounters(TrainerCallback, ExportableState):
         self.guard = guard
 
     def state(self) -> dict[str, Any]:
-        saved = self.guard and Internals(self.guard).state_of_trained()
+        saved = self.guard and internals_of(self.guard).state_of_trained()
         return {"args": {}, "attributes": {}, "guard": saved}
 
 
@@ -102,7 +102,7 @@ class _Hooks(TrainerCallback):
 
     def __init__(self, trainer: Trainer, guard: Guard, exclude: Excluded, divisor: Divisor) -> None:
         self._trainer, self._guard, self._exclude = trainer, guard, exclude
-        self._internals = Internals(guard)
+        self._internals = internals_of(guard)
         self._mean_loss, self._limits = MeanLoss(), ModelLimits.of(self._internals)
         self._step_before_pass = 0
         self._has_stock_loss = _has_stock_loss(trainer)

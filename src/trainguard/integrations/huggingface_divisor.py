@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..compat.devices import world_size
-from ..guard import Guard, Internals
+from ..guard import Guard, internals_of
 
 _COUNT, _IGNORED = "num_items_in_batch", -100
 
@@ -63,7 +63,7 @@ class Divisor:
 
     def _count(self, plain: Callable[..., Any], batches: Any, *args: Any, **kwargs: Any) -> Any:
         """A lost batch keeps its turn, with the weight of the mean of the step's good ones."""
-        handouts = Internals(self._guard).reporter.tracker.handouts.within_reach()
+        handouts = internals_of(self._guard).reporter.tracker.handouts.within_reach()
         are_lost = [each.info.dummy for each in handouts if not each.used_by][-len(batches) :]
         if any(are_lost) and len(are_lost) == len(batches):
             good = [_labels(batch) for batch, is_lost in zip(batches, are_lost) if not is_lost]

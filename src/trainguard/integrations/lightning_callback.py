@@ -10,7 +10,7 @@ from typing import Any
 from ..batch.items.names import length_of
 from ..compat.devices import world_size
 from ..effects.holders import is_metric
-from ..guard import Guard, Internals
+from ..guard import Guard, internals_of
 from ..watch.loader.exclusion import Excluded
 from ..watch.loader.feed import LoaderOptions
 from ..watch.loader.loader import feed_of
@@ -52,7 +52,7 @@ class Guarding:
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # The strategy is patched, so that the user's module can still be copied and pickled.
-        strategy, internals = trainer.strategy, Internals(self.guard)
+        strategy, internals = trainer.strategy, internals_of(self.guard)
         self._unpatch(trainer)
         self._resumes = stage == "fit" and not is_tuning(trainer)
         if stage == "predict" or is_tuning(trainer):
@@ -102,7 +102,7 @@ class Guarding:
                 self.guard.optimizer(optimizer)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if pl_module not in Internals(self.guard).losses.models.alive():
+        if pl_module not in internals_of(self.guard).losses.models.alive():
             self.guard.model(pl_module)
 
     on_test_start = on_validation_start
@@ -117,7 +117,7 @@ class Guarding:
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._scores.forget()
-        Internals(self.guard).reporter.tell_scored()
+        internals_of(self.guard).reporter.tell_scored()
 
     on_test_end = on_validation_end
 
@@ -125,7 +125,7 @@ class Guarding:
         self._log_metrics(trainer)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        Internals(self.guard).tell_summary()
+        internals_of(self.guard).tell_summary()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._unpatch(trainer)
@@ -146,14 +146,14 @@ class Guarding:
 
     def _log_metrics(self, trainer: Any) -> None:
         # Lightning logs a step under the count from before it.
-        step = trainer.global_step - 1
-        if step >= 0 and step != self._logged_step and Internals(self.guard).reporter.policy.active:
+        step, policy = trainer.global_step - 1, internals_of(self.guard).reporter.policy
+        if step >= 0 and step != self._logged_step and policy.active:
             self._logged_step = step
             for logger in trainer.loggers:
                 logger.log_metrics(self.guard.metrics(), step)
 
     def _step(self, step: Callable[..., Any], module: Any, training: bool) -> Callable[..., Any]:
-        losses = Internals(self.guard).losses
+        losses = internals_of(self.guard).losses
         tracker, scores = losses.reporter.tracker, self._scores
         # It holds the logs of the batch that is being run.
         under_way: list[StepLogs] = []

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from ..guard import Internals
+from ..internals import Internals
 from ..patching import Patch
 
 # Only a finder has this attribute. It is true if the `Tuner` has added that finder.

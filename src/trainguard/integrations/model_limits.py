@@ -11,9 +11,9 @@ from transformers import PreTrainedModel
 
 from ..compat.modules import unwrap
 from ..explain.batch.rules import Rules
-from ..guard import Internals
 from ..incidents.findings import Fault, Finding, group_faults
 from ..incidents.reporter import Reporter
+from ..internals import Internals
 from ..layouts.huggingface import HUGGING_FACE, without_spare_labels
 from ..layouts.view import BatchView
 from ..losses.rows import bad_token

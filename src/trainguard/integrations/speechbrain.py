@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from .. import tree
-from ..guard import Guard, Internals
+from ..guard import Guard, internals_of
 from ..watch.loader.exclusion import Excluded
 from ..watch.loader.feed import LoaderOptions
 from ..watch.loader.loader import feed_of
@@ -40,7 +40,7 @@ def guard_brain(
     Give a `Guard`, or `Guard`'s keyword arguments. `exclude` is as in `guard.loader`.
     """
     ids, guard = Excluded.of(exclude), guard_from(guard, arguments)
-    if Internals(guard).reporter.policy.active:
+    if internals_of(guard).reporter.policy.active:
         _install(brain, guard, ids)
     return guard
 
@@ -49,7 +49,7 @@ def launch(run: Run, method: Any, brain: Brain, /, *args: Any, **kwargs: Any) ->
     checkpoints = getattr(brain.checkpointer, "checkpoints_dir", None)
     output = _settings_of(brain).get("output_folder", checkpoints)
     guard, plain = run.begin_trainer(type(brain).__name__, output), MethodType(method, brain)
-    if is_wrapped(brain) or not Internals(guard).reporter.policy.active:
+    if is_wrapped(brain) or not internals_of(guard).reporter.policy.active:
         return plain(*args, **kwargs)
     # This call began before the hooks were there.
     return getattr(_install(brain, guard, Excluded()), method.__name__)(plain, *args, **kwargs)
@@ -57,7 +57,7 @@ def launch(run: Run, method: Any, brain: Brain, /, *args: Any, **kwargs: Any) ->
 
 def _install(brain: Brain, guard: Guard, exclude: Excluded) -> _Hooks:
     # Each rank keeps its own metrics, by the ids of the rows.
-    Internals(guard).batches.never_gathers = True
+    internals_of(guard).batches.never_gathers = True
     hooks = _Hooks(brain, guard, exclude)
     wrap_methods(
         brain,
@@ -115,7 +115,7 @@ class _Hooks:
 
     def __init__(self, brain: Brain, guard: Guard, exclude: Excluded) -> None:
         self._brain, self._guard, self._exclude = brain, guard, exclude
-        self._internals = Internals(guard)
+        self._internals = internals_of(guard)
         self._normalizations = Normalizations(self._internals.reporter, ())
         self._mean_loss = MeanLoss()
         self._counters = _Counters(guard, self._mean_loss)

@@ -9,14 +9,13 @@ from torch import Tensor
 
 from ... import tree
 from ...batch.gaps import nearest_rows, places_left
-from ...batch.utterances import NO_UTTERANCES
 from ...compat.tensors import same_values
 from ...watch.batch_info import CallBatch
 from ...watch.loader.checked import Checked
 from ...watch.loader.fields import RowFields
 from ...watch.loss.arguments import Arguments
 from ...watch.loss.call import CallPlan
-from ..rows.ways import are_alike, ways_for
+from ..rows.ways import are_alike, ways_for_arguments
 from .scores import may_follow
 
 
@@ -76,16 +75,12 @@ def _from_each(
     keep: list[int],
     filled: list[int],
 ) -> tuple[Arguments, CallBatch]:
-    """For tensors that come one by one, or beside the batch."""
     given = {path: value for path, value in arguments.each() if path not in constant}
-    held = batch.utterances if batch.in_order else NO_UTTERANCES
     fields = batch.info.source.plan.fields if batch.info.source else RowFields()
-    for way in ways_for(given, batch.info, held, fields, may_collate=False):
+    for way in ways_for_arguments(given, batch, fields):
         if len(way.names) == len(filled) and are_alike(way.pick(filled).batch, given):
             rest = way.pick(keep)
-            for path, value in rest.batch.items():
-                arguments = arguments.with_value(path, value)
-            return arguments, batch._replace(utterances=rest.utterances)
+            return arguments.with_values(rest.batch), batch._replace(utterances=rest.utterances)
     return arguments, batch
 
 

@@ -8,7 +8,6 @@ from itertools import chain, cycle, islice, product
 from typing import Any, NamedTuple
 
 from ... import tree
-from ...batch.utterances import NO_UTTERANCES
 from ...failures import unless_fatal
 from ...incidents.findings import Utterance
 from ...watch.loader.fields import RowFields
@@ -23,7 +22,7 @@ from ..loss.kept import (
     with_rows,
 )
 from .search import parts_of
-from .ways import Way, ways_for
+from .ways import Way, ways_for, ways_for_arguments
 
 _MOST_PARTS = 8
 
@@ -71,7 +70,6 @@ def ways_of_first(call: Call) -> Iterator[CallWay]:
     if not others and any(
         tree.find_tensors(v) for path, v in call.kept.each() if path != (batch.path or ())[:2]
     ):
-        # Tensors come one by one, or beside the batch, so all arguments lose their rows at once.
         yield from _of_arguments(call, plan.fields)
 
 
@@ -96,14 +94,12 @@ def _in_call(call: Call, way: Way) -> Any:
 
 def _of_arguments(call: Call, fields: RowFields) -> Iterator[CallWay]:
     batch, given = call.batches[0], dict(call.kept.each())
-    held = batch.utterances if batch.in_order else NO_UTTERANCES
 
     def pick(way: Way, keep: list[int]) -> Call:
         checked, other = way.pick(keep), call.again()
-        for path, value in checked.batch.items():
-            other.kept = other.kept.with_value(path, value)
+        other.kept = other.kept.with_values(checked.batch)
         other.batches, other.unwanted = (batch._replace(utterances=checked.utterances),), ()
         return other
 
-    for way in ways_for(given, batch.info, held, fields, may_collate=False):
+    for way in ways_for_arguments(given, batch, fields):
         yield CallWay(call, way.names, lambda keep, way=way: pick(way, keep), True)

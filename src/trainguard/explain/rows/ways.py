@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ... import tree
-from ...batch.utterances import Utterances
+from ...batch.utterances import NO_UTTERANCES, Utterances
 from ...compat.tensors import same_values
 from ...failures import unless_fatal
 from ...incidents.findings import Utterance
 from ...layouts.huggingface import has_row_without_clip
-from ...watch.batch_info import BatchInfo
+from ...watch.batch_info import BatchInfo, CallBatch
 from ...watch.loader.checked import Checked
 from ...watch.loader.fields import RowFields, count_rows
 from ...watch.loader.screen import has_nan
@@ -27,6 +27,14 @@ class Way(NamedTuple):
     pick: Callable[[list[int]], Checked]
     # If not, they are items, which the collate function may sort and the dataset may change.
     is_by_row: bool = True
+
+
+def ways_for_arguments(
+    given: dict[tree.Path, Any], batch: CallBatch, fields: RowFields
+) -> Iterator[Way]:
+    """For tensors that come one by one, or beside the batch. They all lose their rows at once."""
+    held = batch.utterances if batch.in_order else NO_UTTERANCES
+    return ways_for(given, batch.info, held, fields, may_collate=False)
 
 
 def ways_for(

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from ...compat.loaders import is_loader_iterator
 from ...compat.modules import unwrap
-from ...guard import Guard, Internals
+from ...guard import Guard, internals_of
 from ...incidents.record import UsageError
 from ...watch.loader.feed import LoaderOptions
 from ...watch.loader.loader import feed_of
@@ -37,7 +37,7 @@ class Adoption:
 
     @cached_property
     def _writer(self) -> RecipeWriter:
-        internals = Internals(self._run.guard)
+        internals = internals_of(self._run.guard)
         writer = RecipeWriter(internals.reporter, lambda: _field(self._params, "batch_idx_train"))
         internals.learning.listeners.append(writer)
         return writer
@@ -76,7 +76,7 @@ class Adoption:
     @contextmanager
     def probing(self) -> Iterator[None]:
         """For icefall's scan for out-of-memory, whose batches come again in the epoch."""
-        tracker = Internals(self._run.guard).reporter.tracker
+        tracker = internals_of(self._run.guard).reporter.tracker
         tracker.is_probing = True
         try:
             yield
@@ -102,7 +102,7 @@ class Adoption:
             if isinstance(value, nn.Module) and (
                 name in ("model", "self") or any(id(each) in trained for each in value.parameters())
             ):
-                if not any(unwrap(value) is each for each in Internals(guard).losses.models):
+                if not any(unwrap(value) is each for each in internals_of(guard).losses.models):
                     guard.model(value)
                 self._found[name] = None
         for name, optimizer in optimizers.items():
@@ -126,7 +126,7 @@ class Adoption:
             # A recipe that mixes several loaders counts the batches of all, in its own way.
             numbered = self._set_position if name in ("train_dl", "train_loader") else None
             options = LoaderOptions(training, before_loading=numbered)
-            guarded = Internals(guard).loader(value, options)
+            guarded = internals_of(guard).loader(value, options)
         loaders[id(value)] = value, guarded
         self._found[name] = None
         return guarded

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...compat.devices import process_rank
-from ...guard import Guard, Internals, latest_guard
+from ...guard import Guard, internals_of, latest_guard
 from ...incidents.locating import DEFAULT_NAME
 from ...incidents.quarantine import quarantined
 from ...incidents.record import UsageError
@@ -44,7 +44,7 @@ class Run:
         """It is chosen this late so that a script that has its own gets no second one."""
         own = latest_guard()
         guard = own or Guard()
-        reporter = Internals(guard).reporter
+        reporter = internals_of(guard).reporter
         reporter.log.names_flags = own is None
         guard.configure(**self._arguments(reporter.policy.given_overrides, reporter.policy.limits))
         self._fresh = reporter.counters()
@@ -52,7 +52,7 @@ class Run:
 
     def begin(self, output: object, name: str = DEFAULT_NAME) -> Guard:
         """`output` is the script's own folder, in which the run folder is to have this `name`."""
-        internals = Internals(self.guard)
+        internals = internals_of(self.guard)
         policy = internals.reporter.policy
         folder = Path(output, name).absolute() if isinstance(output, (str, os.PathLike)) else None
         moves = folder not in (None, self._default) and policy.settings.run_dir == self._default
@@ -82,7 +82,7 @@ class Run:
         return guard
 
     def tell(self, what: str, remarks: str = "") -> None:
-        internals = Internals(self.guard)
+        internals = internals_of(self.guard)
         policy = internals.reporter.policy
         run_dir = policy.settings.run_dir
         line = f"guarding {what} in {policy.mode_name} mode, "

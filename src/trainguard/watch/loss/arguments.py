@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,9 @@ class Arguments(NamedTuple):
         if side:
             return Arguments(self.args, {**self.kwargs, key: value})
         return Arguments((*self.args[:key], value, *self.args[key + 1 :]), self.kwargs)
+
+    def with_values(self, values: Mapping[tree.Path, Any]) -> Arguments:
+        return reduce(lambda so_far, pair: so_far.with_value(*pair), values.items(), self)
 
     def map(self, change: Callable[[Any], Any]) -> Arguments:
         kwargs = {name: change(value) for name, value in self.kwargs.items()}
