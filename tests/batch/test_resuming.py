@@ -91,6 +91,14 @@ def test_a_batch_with_nothing_left_runs_and_adds_no_gradient(guard, tmp_path):
     ]
 
 
+def test_a_lost_batch_is_left_out_after_the_dataset_was_indexed_too(guard, tmp_path):
+    cuts = make_cuts(tmp_path, 3)
+    (tmp_path / "cut1.wav").unlink()
+    loader = guard.loader(loader_of(cuts, 1))
+    loader.dataset[CutSet.from_cuts(cuts[:1])]
+    assert texts_of(loader) == ["cut0/0", "cut2/0"]
+
+
 def test_the_same_batches_for_several_criteria_are_no_duplicates(guard, tmp_path):
     cuts = make_cuts(tmp_path, 4)
     train_dl = guard.loader(loader_of(cuts))

@@ -12,8 +12,9 @@ from trainguard import Guard
 from trainguard.guard import internals_of
 
 from ..batch.test_items import Files
-from ..helpers import batch_of, compute_loss, net, same, with_fault
+from ..helpers import NAN, batch_of, compute_loss, net, same, with_fault
 from ..loops import named, parts, plain_loss, steady_net
+from ..speech import loader_of, make_cuts
 
 
 def data_of(rank):
@@ -158,6 +159,33 @@ def with_a_nan_row(move):
         return loss(model, tuple(map(move, batch))).item(), [i.action for i in guard.incidents]
 
 
+def with_only_a_bad_share(rank, workers):
+    """Rank 1 has items 3 and 4, of which one is missing and one NaN. Item 0 is no good spare."""
+    data = Files([torch.full((6,), each) for each in (NAN, 1.0, 2.0, 3.0, NAN)])
+    data.missing = {3}
+    with Guard(overrides={"non-finite-input": "repair"}) as guard, torch.no_grad():
+        loader = DataLoader(data, 2, sampler=[3, 4] if rank else [1, 2], num_workers=workers)
+        score = guard.loss(lambda batch: (batch.sum(), len(batch)))
+        scores = [score(batch) for batch in guard.loader(loader, training=False)]
+        return [(float(total), rows) for total, rows in scores], guard.summary().lost
+
+
+def with_only_an_excluded_rest(rank, folder):
+    """A run resumes at its epoch's last batch, which on rank 1 is one excluded cut."""
+    (folder := folder / f"cuts{rank}").mkdir()
+    cuts = make_cuts(folder, 6)
+    loader = loader_of(cuts, 1)
+    loader.sampler.filter(lambda cut: cut.id in ("cut4", "cut5"))
+    with Guard() as guard:
+        model = guard.model(nn.Linear(6, 1))
+        loss = guard.loss(lambda batch: model(batch["inputs"]).sum())
+        batches = 0
+        for batch in guard.loader(loader, exclude=["cut5"]):
+            loss(batch).backward()
+            batches += 1
+        return batches, bool(model.weight.grad.any()), guard.summary().excluded
+
+
 def main(folder):
     dist.init_process_group("gloo")
     rank = dist.get_rank()
@@ -169,6 +197,8 @@ def main(folder):
         "moved": {(k, n): totals_of_moved_tensors(k, n) for k in TOTALS for n in (1, 2, 4)},
         "noise": [with_noise(axis) for axis in (0, 1)],
         "nan row": [with_a_nan_row(move) for move in (lambda each: each, torch.clone)],
+        "bad share": [with_only_a_bad_share(rank, workers) for workers in (0, 1)],
+        "excluded rest": with_only_an_excluded_rest(rank, folder),
         "moves": moves_in_a_dummys_turn(),
         "statistics": [
             statistics_after(*each) for each in [[(4, 4, 4)], [(24, 21, 16)], [(24, 0, 16), True]]

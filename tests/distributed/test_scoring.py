@@ -45,6 +45,15 @@ def test_no_copy_is_made_where_sizes_vary_anyway(job):
     assert [each["varying"] for each in job[0]] == [[[0, 1, 2], [3, 4]], [[0, 2], [3, 4]]]
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_rank_whose_whole_share_is_bad_runs_a_spare_that_counts_for_nothing(job, workers):
+    assert [each["bad share"][workers] for each in job[0]] == [([(18, 2)], 0), ([(0, 0)], 2)]
+
+
+def test_a_rank_with_only_excluded_cuts_left_keeps_its_turn_and_adds_no_gradient(job):
+    assert [each["excluded rest"] for each in job[0]] == [(1, True, 0), (1, False, 1)]
+
+
 def test_a_dummy_trains_nothing_without_a_guarded_loss(job):
     assert [each["moves"] for each in job[0]] == [False, False]
 

@@ -250,15 +250,27 @@ def test_strict_mode(guard, tmp_path):
         train(tmp_path, guard, {6: "nan"})
 
 
-def test_asr_train_on_two_ranks(tmp_path):
-    faults = {**dict.fromkeys(range(4), "tiny"), 6: "nan", 9: "missing"}, {0: "missing", 3: "nan"}
+def train_on_two_ranks(tmp_path, *faults, **options):
     command = ["-m", "trainguard", "run", "-m", "espnet2.bin.asr_train"]
-    command += arguments(tmp_path, *faults, use_tensorboard=True)
+    command += arguments(tmp_path, *faults, **options)
     command += ["--dist_backend=gloo", "--dist_world_size=2", "--multiprocessing_distributed=false"]
     command += [f"--dist_init_method=file://{tmp_path}/store"]
     with ThreadPoolExecutor() as pool:
         ranks = (pool.submit(finished, *command, f"--dist_rank={n}", cwd=tmp_path) for n in (0, 1))
-        told = "".join(each.result() for each in list(ranks))
+        return "".join(each.result() for each in list(ranks))
+
+
+def test_a_rank_that_loses_its_only_row_adds_nothing_to_the_validation_loss(guard, tmp_path):
+    faults, still = ({}, {0: "missing", 3: "nan"}), {"encoder": "transformer", "optim": "sgd"}
+    still.update(encoder_conf={**SMALL, "output_size": 16}, optim_conf={"lr": 0.0})
+    train_on_two_ranks(tmp_path / "two", *faults, batch_size=2, **still)
+    _, (_, alone) = train(tmp_path / "one", guard, *faults, batch_size=1, **still)
+    assert result_of(tmp_path / "two")[1][1] == pytest.approx(alone, rel=1e-5)
+
+
+def test_asr_train_on_two_ranks(tmp_path):
+    faults = {**dict.fromkeys(range(4), "tiny"), 6: "nan", 9: "missing"}, {0: "missing", 3: "nan"}
+    told = train_on_two_ranks(tmp_path, *faults, use_tensorboard=True)
     assert told.count("guarding ESPnetASRModel") == 2 and is_finite(result_of(tmp_path))
     names = {f"{split}{n}" for split, own in zip(("train", "valid"), faults) for n in own}
     assert quarantined(tmp_path / "exp") == names

@@ -44,4 +44,4 @@ class LoaderPasses:
         return [source for source in over if source.evaluates]
 
     def _others(self, source: Source) -> list[Source]:
-        return [each for each in list(self._open) if each is not source]
+        return [each for each in list(self._open) if each is not source and not each.is_probe]

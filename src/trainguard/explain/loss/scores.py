@@ -104,7 +104,7 @@ def of_dummy(result: Any, lengths: Sequence[int], rows: int, mean: float | None)
     for path, loss in find_losses(result) if mean is not None else ():
         if not _is_tally(loss, rows):
             result = with_loss(result, path, loss.nan_to_num(0, 0, 0) * 0 + (mean or 0.0))
-    return with_blanks(result, range(rows), rows, is_filled=True) if rows else result
+    return result
 
 
 def _is_tally(tensor: Tensor, rows: int) -> bool:

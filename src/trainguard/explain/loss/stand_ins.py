@@ -164,7 +164,10 @@ def as_evaluated(call: Call, result: Any, found: list[Finding]) -> Any:
     lengths = batch.utterances.columns.lengths
     if call.dummy:
         rows = len(lengths) or batch.info.rows
-        return scores.of_dummy(result, lengths, rows, call.plan.mean_score(batch.info))
+        result = scores.of_dummy(result, lengths, rows, call.plan.mean_score(batch.info))
+        # ESPnet's totals have the shape (1,), and in a batch of one row would pass for that row's.
+        has_rows = rows and not call.plan.batches.never_gathers
+        return scores.with_blanks(result, range(rows), rows, True) if has_rows else result
     dropped = {
         row for each in found if each.action == "dropped" and not each.handled for row in each.rows
     }

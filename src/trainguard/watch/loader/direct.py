@@ -9,12 +9,12 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ...callers import is_called_by
 from ...tree import is_cut_set
-from .checked import NOTHING, Checked
+from .checked import NOTHING
 from .epoch import Epoch
 from .feed import Feed
 from .fetch import Fetcher
+from .spares import first_good
 
-_MOST_TRIED = 8
 _LOADERS = ("torch", "torchdata", "lhotse", "trainguard")
 
 
@@ -79,12 +79,10 @@ class _Direct:
         if loaded is None or loaded.checked.batch is not NOTHING:
             return loaded and epoch.hand_out(loaded)
         # The caller needs a batch, so another cut runs, and adds no gradient.
-        for cut in feed.manifests.first_cuts(_MOST_TRIED):
-            batch, notes = fetcher.load(feed.exclusion.request(cuts.from_cuts([cut])))
-            if not notes.nothing_left:
-                dummy = reporter.tracker.replace(loaded.info)
-                return epoch.hand_out(loaded._replace(info=dummy, checked=Checked(batch)))
-        return NOTHING
+        if (spare := first_good(feed, fetcher)) is None:
+            return NOTHING
+        dummy = reporter.tracker.replace(loaded.info)
+        return epoch.hand_out(loaded._replace(info=dummy, checked=spare))
 
 
 def loads_cuts(feed: Feed) -> bool:

@@ -18,6 +18,7 @@ from .checked import NOTHING, Checked, Loaded, Options
 from .feed import Feed
 from .fields import count_rows
 from .notes import Notes
+from .spares import spare_of
 
 _LEFT_OUT = Options()
 _TAKES_TURN = Options(replacement="A good batch takes its turn, and counts for nothing.")
@@ -146,10 +147,15 @@ class BatchQueue:
             self.ready.append(loaded)
 
     def give_up_waiting(self) -> bool:
-        """With no good batch to repeat, evaluation runs the lost ones, and training raises."""
+        """If the dataset has no spare either, evaluation runs the lost ones and training raises."""
         owed, self._owed = self._owed, []
         if not owed or world_size() == 1:
             return False
+        if (spare := spare_of(self._feed)) is not None:
+            self._last_good.keep(spare)
+            self._good_rows = 1
+            self.ready.extend(map(self._dummy_for, owed))
+            return True
         runs = all(not each.info.training and each.original is not NOTHING for each in owed)
         finding = Finding(
             "budget",
