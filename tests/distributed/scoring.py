@@ -160,11 +160,11 @@ def with_a_nan_row(move):
 
 
 def with_only_a_bad_share(rank, workers):
-    """Rank 1 has items 3 and 4, of which one is missing and one NaN. Item 0 is no good spare."""
+    """Rank 1's items are missing, or its last is NaN. Item 0 is no good spare."""
     data = Files([torch.full((6,), each) for each in (NAN, 1.0, 2.0, 3.0, NAN)])
-    data.missing = {3}
+    data.missing = {3} if workers else {3, 4}
     with Guard(overrides={"non-finite-input": "repair"}) as guard, torch.no_grad():
-        loader = DataLoader(data, 2, sampler=[3, 4] if rank else [1, 2], num_workers=workers)
+        loader = DataLoader(data, 2, sampler=[3, 4] * 2 if rank else [1, 2], num_workers=workers)
         score = guard.loss(lambda batch: (batch.sum(), len(batch)))
         scores = [score(batch) for batch in guard.loader(loader, training=False)]
         return [(float(total), rows) for total, rows in scores], guard.summary().lost

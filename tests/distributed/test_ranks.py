@@ -165,7 +165,10 @@ def test_a_non_finite_row_is_dropped_in_evaluation_on_request(both):
 
 def test_evaluation_with_no_good_batch_on_one_rank_still_finishes(both):
     first, _ = both("gather", "nothing good")
-    assert len(first["scores"]) == STEPS and first["incidents"][-1][:2] == ("budget", "logged")
+    assert len(first["scores"]) == STEPS and first["incidents"][-1][:2] == (
+        "empty-loader",
+        "logged",
+    )
 
 
 def test_items_that_fail_to_load_are_made_up_for_in_evaluation(both):

@@ -47,7 +47,7 @@ def test_no_copy_is_made_where_sizes_vary_anyway(job):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_rank_whose_whole_share_is_bad_runs_a_spare_that_counts_for_nothing(job, workers):
-    assert [each["bad share"][workers] for each in job[0]] == [([(18, 2)], 0), ([(0, 0)], 2)]
+    assert [each["bad share"][workers] for each in job[0]] == [([(18, 2)], 0), ([(0, 0)] * 2, 4)]
 
 
 def test_a_rank_with_only_excluded_cuts_left_keeps_its_turn_and_adds_no_gradient(job):

@@ -229,6 +229,17 @@ def test_the_epochs_loss_is_that_of_its_good_batches_after_a_resume(make_guard, 
     assert len(losses) == 6 and second.means == [pytest.approx(sum(losses) / 6)]
 
 
+def test_an_epoch_that_is_lost_whole_reports_no_validation_loss_as_its_own(guard, tmp_path):
+    class Spoilt(Asr):
+        def compute_objectives(self, predictions, batch, stage):
+            is_lost = stage == sb.Stage.TRAIN and len(self.means) == 2
+            return super().compute_objectives(predictions, batch, stage) * (NAN if is_lost else 1)
+
+    guard_brain(brain := brain_of(tmp_path, Spoilt), guard)
+    trained, scored, lost, _ = fit(brain, dataset(), dataset(), size=8).means
+    assert lost == pytest.approx(trained) != scored
+
+
 def test_a_row_that_only_adds_zero_to_the_loss_is_said_to_be_scored(guard, tmp_path, caplog):
     brain = brain_of(tmp_path)
     guard_brain(brain, guard)

@@ -344,3 +344,73 @@ def test_the_first_batch_of_a_dataset_of_batches_counts_its_rows(guard):
     whole = [{"x": torch.randn(6, 40), "class": torch.arange(6) % 3} for _ in range(2)]
     list(guard.loader(DataLoader(whole, batch_size=None)))
     assert guard.summary().seen == 12
+
+
+def shifted(data):
+    data["label"] = data["label"] + 1
+    return data["audio"], data["label"]
+
+
+def emphasised(data):
+    data["audio"][:, 1:] -= 0.9 * data["audio"][:, :-1].clone()
+    return data["audio"], data["label"]
+
+
+def popped(data):
+    return data["audio"], data.pop("label")
+
+
+# Each gives the arguments for a moved dict, and makes a dict of them again.
+PASSED = {
+    "as it is": (lambda data: [data], lambda data: data),
+    "one by one": (dict.values, lambda audio, label: {"audio": audio, "label": label}),
+}
+
+
+@pytest.mark.parametrize("fault", ["silent", "label"])
+@pytest.mark.parametrize("passed", PASSED)
+@pytest.mark.parametrize("change", [shifted, emphasised, popped])
+def test_a_function_that_changes_its_moved_batch_changes_it_once(make_guard, change, passed, fault):
+    spread, joined = PASSED[passed]
+
+    def weights(guard, rows):
+        seed(1)
+        items = [{"audio": torch.randn(40), "label": n % 9} for n in range(16)]
+        items[BAD].update({"audio": torch.zeros(40)} if fault == "silent" else {"label": 99})
+        trained = []
+
+        def loss(model, *given):
+            trained[:] = [model]
+            return classify(model, change(joined(*given)))
+
+        step = stepper(guard, loss)
+        for data in guard.loader(DataLoader(items, batch_sampler=[range(8), rows])):
+            step(*spread(dict(zip(data, moved(data.values())))))
+        guard.close()
+        return trained[0].weight.detach().cpu()
+
+    guard, good = make_guard(), [row for row in range(8, 16) if row != BAD]
+    assert torch.allclose(weights(guard, range(8, 16)), weights(make_guard(), good), atol=1e-6)
+    assert [row[1:] for row in seen(guard)] == [("dropped", f"item {BAD}")]
+
+
+def test_a_rerun_fills_the_callers_own_dict_beside_a_moved_batch(guard):
+    def loss(model, data, outputs):
+        outputs["loss"] = classify(model, data).detach()[None]
+        return classify(model, data)
+
+    step, outputs = stepper(guard, loss), {"loss": torch.zeros(1, device=DEVICE)}
+    for batch in guard.loader(crops(16)):
+        step(moved(batch), outputs)
+    assert outputs["loss"].isfinite() and seen(guard)[-1][1:] == ("dropped", f"item {BAD}")
+
+
+def test_a_tensor_that_was_changed_beside_the_batch_is_not_changed_again(guard):
+    def loss(model, batch, gain):
+        gain *= 2
+        return classify(model, moved(batch))
+
+    step, gain = stepper(guard, loss), torch.ones(3, device=DEVICE)
+    for batch in guard.loader(crops(16)):
+        step(batch, gain)
+    assert gain.tolist() == [16] * 3 and seen(guard)[-1][:2] == ("non-finite-loss", "skipped")

@@ -15,7 +15,7 @@ from ..compat.devices import in_process_group, rnn_dropout_untouched, world_size
 from ..effects.outlets import muted
 from ..parallel import ddp, fsdp
 from ..reach import within_reach
-from ..watch.loss.arguments import with_batches_copied
+from ..watch.loss.arguments import with_copies
 from ..watch.loss.call import Call
 from ..watch.loss.results import find_losses
 from ..watch.loss.running import standing_in
@@ -43,8 +43,8 @@ def why_not_again(call: Call) -> str | None:
         return "its random state was not kept"
     if any(map(is_iterator, within_reach(call.function, call.kept.values()))):
         return "the function may take something from an iterator"
-    if call.has_lost_its_batch:
-        return "the function has changed its batch in place, and no copy was kept"
+    if call.overwritten:
+        return f"the function has changed {call.overwritten}"
     if call.plan.models and not call.models():
         return "other threads train too, and the function's arguments do not show its model"
     # FSDP follows the order of the passes, so even one that is abandoned would upset it.
@@ -84,7 +84,7 @@ def run_again(call: Call) -> Any:
     """Call the function as it was called. It gets its own batches, since it may change them."""
     if call.function is None:
         raise LookupError("this call was not kept")
-    given = with_batches_copied(call.kept, call.batches, tree.clone)
+    given = with_copies(call.kept, call.copied, tree.clone)
     with ExitStack() as stack:
         stack.enter_context(any_size(call))
         stack.enter_context(torch.set_grad_enabled(call.grad_enabled))

@@ -71,7 +71,7 @@ CODES: dict[str, Code] = {
     ),
     "empty-loader": Code(
         "A loader gave no batch, or none after its first epoch, or evaluation lost every row.",
-        "logged once; raised if evaluation lost every row, or nothing has ever loaded",
+        "logged once; raised if evaluation lost every row, or a rank has no batch to run",
         "Check the filters and the paths, and that drop_last leaves a batch.",
     ),
     "shape-mismatch": Code(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import json
@@ -117,7 +118,7 @@ class _Hooks:
         self._brain, self._guard, self._exclude = brain, guard, exclude
         self._internals = internals_of(guard)
         self._normalizations = Normalizations(self._internals.reporter, ())
-        self._mean_loss = MeanLoss()
+        self._mean_loss, self._mean_score = MeanLoss(), MeanLoss()
         self._counters = _Counters(guard, self._mean_loss)
         # A loader that a recipe makes for its own use is left alone.
         self._is_running = False
@@ -157,7 +158,11 @@ class _Hooks:
         if stage == Stage.TRAIN:
             epoch = args[0] if args else kwargs.get("epoch")
             self._guard.set_position(epoch=epoch if isinstance(epoch, int) else None)
-        self._counters.begin_stage(stage)
+            self._counters.begin_training()
+        else:
+            # A rank with no good batch gives its last training loss, since zero would be the best.
+            self._mean_score = copy.copy(self._mean_loss)
+            self._mean_score.restart()
         self._internals.reporter.tell_scored()
         return plain(stage, *args, **kwargs)
 
@@ -167,7 +172,7 @@ class _Hooks:
         """A batch that only takes a lost one's turn is not run, so that no metric counts it."""
         is_dummy = self._is_dummy(batch)
         loss = torch.zeros(()) if is_dummy else plain(batch, *args, **kwargs)
-        return self._mean_loss.corrected(loss, is_dummy) if isinstance(loss, Tensor) else loss
+        return self._mean_score.corrected(loss, is_dummy) if isinstance(loss, Tensor) else loss
 
     def fit_batch(self, plain: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
         self._guard.set_position(step=self._brain.step)
@@ -228,8 +233,8 @@ class _Counters:
         # The state of the mean, from a checkpoint in mid-epoch until training goes on.
         self._resumed_mean: list[float] = []
 
-    def begin_stage(self, stage: Stage) -> None:
-        self._mean_loss.restart(self._resumed_mean if stage == Stage.TRAIN else ())
+    def begin_training(self) -> None:
+        self._mean_loss.restart(self._resumed_mean)
         self._resumed_mean = []
 
     @contextmanager

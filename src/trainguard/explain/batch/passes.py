@@ -34,7 +34,7 @@ def sum_up_pass(feed: Feed, loaded: int, handed_out: int, failed: int, failure: 
         what = f"{source.lost} lost, and {source.excluded} excluded"
         text = f"this evaluation scored none of its {every}: {what}. So it has no score."
         found = as_unavoidable(Finding(CODE, text, "raised", fix=_NAMED))
-    elif failed == loaded > 1 and not reporter.tracker.has_had_gradients:
+    elif failed == loaded > 1 and not (handed_out or reporter.tracker.has_had_gradients):
         text = f"none of the {loaded} batches of this loader could be loaded, so nothing trains."
         found = as_unavoidable(Finding(CODE, f"{text} Last, {failure}.", "raised", fix=_MEND))
     elif not source.seen and source.excluded:

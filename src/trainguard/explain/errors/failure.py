@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...compat.autograd import end_checkpoints
-from ...compat.tensors import write_count, write_counts
 from ...device import negate
 from ...failures import add_note, drop_traceback, is_device_error, is_fatal
 from ...incidents.device_errors import note_device_error
@@ -46,9 +45,7 @@ class Failures(NamedTuple):
         """`None` if the error is to be raised. It is on record by then."""
         plan, dump = call.plan, partial(dump_call, call)
         reporter, policy = plan.reporter, plan.policy
-        is_altered = _altered_beside_batches(call)
-        is_written = bool(call.tensors) and write_counts(call.tensors) != call.writes
-        call.has_lost_its_batch = is_written and not (call.is_cloned or is_altered)
+        call.note_writes()
         if not is_fatal(error):
             identify(call)
         call.release()
@@ -82,8 +79,6 @@ class Failures(NamedTuple):
                 try:
                     retry = Retry(call, self.enter, self.leave)
                     retry.require_safe()
-                    if is_altered:
-                        raise CannotRetry("the function has changed an argument that is no batch")
                     end_checkpoints(error)
                     text = drop_traceback(error) if explained.out_of_memory else ""
                     return Failure([error], explained, retry, text)
@@ -135,13 +130,3 @@ class Failures(NamedTuple):
 def _is_requested(call: Call, explained: Explained) -> bool:
     """By default the user's error is raised with its plain note if no row is shown to cause it."""
     return explained.out_of_memory or call.plan.policy.retries_exceptions
-
-
-def _altered_beside_batches(call: Call) -> bool:
-    """Only batches are copied before a call, so any other tensor must be as it was."""
-    paths = [batch.path for batch in call.batches if batch.path is not None]
-    return any(
-        write_count(tensor) != writes
-        for place, tensor, writes in zip(call.paths, call.tensors, call.writes)
-        if not any(place[: len(path)] == path for path in paths)
-    )

@@ -74,6 +74,8 @@ class BatchFinder:
         guessed = self._by_evidence(arguments, rest, found, training)
         if not found and not guessed:
             guessed = self._by_elimination(training)
+        if len(guessed) == 1 and not (found or named):
+            named = self._shaped_like(guessed[0].info, loose)
         if found or named is None:
             return [*found, *map(Found, guessed)]
         return self._unknown_layout(arguments, named, guessed, training)
@@ -141,6 +143,15 @@ class BatchFinder:
         if not found and not guessed and len(candidates) < len(self._candidates(training)):
             guessed = [self._batch(candidates, training)] if candidates else []
         return guessed
+
+    def _shaped_like(self, info: BatchInfo, loose: tree.Located) -> tree.Path | None:
+        """The one argument whose tensors have all the shapes of that batch's, as after a move."""
+        shapes: dict[tree.Path, list[torch.Size]] = {}
+        for path, tensor in loose:
+            shapes.setdefault(path[:2], []).append(tensor.shape)
+        loaded = [each.shapes for each in self._handouts.within_reach() if each.info is info]
+        alike = [path for path, own in shapes.items() if own in loaded and own[1:]]
+        return alike[0] if len(alike) == 1 else None
 
     def _by_elimination(self, training: bool) -> list[CallBatch]:
         candidates = [h for h in self._candidates(training) if self._key not in h.info.trained_by]

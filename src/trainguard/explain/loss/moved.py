@@ -61,6 +61,7 @@ def identify(call: Call) -> None:
             _settle_beside(call, shown, matches, marks)
         else:
             _settle(call, matches, marks)
+        call.note_places()
         infos = [batch.info for batch in call.batches]
         # A NaN that the loader has let through, as for a gather, is not the loop's.
         was_let_through = any(info.has_logged("non-finite-input") for info in infos)

@@ -158,11 +158,11 @@ class BatchQueue:
             return True
         runs = all(not each.info.training and each.original is not NOTHING for each in owed)
         finding = Finding(
-            "budget",
+            "empty-loader",
             "this rank has no good batch to repeat, and the others would wait for it.",
             "logged" if runs else "raised",
             wording={"logged": "Ran the skipped batches after all, as they are."},
-            fix="Fix the data that the earlier incidents name.",
+            fix="Mend what it has lost or excluded, or give each rank more of the data.",
         )
         self._reporter.report([owed[-1].info], as_unavoidable(finding))
         self.ready.extend(each._replace(checked=Checked(each.original)) for each in owed)

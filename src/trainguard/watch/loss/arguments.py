@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import reduce
 from typing import Any, NamedTuple
@@ -13,7 +13,6 @@ from torch import nn
 
 from ... import tree
 from ...incidents.record import UsageError
-from ..batch_info import CallBatch
 
 _HOLD_NO_BATCH = (nn.Module, str, int, float, type(None), torch.device)
 
@@ -62,16 +61,15 @@ class Arguments(NamedTuple):
         return found
 
 
-def with_batches_copied(
-    arguments: Arguments, batches: Sequence[CallBatch], copy: Callable[[Any], Any]
+def with_copies(
+    arguments: Arguments, paths: Iterable[tree.Path], copy: Callable[[Any], Any]
 ) -> Arguments:
-    for batch in batches:
-        if batch.path is not None:
-            side, key, *inside = batch.path
-            given: Any = arguments[side][key]
-            given = tree.get(given, tuple(inside)) if inside else given
-            copied = copy(given)
-            arguments = arguments if copied is given else arguments.with_value(batch.path, copied)
+    for path in paths:
+        side, key, *inside = path
+        given: Any = arguments[side][key]
+        given = tree.get(given, tuple(inside)) if inside else given
+        copied = copy(given)
+        arguments = arguments if copied is given else arguments.with_value(path, copied)
     return arguments
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import tree
+from ...compat.tensors import write_counts
 from ...device import Values
 from ...effects.habits import Before, Habits
 from ...effects.kinds import is_dense
@@ -132,8 +133,14 @@ class Call:
     looks = False
     # It tells which of two calls ran first.
     order = 0
-    # The batches in `kept` are copies, or else the function has written to them.
-    is_cloned = has_lost_its_batch = False
+    # The parts of `kept` that are copies: its batches, or all that may be one.
+    copied: Sequence[tree.Path] = ()
+    # The caller's own objects for the latter, since they may turn out to be no batch.
+    originals: Mapping[tree.Path, Any] = {}
+    # The copies have tensors of their own.
+    is_cloned = False
+    # What the function has written to, of which `kept` has no copy. It follows "has changed".
+    overwritten = ""
     # The `host_sums` of its tensors before it ran, if it `looks`.
     sums = b""
     # How often it has been run again without some rows.
@@ -200,7 +207,7 @@ class Call:
         """Let go of all that may hold a graph."""
         self.arguments, self.requested, self.filled = _NO_ARGUMENTS, None, None
         self.tensors = self.model_inputs = self.losses = ()
-        self.bad_indexes, self.decoded, self.measured = [], [], []
+        self.bad_indexes, self.decoded, self.measured, self.originals = [], [], [], {}
         self.row_losses, self.probes, self.scratch, self.masks = [], [], {}, []
 
     def again(self, is_silent: bool = True) -> Call:
@@ -224,11 +231,35 @@ class Call:
         )
         return other
 
+    def possible_batches(self) -> list[tree.Path]:
+        """For a batch that the loop has moved or taken apart: the arguments that may hold rows."""
+        located = list(zip(self.paths, self.tensors))
+        trained = {path[:2] for path, tensor in located if tensor.requires_grad}
+        with_axes = dict.fromkeys(path[:2] for path, tensor in located if tensor.dim())
+        return [path for path in with_axes if path not in trained]
+
+    def note_places(self) -> None:
+        """Its batches have been recognised, so a rerun must change the caller's other arguments."""
+        paths = [batch.path for batch in self.batches if batch.path]
+        if len(paths) == len(self.batches):
+            holders = {path[:2] for path in paths}
+            others = {path: each for path, each in self.originals.items() if path not in holders}
+            self.kept = self.kept.with_values(others)
+            self.copied = [*dict.fromkeys(p for p in (*self.copied, *paths) if p not in others)]
+            self.note_writes()
+
+    def note_writes(self) -> None:
+        """For when the function has ended, and the call still has its tensors."""
+        counts = zip(self.paths, write_counts(self.tensors), self.writes)
+        written = [path for path, now, before in counts if now != before]
+        if not all(any(path[: len(own)] == own for own in self.copied) for path in written):
+            self.overwritten = "an argument that is no batch"
+        elif written and not self.is_cloned:
+            self.overwritten = "its batch in place, and no copy was kept"
+
     def roots(self, function: Any, arguments: Arguments) -> dict[Any, Any]:
         """Where its state can be. A batch is no state, and each rerun gets a copy."""
-        batches = [batch.path[:2] for batch in self.batches if batch.path]
-        # Where only parts of a batch are passed, any argument that holds a tensor may be one.
-        batches = batches or [path[:2] for path in self.paths]
+        batches = [path[:2] for path in self.copied]
         given = {
             path: value
             for path, value in arguments.each()

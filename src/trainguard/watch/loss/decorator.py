@@ -39,14 +39,14 @@ from .. import training
 from ..batch_info import certain_utterances
 from ..step.passes import Attachments, next_order
 from . import running
-from .arguments import Arguments, Signature, with_batches_copied
+from .arguments import Arguments, Signature, with_copies
 from .call import Call, CallPlan, host_sums
 from .inputs import CallInputs
 from .outcome import LossGuard
 from .results import find_losses
 
 _graph_of, _loss_of = attrgetter("grad_fn"), itemgetter(1)
-_is_remade = attrgetter("info.is_remade")
+_is_remade, _path_of = attrgetter("info.is_remade"), attrgetter("path")
 _NO_LOSS = (
     "trainguard finds no loss in the {} that the function returns. Return a tensor, a tuple that "
     'holds it, or a mapping with a "loss".'
@@ -191,9 +191,14 @@ class _GuardedLoss:
         clones = call.is_cloned = policy.retries or (
             call.random_state is not None and self._plan.mutates is not False
         )
+        paths = list(map(_path_of, call.batches))
+        call.copied = list(filter(None, paths))
         try:
             kept = _without_graph(call) if given_graph else kept
-            call.kept = with_batches_copied(kept, call.batches, tree.clone if clones else tree.copy)
+            if None in paths:
+                call.originals = {path: kept.get(path) for path in call.possible_batches()}
+                call.copied = [*dict.fromkeys([*call.copied, *call.originals])]
+            call.kept = with_copies(kept, call.copied, tree.clone if clones else tree.copy)
         except Exception as error:
             call.kept = call.kept if given_graph else kept
             self._reporter.log.trouble("keep a copy of a batch", error)
@@ -267,7 +272,8 @@ class _GuardedLoss:
                 note_no_loss(call)
             if call.tensors and not plan.mutates:
                 plan.mutates = write_counts(call.tensors) != call.writes
-                call.has_lost_its_batch = plan.mutates and not call.is_cloned
+            if plan.mutates:
+                call.note_writes()
             if call.requested is not None and not call.training and losses:
                 # It looked like training and was not, and evaluation must score its own batch.
                 return self._function(*call.requested.args, **call.requested.kwargs)
