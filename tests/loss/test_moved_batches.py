@@ -402,15 +402,138 @@ def test_a_rerun_fills_the_callers_own_dict_beside_a_moved_batch(guard):
     step, outputs = stepper(guard, loss), {"loss": torch.zeros(1, device=DEVICE)}
     for batch in guard.loader(crops(16)):
         step(moved(batch), outputs)
-    assert outputs["loss"].isfinite() and seen(guard)[-1][1:] == ("dropped", f"item {BAD}")
+    assert outputs["loss"].isfinite() and quarantine(guard) == {f"item {BAD}"}
 
 
-def test_a_tensor_that_was_changed_beside_the_batch_is_not_changed_again(guard):
+@pytest.mark.parametrize(
+    ("size", "action"), [(3, "dropped"), (4, "skipped")], ids=["state", "rows"]
+)
+def test_a_tensor_that_was_changed_beside_the_batch_is_not_changed_again(guard, size, action):
     def loss(model, batch, gain):
         gain *= 2
         return classify(model, moved(batch))
 
-    step, gain = stepper(guard, loss), torch.ones(3, device=DEVICE)
+    step, gain = stepper(guard, loss), torch.ones(size, device=DEVICE)
     for batch in guard.loader(crops(16)):
         step(batch, gain)
-    assert gain.tolist() == [16] * 3 and seen(guard)[-1][:2] == ("non-finite-loss", "skipped")
+    assert gain.tolist() == [16] * size and seen(guard)[-1][:2] == ("non-finite-loss", action)
+
+
+@pytest.mark.parametrize("in_a_dict", [False, True])
+def test_a_centre_that_is_an_argument_takes_in_only_the_good_rows(make_guard, in_a_dict):
+    def centre_after(guard, rows):
+        def loss(model, audio, labels, state):
+            centre = state["centre"] if in_a_dict else state
+            outputs = model(audio / audio.std(1, keepdim=True))
+            centre.lerp_(outputs.detach().mean(0, keepdim=True), 0.1)
+            return cross_entropy(outputs - centre, labels)
+
+        step, centre = stepper(guard, loss), torch.zeros(1, 10, device=DEVICE)
+        batches = [range(4), range(4, 8), range(8, 12), rows]
+        for batch in guard.loader(DataLoader(crops().dataset, batch_sampler=batches)):
+            step(*moved(batch), {"centre": centre} if in_a_dict else centre)
+        guard.close()
+        return centre.cpu()
+
+    guard = make_guard()
+    assert torch.allclose(
+        centre_after(guard, range(12, 16)), centre_after(make_guard(), [12, 14, 15])
+    )
+    assert quarantine(guard) == {f"item {BAD}"}
+
+
+def test_a_first_batch_that_is_changed_in_place_loses_one_row_beside_another_tensor(guard):
+    def loss(model, batch, count):
+        batch[0] /= batch[0].std(1, keepdim=True)
+        return cross_entropy(model(batch[0].to(DEVICE)), batch[1].to(DEVICE)) / count
+
+    step = stepper(guard, loss)
+    for batch in guard.loader(crops(8, bad=1)):
+        step(batch, torch.tensor(4))
+    assert [row[1:] for row in seen(guard)] == [("dropped", "item 1")]
+
+
+@pytest.mark.parametrize(("size", "action"), [(2, "dropped"), (1, "skipped")])
+@pytest.mark.parametrize("bad", [0, 13, 14])
+@pytest.mark.parametrize("together", [False, True])
+def test_a_loop_that_slices_its_batch_counts_it_once_and_loses_one_row(
+    guard, together, bad, size, action
+):
+    function = classify if together else lambda model, *batch: classify(model, batch)
+    model, loss = guard.model(torch.nn.Linear(40, 10).to(DEVICE)), guard.loss(function)
+    optimizer = guard.optimizer(torch.optim.SGD(model.parameters(), 0.01))
+    for batch in guard.loader(crops(bad=bad)):
+        optimizer.zero_grad()
+        for part in zip(*(each.split(size) for each in moved(batch))):
+            loss(model, *([part] if together else part)).backward()
+        optimizer.step()
+    summary, (incident,) = guard.summary(), guard.incidents
+    assert (summary.steps, summary.seen, summary.lost, summary.skipped_steps) == (6, 24, 1, 0)
+    assert incident.action == action and not quarantine(guard)
+    if action == "dropped":
+        place = f"batch {bad // 4 + 1} part {bad % 4 // 2 + 1} row {bad % 2}"
+        assert incident.ids == (() if together else (place,))
+        assert f"row {bad % 2}" in incident.message and f"item {bad}" in incident.message
+
+
+def test_a_row_of_a_batch_that_the_loop_has_added_to_is_given_by_its_place(guard):
+    step = stepper(guard, classify)
+    for batch in guard.loader(crops()):
+        step([*moved(batch), batch[0].flip(0).to(DEVICE)])
+    (incident,) = guard.incidents
+    assert (
+        "row 1 of the loss function's batch. The batch holds item 12, item 13" in incident.message
+    )
+    assert incident.ids == ()
+
+
+def spoken(fault):
+    """The transcript of item 5 is too long or has no such letter, or its audio ends in an inf."""
+    seed(0)
+    items = [{"audio": torch.randn(9, 6), "text": "abcde"[n % 3 :][:3]} for n in range(12)]
+    items[5]["text"] = {"long": "ab" * 9, "letter": "a?"}.get(fault, "abc")
+    items[5]["audio"][-1] = float("inf") if fault == "inf" else 1
+    return DataLoader(items, 4)
+
+
+def spelling_loss(log_probs, texts):
+    tokens = [[" abcde".index(each) for each in text] for text in texts]
+    flat = torch.tensor(list(itertools.chain(*tokens)), device=DEVICE)
+    return ctc_loss(log_probs.transpose(0, 1), flat, [9] * len(texts), list(map(len, tokens)))
+
+
+@pytest.mark.parametrize("fault", ["long", "letter"])
+@pytest.mark.parametrize("where", ["an object", "a dict"])
+def test_an_output_that_evaluation_leaves_for_its_loop_keeps_every_place(guard, where, fault):
+    class Scorer:
+        def score(self, audio, texts, outputs):
+            log_probs = model(audio).log_softmax(-1)
+            own = vars(self) if where == "an object" else outputs
+            own["best"], own["rows"] = log_probs.argmax(-1), len(texts)
+            return spelling_loss(log_probs, texts)
+
+    model, scorer = guard.model(torch.nn.Linear(6, 6).to(DEVICE)).eval(), Scorer()
+    score, counts = guard.loss(scorer.score), []
+    with torch.no_grad():
+        for batch in guard.loader(spoken(fault)):
+            (audio,), outputs = moved([batch["audio"]]), {}
+            score(audio, batch["text"], outputs)
+            left = outputs or vars(scorer)
+            assert torch.equal(left["best"][[0, 2, 3]], model(audio).argmax(-1)[[0, 2, 3]])
+            counts.append(left["rows"])
+    assert counts == [4, 3, 4]
+
+
+def test_a_validation_row_with_an_inf_keeps_its_label_and_its_prediction(guard):
+    def score(batch):
+        outputs = model(batch["audio"].to(DEVICE))
+        loss = spelling_loss(outputs.log_softmax(-1), batch["text"])
+        return loss, outputs.argmax(-1), torch.tensor(list(map(len, batch["text"])))
+
+    model = guard.model(torch.nn.Linear(6, 6).to(DEVICE)).eval()
+    guarded = guard.loss(score)
+    with torch.no_grad():
+        for batch in guard.loader(spoken("inf")):
+            loss, *answers = guarded(batch)
+            assert loss.isfinite() and all(map(torch.equal, answers, score(batch)[1:]))
+    assert seen(guard) == [("non-finite-input", "dropped", "item 5 of the evaluation set")]

@@ -16,7 +16,7 @@ from .. import tree
 from ..reach import of_other_threads
 from . import holders
 from .holders import Path, is_metric, is_record
-from .kinds import LARGEST, badness
+from .kinds import LARGEST, badness, shapes_in
 from .saved import Later, Saved
 from .saving import save
 
@@ -75,6 +75,22 @@ class Before:
         path, key, inner = at
         table: Any = holders.table_of(self.saved[path].holder)
         table[key] = tree.with_value(table[key], inner, value)
+
+    def restore_totals(self, rows: int) -> None:
+        """As `restore`, but an output that has an entry for each row, and would lose one, stays."""
+        tables: list[Any] = [
+            holders.table_of(each.holder) for each in self._own().values() if each.kind == "table"
+        ]
+        outputs = [
+            (table, key, value)
+            for table in tables
+            for key, value in holders.first_entries(table).items()
+            if any(rows in shape[:2] for shape in shapes_in(value))
+        ]
+        self.restore()
+        for table, key, value in outputs:
+            if key in table and shapes_in(table[key]) != shapes_in(value):
+                table[key] = value
 
     def as_now(self) -> Before:
         """The same objects, saved as they are now."""

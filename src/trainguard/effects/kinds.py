@@ -36,6 +36,14 @@ def has_rows(value: Any, rows: Collection[int]) -> bool:
     return is_plain and any(size in rows for size in value.shape[:2])
 
 
+def shapes_in(value: Any) -> list[tuple[int, ...]]:
+    """The length of a list, or the shapes of an array or of the tensors in a container."""
+    if type(value) in (list, np.ndarray):
+        return [(len(value),) if type(value) is list else value.shape]
+    found = tree.find_tensors(value) if type(value) in (Tensor, dict, tuple) else []
+    return [tuple(each.shape) for _, each in found if not each.is_nested]
+
+
 def is_array(value: Any) -> bool:
     return bool(getattr(value, "ndim", 0))
 

@@ -84,7 +84,8 @@ def run_again(call: Call) -> Any:
     """Call the function as it was called. It gets its own batches, since it may change them."""
     if call.function is None:
         raise LookupError("this call was not kept")
-    given = with_copies(call.kept, call.copied, tree.clone)
+    paths = dict.fromkeys([*call.copied, *(batch.path for batch in call.batches if batch.path)])
+    given = with_copies(call.kept, paths, tree.clone)
     with ExitStack() as stack:
         stack.enter_context(any_size(call))
         stack.enter_context(torch.set_grad_enabled(call.grad_enabled))

@@ -167,10 +167,22 @@ class BatchTracker:
 
     def replace(self, lost: BatchInfo) -> BatchInfo:
         """For another batch that takes the step of a lost one. It has nothing more to lose."""
-        info = BatchInfo(next(self._serials), lost.step, lost.training, 0, lost.name)
-        info.source, info.fetched_in, info.position = lost.source, lost.fetched_in, lost.position
-        info.skipped_for, info.is_probe = lost.skipped_for, lost.is_probe
+        info = self._like(lost, 0, lost.name)
         info.dummy, info.replaces = True, lost
+        return info
+
+    def open_part(self, whole: BatchInfo, rows: int) -> BatchInfo:
+        """Its rows and its step have been counted with the whole, and it can lose only its own."""
+        whole.parts += 1
+        name, size = f"{whole.name} part {whole.parts}", min(rows, whole.size)
+        info = self._like(whole, size, name)
+        info.whole, info.dummy = whole, whole.dummy
+        return info
+
+    def _like(self, other: BatchInfo, size: int, name: str) -> BatchInfo:
+        info = BatchInfo(next(self._serials), other.step, other.training, size, name)
+        info.source, info.fetched_in, info.position = other.source, other.fetched_in, other.position
+        info.skipped_for, info.is_probe = other.skipped_for, other.is_probe
         return info
 
     def count_again(self, handout: Handout[BatchInfo], training: bool) -> None:
@@ -199,7 +211,7 @@ class BatchTracker:
     def computed(self, batch: CallBatch, function: int, training: bool | None) -> None:
         """A loss has returned. `training` is `None` if its result does not tell."""
         info = batch.info
-        self.handouts.use(info, function, certain=not batch.rivals)
+        self.handouts.use(info.whole or info, function, certain=not batch.rivals)
         self._computed.append(batch)
         self.events += 1
         if info.stage < Stage.ACCUMULATED:

@@ -16,6 +16,7 @@ from ...watch.loss.call import Call
 from ...watch.model.statistics import largest_values, statistics_are_finite
 from ..loss.kept import dump_call, has_one_batch
 from ..loss.moved import identify
+from ..loss.stand_ins import shapes_left
 from ..rerun import CannotRetry, rewind
 from ..rows.culprits import SharesCache
 from .notes import Errors, Explained
@@ -79,6 +80,8 @@ class Failures(NamedTuple):
                 try:
                     retry = Retry(call, self.enter, self.leave)
                     retry.require_safe()
+                    # An output may still be that of the batch before, which had another width.
+                    call.shapes_left = shapes_left(call, axes=1)
                     end_checkpoints(error)
                     text = drop_traceback(error) if explained.out_of_memory else ""
                     return Failure([error], explained, retry, text)

@@ -73,7 +73,7 @@ class BatchFinder:
         rest = [t for path, t in loose if not any(_overlap(path, other) for other in taken)]
         guessed = self._by_evidence(arguments, rest, found, training)
         if not found and not guessed:
-            guessed = self._by_elimination(training)
+            guessed = self._as_part(loose, training) or self._by_elimination(training)
         if len(guessed) == 1 and not (found or named):
             named = self._shaped_like(guessed[0].info, loose)
         if found or named is None:
@@ -152,6 +152,21 @@ class BatchFinder:
         loaded = [each.shapes for each in self._handouts.within_reach() if each.info is info]
         alike = [path for path, own in shapes.items() if own in loaded and own[1:]]
         return alike[0] if len(alike) == 1 else None
+
+    def _as_part(self, loose: tree.Located, training: bool) -> list[CallBatch]:
+        """Inputs like those of the oldest batch in flight with fewer rows, as for accumulation."""
+        own = max((t.shape for _, t in loose if not t.is_nested), key=torch.Size.numel, default=())
+        candidates = [each for each in self._candidates(training) if each.shapes]
+        # A batch that this function has taken whole is only waiting to be let go.
+        candidates = [h for h in candidates if h.info.parts or self._key not in h.used_by]
+        shapes = [max(each.shapes, key=torch.Size.numel) for each in candidates]
+        if len(own) < 2 or any(own[:1] == shape[:1] for shape in shapes):
+            return []
+        for each, shape in zip(candidates, shapes):
+            is_alike = len(own) == len(shape) and own[2:] == shape[2:] and own[1] <= shape[1]
+            if is_alike and 0 < own[0] < shape[0] == len(each.info.utterances):
+                return [CallBatch(self._tracker.open_part(each.info, own[0]), NO_UTTERANCES)]
+        return []
 
     def _by_elimination(self, training: bool) -> list[CallBatch]:
         candidates = [h for h in self._candidates(training) if self._key not in h.info.trained_by]

@@ -45,8 +45,11 @@ def identify(call: Call) -> None:
     with call.plan.reporter.log.survives("recognise a batch by its values"):
         index = call.plan.reporter.tracker.handouts
         handouts = [each for each in index.still_held() if each.marks]
-        # The function may have written to its tensors, and then those that were kept are copies.
-        tensors = list(zip(call.paths, map(call.kept.get, call.paths)))
+        # The function may have changed its arguments, and only the copies are as they were given.
+        tensors = [
+            (path, call.kept.get(path) if call.has_copy_of(path) else tensor)
+            for path, tensor in zip(call.paths, call.tensors)
+        ]
         given = [pair for pair in tensors if handouts and can_mark(pair[1])]
         marks = [Mark(path, tensor.shape, samples_of(tensor).cpu()) for path, tensor in given]
         matches = [_Match(each, [_find(own, marks) for own in each.marks]) for each in handouts]
@@ -61,15 +64,16 @@ def identify(call: Call) -> None:
             _settle_beside(call, shown, matches, marks)
         else:
             _settle(call, matches, marks)
-        call.note_places()
         infos = [batch.info for batch in call.batches]
         # A NaN that the loader has let through, as for a gather, is not the loop's.
         was_let_through = any(info.has_logged("non-finite-input") for info in infos)
         if any(info.source for info in infos) and not was_let_through:
-            loaded = {path for each in matches for path in each.paths}
+            loaded: set[tree.Path | None] = {path for each in matches for path in each.paths}
             # A batch in a known layout has been checked again, whatever the loop has done to it.
             guessed = {each.info for each in handouts}
             known = [b.path for b in call.batches if b.path and b.info not in guessed]
+            # The function may have put a NaN into its own state.
+            loaded.update(path for path, _ in call.written() if not call.has_copy_of(path))
             call.is_spoilt_by_loop = any(
                 path not in loaded
                 and not any(path[: len(outer)] == outer for outer in known)

@@ -41,7 +41,7 @@ def rescored(call: Call, result: Any, rows: Collection[int]) -> Any | None:
     for path, value in (*numbers.items(), *_tallies(other, result)):
         result = with_loss(result, path, value)
     if meters is not None:
-        meters.restore()
+        meters.restore_totals(len(call.batches[0].utterances))
     return result
 
 

@@ -21,7 +21,6 @@ from ..side_effects import SideEffects
 from . import scores
 from .rescoring import rescored
 
-_LEFT = object()
 _COUNTS = (
     "this loss function issues a collective, so it is given a copy of a good row for each lost "
     "one. Its CTC and transducer losses leave the copies out, and any other metric in it does not."
@@ -100,11 +99,29 @@ def _with_lost_rows(call: Call, result: Any) -> Any:
         for path, loss in find_losses(blanked) if call.training else ():
             if loss.shape[:1] == (call.places[1],):
                 blanked = with_loss(blanked, path, loss.index_fill(0, gaps.to(loss.device), 0))
-        return _widened(blanked, call.shapes, call.places[1])
+        return _with_first_answers(_widened(blanked, call.shapes, call.places[1]), call, gaps)
     if call.is_filled and call.has_left_out_unwanted:
         lengths = call.batches[0].utterances.columns.lengths
         result = scores.without_share(result, lengths, (), call.gaps)
     return scores.with_blanks(result, call.gaps, call.rows, call.is_filled)
+
+
+def note_first_run(smaller: Call, call: Call, result: Any) -> None:
+    """What the run without some rows needs of the one with all, to give a result like that."""
+    smaller.shapes, smaller.shapes_left = scores.shapes_of(result), shapes_left(call)
+    if not call.training:
+        found = tree.find_tensors(result)
+        smaller.answers = [(path, each) for path, each in found if not each.is_floating_point()]
+
+
+def _with_first_answers(result: Any, call: Call, gaps: Tensor) -> Any:
+    """A label and a prediction that were both blank would pass for a right answer."""
+    now = dict(scores.with_shapes(result, call.shapes))
+    for path, first in call.answers:
+        if call.places and path in now and first.shape[:1] == (call.places[1],):
+            rows = gaps.to(first.device)
+            result = with_loss(result, path, now[path].index_copy(0, rows, first[rows]))
+    return result
 
 
 def _along_other_axes(result: Any, call: Call, gaps: tuple[int, ...], rows: int) -> Any:
@@ -128,11 +145,10 @@ def _along_other_axes(result: Any, call: Call, gaps: tuple[int, ...], rows: int)
     return result
 
 
-def shapes_in(call: Call, result: Any) -> dict[tree.Path, torch.Size]:
-    """Those of a first run's result, and of what it has left on its objects."""
+def shapes_left(call: Call, axes: int | None = None) -> dict[tree.Path, torch.Size]:
+    """Those of what a first run, or the call before, has left on its objects, on so many axes."""
     left = call.before.left_behind() if call.before else {}
-    of_left = {(_LEFT, at): each.shape for at, each in left.items() if not each.is_nested}
-    return {**scores.shapes_of(result), **of_left}
+    return {at: each.shape[:axes] for at, each in left.items() if not each.is_nested}
 
 
 def _fill_what_is_left_behind(call: Call, gaps: tuple[int, ...], rows: int) -> None:
@@ -140,10 +156,10 @@ def _fill_what_is_left_behind(call: Call, gaps: tuple[int, ...], rows: int) -> N
     if call.before is None:
         return
     for at, tensor in call.before.left_behind().items():
-        first = call.shapes.get((_LEFT, at), ())
+        first = call.shapes_left.get(at, torch.Size())
         if first[:1] == (rows,) and not tensor.is_nested and tensor.shape[:1] != (rows,):
             filled = scores.with_blanks(tensor, gaps, rows, False, with_means=bool(call.training))
-            call.before.put(at, _widened([filled], {(0,): call.shapes[_LEFT, at]}, rows)[0])
+            call.before.put(at, _widened([filled], {(0,): first}, rows)[0])
 
 
 def _widened(result: Any, shapes: Mapping[tree.Path, torch.Size], rows: int) -> Any:

@@ -93,7 +93,10 @@ def _in_call(call: Call, way: Way) -> Any:
 
 
 def _of_arguments(call: Call, fields: RowFields) -> Iterator[CallWay]:
-    batch, given = call.batches[0], dict(call.kept.each())
+    # A dict that the function fills for its caller has rows only from the first run.
+    state = call.before.saved.items() if call.before else ()
+    filled = {path[0] for path, each in state if not path[1:] and each.kind == "table"}
+    batch, given = call.batches[0], {p: v for p, v in call.kept.each() if p not in filled}
 
     def pick(way: Way, keep: list[int]) -> Call:
         checked, other = way.pick(keep), call.again()

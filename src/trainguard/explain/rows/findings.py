@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor
 
 from ... import tree
-from ...incidents.findings import Action, Finding, Utterance, fix_of, ids_of
+from ...incidents.findings import Action, Finding, Utterance, batch_holds, fix_of, ids_of
 from ...incidents.text import some
 from ...policy import as_unavoidable
 from ...watch.batch_info import certain_utterances
@@ -128,9 +128,14 @@ def _dropped(finding: Finding, found: str, culprits: Culprits) -> Finding:
     partners = [each for each in ids_of(culprits.drops) if each not in ids]
     also = f" with {some(partners)}, since the function takes rows in groups" if partners else ""
     wording: dict[Action, str] = {"dropped": f"Dropped what causes it{also}, and ran the rest."}
+    found += f" It is caused by {some(ids or [each.id for each in named])}." if named else ""
+    if all(each.positional for each in named):
+        # The loop has changed the batch, so its rows may no longer be the loader's.
+        info = culprits.smaller.batches[0].info
+        found += batch_holds([u for u in (info.whole or info).utterances if not u.positional])
     return replace(
         finding,
-        found=f"{found} It is caused by {some(ids)}." if ids else found,
+        found=found,
         remedy="dropped",
         wording=wording,
         named=named,

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from array import array
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
+from operator import ne
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ... import tree
 from ...compat.tensors import write_counts
 from ...device import Values
 from ...effects.habits import Before, Habits
-from ...effects.kinds import is_dense
+from ...effects.kinds import has_rows, is_dense
 from ...explain.loss.naming import RowNames
 from ...explain.model_state import ModelState
 from ...incidents.findings import Finding, Utterance
@@ -107,6 +108,10 @@ class Call:
     places: tuple[tuple[int, ...], int] | None = None
     # The shapes in the result of the first run, whose longest row may have been dropped since.
     shapes: Mapping[tree.Path, torch.Size] = {}
+    # The same for what that run has left on objects.
+    shapes_left: Mapping[tree.Path, torch.Size] = {}
+    # In evaluation, the whole numbers in the result of that run, such as labels and predictions.
+    answers: Sequence[tuple[tree.Path, Tensor]] = ()
     # Its batch is the loader's own, and nothing has written to it.
     is_intact = False
     # Among its arguments is a NaN or an inf that no loader gave. It is known only after a fault.
@@ -135,14 +140,12 @@ class Call:
     order = 0
     # The parts of `kept` that are copies: its batches, or all that may be one.
     copied: Sequence[tree.Path] = ()
-    # The caller's own objects for the latter, since they may turn out to be no batch.
-    originals: Mapping[tree.Path, Any] = {}
     # The copies have tensors of their own.
     is_cloned = False
     # What the function has written to, of which `kept` has no copy. It follows "has changed".
     overwritten = ""
-    # The `host_sums` of its tensors before it ran, if it `looks`.
-    sums = b""
+    # The `host_sum` of each of its tensors before it ran, if it `looks`.
+    sums: Sequence[str] = ()
     # How often it has been run again without some rows.
     repairs = 0
     # These two are kept from the start only if the user has asked for retries.
@@ -207,7 +210,7 @@ class Call:
         """Let go of all that may hold a graph."""
         self.arguments, self.requested, self.filled = _NO_ARGUMENTS, None, None
         self.tensors = self.model_inputs = self.losses = ()
-        self.bad_indexes, self.decoded, self.measured, self.originals = [], [], [], {}
+        self.bad_indexes, self.decoded, self.measured = [], [], []
         self.row_losses, self.probes, self.scratch, self.masks = [], [], {}, []
 
     def again(self, is_silent: bool = True) -> Call:
@@ -235,36 +238,38 @@ class Call:
         """For a batch that the loop has moved or taken apart: the arguments that may hold rows."""
         located = list(zip(self.paths, self.tensors))
         trained = {path[:2] for path, tensor in located if tensor.requires_grad}
-        with_axes = dict.fromkeys(path[:2] for path, tensor in located if tensor.dim())
-        return [path for path in with_axes if path not in trained]
+        sizes = self._row_counts()
+        with_rows = (path[:2] for path, tensor in located if has_rows(tensor, sizes))
+        return [path for path in with_rows if path not in trained]
 
-    def note_places(self) -> None:
-        """Its batches have been recognised, so a rerun must change the caller's other arguments."""
-        paths = [batch.path for batch in self.batches if batch.path]
-        if len(paths) == len(self.batches):
-            holders = {path[:2] for path in paths}
-            others = {path: each for path, each in self.originals.items() if path not in holders}
-            self.kept = self.kept.with_values(others)
-            self.copied = [*dict.fromkeys(p for p in (*self.copied, *paths) if p not in others)]
-            self.note_writes()
+    def _row_counts(self) -> set[int]:
+        """The loop may have split its batch, or put time first."""
+        largest = max(self.tensors, key=Tensor.numel, default=_NO_VALUES)
+        loaded = (len(each.utterances) for each in self.batches)
+        return {*loaded, *(() if largest.is_nested else largest.shape[:2])} - {0}
+
+    def has_copy_of(self, path: tree.Path) -> bool:
+        return any(path[: len(outer)] == outer for outer in self.copied)
+
+    def written(self) -> list[tuple[tree.Path, Tensor]]:
+        """For when the function has ended, and the call still has its tensors."""
+        changed = map(ne, write_counts(self.tensors), self.writes)
+        return list(compress(zip(self.paths, self.tensors), changed))
 
     def note_writes(self) -> None:
-        """For when the function has ended, and the call still has its tensors."""
-        counts = zip(self.paths, write_counts(self.tensors), self.writes)
-        written = [path for path, now, before in counts if now != before]
-        if not all(any(path[: len(own)] == own for own in self.copied) for path in written):
-            self.overwritten = "an argument that is no batch"
-        elif written and not self.is_cloned:
-            self.overwritten = "its batch in place, and no copy was kept"
+        """State is put back before a rerun. A tensor with rows is not, since a rerun slices it."""
+        saved = {id(each.holder) for each in self.before.saved.values()} if self.before else ()
+        for path, tensor in self.written():
+            if not self.has_copy_of(path):
+                if id(tensor) not in saved or has_rows(tensor, self._row_counts()):
+                    self.overwritten = "an argument that is no batch"
+            elif not self.is_cloned:
+                self.overwritten = "its batch in place, and no copy was kept"
 
     def roots(self, function: Any, arguments: Arguments) -> dict[Any, Any]:
         """Where its state can be. A batch is no state, and each rerun gets a copy."""
         batches = [path[:2] for path in self.copied]
-        given = {
-            path: value
-            for path, value in arguments.each()
-            if path not in batches and not isinstance(value, Tensor)
-        }
+        given = {path: value for path, value in arguments.each() if path not in batches}
         return {**dict(enumerate(self.models())), "function": function, **given}
 
     def modules(self) -> list[nn.Module]:
@@ -289,7 +294,7 @@ class Call:
         return candidate_ids(self.batches)
 
 
-def host_sums(tensors: Sequence[Tensor]) -> bytes:
-    """A write through `.data` or NumPy shows only in the values."""
-    plain = (t for t in tensors if type(t) is Tensor and t.is_cpu and is_dense(t))
-    return array("d", [t.detach().sum().item() for t in plain if t.dtype in _SUMMED]).tobytes()
+def host_sum(tensor: Tensor) -> str:
+    """A write through `.data` or NumPy shows only in the values. As text, NaN equals itself."""
+    is_plain = type(tensor) is Tensor and tensor.is_cpu and is_dense(tensor)
+    return repr(tensor.detach().sum().item()) if is_plain and tensor.dtype in _SUMMED else ""

@@ -40,7 +40,7 @@ from ..batch_info import certain_utterances
 from ..step.passes import Attachments, next_order
 from . import running
 from .arguments import Arguments, Signature, with_copies
-from .call import Call, CallPlan, host_sums
+from .call import Call, CallPlan, host_sum
 from .inputs import CallInputs
 from .outcome import LossGuard
 from .results import find_losses
@@ -192,12 +192,10 @@ class _GuardedLoss:
             call.random_state is not None and self._plan.mutates is not False
         )
         paths = list(map(_path_of, call.batches))
-        call.copied = list(filter(None, paths))
         try:
+            paths += call.possible_batches() if None in paths else ()
+            call.copied = list(filter(None, dict.fromkeys(paths)))
             kept = _without_graph(call) if given_graph else kept
-            if None in paths:
-                call.originals = {path: kept.get(path) for path in call.possible_batches()}
-                call.copied = [*dict.fromkeys([*call.copied, *call.originals])]
             call.kept = with_copies(kept, call.copied, tree.clone if clones else tree.copy)
         except Exception as error:
             call.kept = call.kept if given_graph else kept
@@ -209,7 +207,7 @@ class _GuardedLoss:
         number = plan.calls[call.expected.training] = plan.calls[call.expected.training] + 1
         call.looks = policy.sync and (number in FIRST_LOOKS or not number % LATER_LOOKS)
         if call.looks and not plan.mutates:
-            call.sums = host_sums(call.tensors)
+            call.sums = list(map(host_sum, call.tensors))
         if call.looks or plan.habits.paths:
             with self._reporter.log.survives("save what a loss function changes"):
                 roots = call.roots(self._function, call.arguments)
@@ -246,9 +244,10 @@ class _GuardedLoss:
         if call.ddp_passes is not None:
             call.ddp_passes.end_attempt()
         self._reporter.progress.thread.activity = call.outer_activity
-        if call.sums and call.tensors and call.sums != host_sums(call.tensors):
-            # No write count shows such a change, and so none is left that could match.
-            call.writes = [-1] * len(call.writes)
+        if call.sums and call.tensors:
+            # No write count may show such a change, and so none is left that could match.
+            each = zip(call.writes, call.sums, map(host_sum, call.tensors))
+            call.writes = [writes if before == now else -1 for writes, before, now in each]
         if call.looks and call.before is not None:
             # The first run that returns shows all that a call changes. A rerun copies this record.
             call.looks = sys.exc_info()[1] is not None

@@ -96,7 +96,8 @@ class LossGuard:
             if found and (call.has_bad_index or decision.skip is True or not call.training):
                 with self.reporter.log.survives("find the rows that cause a bad loss"):
                     if (culprits := repair_loss(call, found)) is not None:
-                        culprits.smaller.shapes = call.shapes or stand_ins.shapes_in(call, result)
+                        if not call.shapes:
+                            stand_ins.note_first_run(culprits.smaller, call, result)
                         return culprits, False
             is_smaller = call.repairs or call.is_remade
             if is_smaller and call.training and not call.ran_backward and decision.skip is not True:
