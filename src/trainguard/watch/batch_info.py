@@ -100,9 +100,9 @@ class BatchInfo:
     is_probe = False
     position: Position | None = None
     replaces: BatchInfo | None = None
-    # A loop may slice its batch. Each part knows the whole, which knows how many have been taken.
+    # A loop may slice its batch. Each part knows the whole, which knows the sizes of those taken.
     whole: BatchInfo | None = None
-    parts = 0
+    parts: tuple[int, ...] = ()
 
     def __init__(self, serial: int, step: int, training: bool, size: int, name: str = "") -> None:
         self.serial, self.step, self.training = serial, step, training

@@ -171,12 +171,15 @@ class BatchTracker:
         info.dummy, info.replaces = True, lost
         return info
 
+    def note_part(self, whole: BatchInfo, rows: int) -> None:
+        whole.parts += (rows,)
+
     def open_part(self, whole: BatchInfo, rows: int) -> BatchInfo:
         """Its rows and its step have been counted with the whole, and it can lose only its own."""
-        whole.parts += 1
-        name, size = f"{whole.name} part {whole.parts}", min(rows, whole.size)
+        self.note_part(whole, rows)
+        name, size = f"{whole.name} part {len(whole.parts)}", min(rows, whole.size)
         info = self._like(whole, size, name)
-        info.whole, info.dummy = whole, whole.dummy
+        info.whole, info.dummy, info.rows = whole, whole.dummy, rows
         return info
 
     def _like(self, other: BatchInfo, size: int, name: str) -> BatchInfo:

@@ -3,16 +3,46 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 
+from ...batch.utterances import Utterances
 from ...incidents.findings import Action, Finding, Utterance
 from ...incidents.text import count, some
 from ...layouts.view import BatchView
+from ...watch.batch_info import BatchInfo
 from .rules import Rules
 
 _PACKED = (
     "If you pack rows on purpose, as CutConcatenate does and plain k2 CTC accepts, pass "
     'overrides={"supervision-mismatch": "ignore"}.'
 )
+
+
+def without_old_numbers(view: BatchView | None) -> BatchView | None:
+    """For a call's batch. A slice of every field has a `sequence_idx` that points past its rows."""
+    if view is None or view.malformed or view.one_to_one:
+        return view
+    columns, places = view.utterances.columns, list(range(view.row_count))
+    rows = columns.rows
+    if not len(set(rows)) == len(rows) == len(places) <= max(rows, default=-1):
+        return view
+    placed = (each._replace(row=row) for row, each in enumerate(view.utterances))
+    return replace(view, utterances=Utterances.of(placed, columns._replace(rows=places)), mixes={})
+
+
+def is_paired_by_loop(view: BatchView, loaded: Sequence[BatchInfo]) -> bool:
+    """For a call's batch, which may have been made of one of the `loaded`.
+
+    A loop that picks rows from every field leaves the old numbers in `sequence_idx`, and one that
+    sorts only the supervisions leaves the right ones. Only its loss function knows which it is.
+    """
+    if view.malformed or view.one_to_one:
+        return False
+    rows = view.utterances.columns.rows
+    own = ([each.row for each in info.utterances] for info in loaded)
+    was_sound = any(each and each == list(range(len(each))) for each in own)
+    return was_sound or len(set(rows)) == len(rows) == view.row_count
 
 
 def check_pairing(view: BatchView, batch_name: str) -> list[Finding]:

@@ -26,6 +26,7 @@ from ...watch.loader.plan import BatchPlan
 from ...watch.loss import order
 from ...watch.loss.arguments import Arguments
 from ...watch.tracker import BatchTracker
+from ..batch.pairing import is_paired_by_loop, without_old_numbers
 
 Candidates = list[Handout[BatchInfo]]
 
@@ -100,7 +101,7 @@ class BatchFinder:
     def _read(self, node: Any, path: tree.Path, warn: bool) -> BatchView | None:
         if self._batches is not None and self._batches.may_read(node, warn):
             with suppress(UsageError):
-                return self._batches.read(node, self._plans[path])
+                return without_old_numbers(self._batches.read(node, self._plans[path]))
         return None
 
     def _batch(self, candidates: Candidates, training: bool) -> CallBatch:
@@ -209,6 +210,8 @@ class BatchFinder:
         if view.malformed and candidates:
             # The loader has found its fields to agree, so the loop has enlarged one on purpose.
             return None
+        if is_paired_by_loop(view, [each.info for each in candidates]):
+            return None
         alike, key = _by_content(candidates, view.utterances)
         # A tuple of a model's outputs, if it has no gradient, looks like a batch of inputs.
         may_be_outputs = isinstance(node, (tuple, list)) and not (alike or is_named)
@@ -222,7 +225,11 @@ class BatchFinder:
         else:
             # A loop may split its batch, and each part is no new visit of the whole.
             is_part = all(len(view.utterances) < len(h.info.utterances) for h in alike or unused)
-            batch = self._batch(alike or unused, training and not is_part)
+            # A prefetcher may hold a dummy already, which has the rows of the batch in hand.
+            begun = [h for h in alike if 0 < sum(h.info.parts) < len(h.info.utterances)]
+            batch = self._batch(begun[:1] or alike or unused, training and not is_part)
+            if is_part:
+                self._tracker.note_part(batch.info, len(view.utterances))
             batch = batch._replace(utterances=self._carried_over(batch, view.utterances, key))
             if all(each.label is not None for each in view.utterances):
                 # Its own ids name its rows, whichever of the candidates it is.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from ...incidents.dumps import Dump
@@ -15,6 +16,7 @@ from ...watch.loader.checked import Checked
 from ...watch.loader.plan import BatchPlan
 from ...watch.loss.call import Call
 from ..batch.checker import dump_of
+from ..batch.pairing import is_paired_by_loop, without_old_numbers
 from ..batch.recheck import values_digest
 from ..batch.repair import Repair
 from ..rows.ways import are_alike
@@ -109,11 +111,23 @@ def digests_of_rows(call: Call, rows: Sequence[int]) -> dict[Any, str]:
     return {view.utterances[row].key: values_digest(view, row) for row in rows} if view else {}
 
 
-def _view(call: Call, batch: CallBatch) -> BatchView | None:
-    view = None
+def has_doubtful_rows(call: Call) -> bool:
+    """Whether a supervision may be of the row in its place, or of the row that it points at."""
+    for value, batch in product(call.kept.values(), call.batches):
+        view = _read(call, value) if isinstance(value, Mapping) else None
+        if view is not None and is_paired_by_loop(view, [batch.info.whole or batch.info]):
+            return True
+    return False
+
+
+def _read(call: Call, node: Any) -> BatchView | None:
     with suppress(UsageError):
-        layout = call.plan.policy.settings.layout
-        view = read_view(call.kept.get(batch.path), layout) if batch.path else None
+        return without_old_numbers(read_view(node, call.plan.policy.settings.layout))
+    return None
+
+
+def _view(call: Call, batch: CallBatch) -> BatchView | None:
+    view = _read(call, call.kept.get(batch.path)) if batch.path else None
     if view is None or view.malformed or len(view.utterances) != len(batch.utterances):
         return None
     if batch.rivals and not batch.in_order:

@@ -15,6 +15,7 @@ from ...watch.loss.call import Call
 from ..loss.kept import (
     can_drop_rows,
     collates_alike,
+    has_doubtful_rows,
     plan_of,
     with_batch,
     with_each_first,
@@ -57,7 +58,7 @@ def ways_of(call: Call) -> Iterator[CallWay]:
 
 def ways_of_first(call: Call) -> Iterator[CallWay]:
     (batch, *others), plan = call.batches, call.plan
-    if batch.rivals and not batch.in_order:
+    if (batch.rivals and not batch.in_order) or has_doubtful_rows(call):
         return
     if can_drop_rows(call):
         pick = partial(with_rows, call, may_collate=collates_alike(call))
