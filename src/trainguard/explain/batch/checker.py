@@ -35,6 +35,7 @@ from .spread import confirmed, traced
 from .truncation import advice_on, is_cut_short, lengths_past_width
 
 FILLED = "A copy of a good row holds the place of each, and a guarded loss leaves that out."
+_OF_SIZES = "bad-shape", "bad-length", "too-short", "span-mismatch"
 _COLLATED_AGAIN: dict[Action, str] = {"dropped": "Dropped it, and collated the others again."}
 
 
@@ -59,7 +60,7 @@ class Checker:
         with self._reporter.log.survives("check a batch"):
             if view is None:
                 checked, findings = self._without_nan(given, info, plan, options)
-            elif found := self._find(given.batch, view, extremes, info, plan, options) + advice:
+            elif found := self._faults(given.batch, view, extremes, info, plan, options) + advice:
                 found, spread, sources = traced(found, view, options)
                 if spread and (remade := self._without_sources(view, sources, options)):
                     alone = replace(spread, drops=(), lost=len(sources), wording=_COLLATED_AGAIN)
@@ -149,6 +150,22 @@ class Checker:
         return self._apply(
             given, None, self._decide([_holds_nan(info, options)], info, options), plan, options
         )
+
+    def _faults(
+        self,
+        batch: Any,
+        view: BatchView,
+        extremes: tuple[float, float] | None,
+        info: BatchInfo,
+        plan: BatchPlan,
+        options: Options,
+    ) -> list[Finding]:
+        found = self._find(batch, view, extremes, info, plan, options)
+        if not (options.was_sound and info.utterances.columns.lengths):
+            return found
+        # The loader has found the sizes sound. The loop may since have computed features, stacked
+        # frames or cut chunks, and only its own loss knows what the lengths now mean.
+        return [f for f in found if f.code not in _OF_SIZES or self._policy.is_requested(f.code)]
 
     def _find(
         self,

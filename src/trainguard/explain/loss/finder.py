@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -257,9 +258,10 @@ class BatchFinder:
         elif not batch.rivals and key is not None:
             times, by_key = Counter(map(key, loaded)), {key(each): each for each in loaded}
             names = [by_key[key(row)] if times[key(row)] == 1 else None for row in rows]
+        trusted = repeat(False) if None not in names else _own_ids_fit(loaded, own)
         carried = (
-            row.named_as(name) if name else _unnamed(row) if row.positional else row
-            for row, name in zip(own, names)
+            row.named_as(name) if name else row if fits and not row.positional else _unnamed(row)
+            for row, name, fits in zip(own, names, trusted)
         )
         return Utterances.of(carried, rows.columns)
 
@@ -316,6 +318,14 @@ def _in_same_order(
         if not order.spells(zip((each.transcript for each in loaded), tokens)):
             return False
     return order.in_step(before, after) and not order.looks_sorted(before, after)
+
+
+def _own_ids_fit(loaded: Sequence[Utterance], rows: Sequence[Utterance]) -> list[bool]:
+    """A loop that sorts or joins rows may leave the ids as they were, and then the lengths tell."""
+    by_label: dict[Any, Utterance] = {each.label: each for each in loaded if each.label}
+    pairs = [(by_label.get(row.label, row), row) for row in rows]
+    in_line = order.on_one_line([a.length for a, _ in pairs], [b.length for _, b in pairs])
+    return [in_line or _transcript(before) == _transcript(row) for before, row in pairs]
 
 
 def _unnamed(row: Utterance) -> Utterance:

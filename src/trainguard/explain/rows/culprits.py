@@ -161,7 +161,8 @@ class Trials:
                 if is_fatal(error):
                     raise
                 continue
-            call.plan.reporter.tracker.resize(call.batches[0].info, count)
+            if not call.batches[0].info.utterances:
+                call.plan.reporter.tracker.resize(call.batches[0].info, count)
             smaller.repairs += 1
             named, drops = (tuple(names[row] for row in rows) for rows in (guilty, bad))
             alone = [partial(pick, [row]) for row in guilty]
