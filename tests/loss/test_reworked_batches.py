@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ..helpers import quarantine, same, seed, seen
+from ..helpers import DEVICE, quarantine, same, seed, seen
 from ..loops import guarded, moved, named, plain_loss, rows_of, step
 
 
@@ -83,3 +83,76 @@ def test_old_ids_name_a_row_only_while_it_is_that_utterance(guard, change, names
     batches = [named("a"), named("b", texts=["abcdefg" * 9, "ab", "cde"])]
     weights_after(guard, batches, change, plain_loss)
     assert "unalignable" in [each.code for each in guard.incidents] and quarantine(guard) == names
+
+
+BINS, HOP = 12, 12
+
+
+def waveforms(silent):
+    """Row 0 is the longest, with more frames than bins. Without it there are fewer."""
+    seed(0)
+    lengths = torch.tensor([15, 10, 9, 8]) * HOP
+    audio = torch.randn(4, 15 * HOP)
+    audio[0] = 0 if silent else audio[0]
+    return audio, lengths, torch.ones(4, 2, dtype=torch.long), torch.full((4,), 2)
+
+
+def as_lhotse(batch):
+    fields = {"text": list("abcd"), "num_samples": batch[1], "sequence_idx": torch.arange(4)}
+    return {"inputs": batch[0], "supervisions": fields}
+
+
+def framed(audio):
+    return audio.unflatten(1, (-1, HOP)).clone()
+
+
+def bins_first(batch):
+    return framed(batch[0]).transpose(1, 2), batch[1] // HOP, *moved(batch[2:])
+
+
+def frames_as_samples(batch):
+    frames = batch["supervisions"]["num_samples"] // HOP
+    return with_fields(batch, framed(batch["inputs"]), num_samples=frames)
+
+
+def of_features(model, features):
+    features = features.to(model.weight.device)
+    return model(features / features.std((1, 2), keepdim=True)).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("form", "change", "features"),
+    [
+        (tuple, bins_first, lambda batch: batch[0].transpose(1, 2)),
+        (as_lhotse, frames_as_samples, lambda batch: batch["inputs"]),
+    ],
+    ids=["bins first", "frames as samples"],
+)
+def test_features_with_time_on_another_axis_lose_one_row_and_no_bin(guard, form, change, features):
+    model, optimizer = guarded(guard, torch.nn.Linear(BINS, 2).to(DEVICE))
+    loss = guard.loss(lambda model, batch: of_features(model, features(batch)))
+    for batch in guard.loader([form(waveforms(silent)) for silent in (False, True)]):
+        step(optimizer, loss(model, change(batch)))
+    assert guard.summary().lost == 1 and seen(guard)[-1][:2] == ("non-finite-loss", "dropped")
+
+
+def test_a_nan_in_the_loops_features_costs_its_row_and_no_bin(guard):
+    shapes = []
+    loss = guard.loss(lambda batch: shapes.append(batch["inputs"].shape) or weight.sum())
+    weight = torch.ones(1, requires_grad=True)
+    for batch in map(frames_as_samples, guard.loader([as_lhotse(waveforms(False))])):
+        batch["inputs"][0] = float("nan")
+        loss(batch)
+    assert shapes == [(3, 15, BINS)]
+
+
+def test_slices_of_the_loops_features_count_once_and_lose_one_row(guard):
+    model, optimizer = guarded(guard, torch.nn.Linear(BINS, 2).to(DEVICE))
+    loss = guard.loss(lambda model, batch: of_features(model, batch[0]))
+    for audio, *others in guard.loader([waveforms(False), waveforms(True)]):
+        optimizer.zero_grad()
+        for part in zip(*(each.split(2) for each in (framed(audio), *others))):
+            loss(model, part).backward()
+        optimizer.step()
+    summary = guard.summary()
+    assert (summary.steps, summary.seen, summary.lost) == (2, 8, 1)

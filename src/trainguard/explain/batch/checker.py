@@ -60,7 +60,7 @@ class Checker:
         with self._reporter.log.survives("check a batch"):
             if view is None:
                 checked, findings = self._without_nan(given, info, plan, options)
-            elif found := self._faults(given.batch, view, extremes, info, plan, options) + advice:
+            elif found := self._find(given.batch, view, extremes, info, plan, options) + advice:
                 found, spread, sources = traced(found, view, options)
                 if spread and (remade := self._without_sources(view, sources, options)):
                     alone = replace(spread, drops=(), lost=len(sources), wording=_COLLATED_AGAIN)
@@ -151,20 +151,10 @@ class Checker:
             given, None, self._decide([_holds_nan(info, options)], info, options), plan, options
         )
 
-    def _faults(
-        self,
-        batch: Any,
-        view: BatchView,
-        extremes: tuple[float, float] | None,
-        info: BatchInfo,
-        plan: BatchPlan,
-        options: Options,
-    ) -> list[Finding]:
-        found = self._find(batch, view, extremes, info, plan, options)
+    def _of_data(self, found: list[Finding], info: BatchInfo, options: Options) -> list[Finding]:
+        """A loop may compute features or stack frames, and only its loss knows the sizes then."""
         if not (options.was_sound and info.utterances.columns.lengths):
             return found
-        # The loader has found the sizes sound. The loop may since have computed features, stacked
-        # frames or cut chunks, and only its own loss knows what the lengths now mean.
         return [f for f in found if f.code not in _OF_SIZES or self._policy.is_requested(f.code)]
 
     def _find(
@@ -178,7 +168,7 @@ class Checker:
     ) -> list[Finding]:
         bad_shape = check_shape(view, plan)
         if bad_shape is not None:
-            return [bad_shape]
+            return self._of_data([bad_shape], info, options)
         # A loss function checks a moved batch again, and must take it as its loader did.
         of_loader = info.source.plan if info.source else plan
         advice = self._note_cutting(view, of_loader, options)
@@ -190,7 +180,7 @@ class Checker:
         # Lengths that do not fit may mean that this batch's axes are the wrong way round.
         if sum(len(f.rows) for f in findings if f.code == "bad-length") * 2 <= len(view.utterances):
             plan.learn(batch, view)
-        return findings + advice
+        return self._of_data(findings, info, options) + advice
 
     def _note_cutting(self, view: BatchView, plan: BatchPlan, options: Options) -> list[Finding]:
         if plan.cuts_short or not (options.origin and lengths_past_width(view)):

@@ -103,6 +103,9 @@ def _margin(batch: Any, view: BatchView, plan: BatchPlan) -> int | None:
     """The frames to keep past the longest row, or `None` for all. Recipes may assert the width."""
     if not view.kind.trims or has_subsampled_companion(batch, view):
         return None
+    # Lengths that are past the width and fit another axis are those of that one, as for features.
+    if view.longest > view.width and view.longest in view.inputs.shape[1:]:
+        return None
     # A length of zero may be the longest row's, and then only earlier batches can tell.
     if plan.padded_to_longest and min(each.length for each in view.utterances) <= 0:
         return 0

@@ -164,8 +164,11 @@ class BatchFinder:
         shapes = [max(each.shapes, key=torch.Size.numel) for each in candidates]
         if len(own) < 2 or any(own[:1] == shape[:1] for shape in shapes):
             return []
+        # Features that the loop has computed have another shape, and come with their two lengths.
+        has_lengths = sum(t.shape == own[:1] for _, t in loose if not t.is_nested) > 1
         for each, shape in zip(candidates, shapes):
             is_alike = len(own) == len(shape) and own[2:] == shape[2:] and own[1] <= shape[1]
+            is_alike |= has_lengths and bool(each.info.utterances.columns.lengths)
             if is_alike and 0 < own[0] < shape[0] == len(each.info.utterances):
                 return [CallBatch(self._tracker.open_part(each.info, own[0]), NO_UTTERANCES)]
         return []

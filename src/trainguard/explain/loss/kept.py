@@ -130,6 +130,14 @@ def _view(call: Call, batch: CallBatch) -> BatchView | None:
     view = _read(call, call.kept.get(batch.path)) if batch.path else None
     if view is None or view.malformed or len(view.utterances) != len(batch.utterances):
         return None
-    if batch.rivals and not batch.in_order:
+    lengths = view.utterances.columns.lengths
+    is_reworked = not set(lengths) <= set(batch.info.utterances.columns.lengths or lengths)
+    if (batch.rivals and not batch.in_order) or (is_reworked and _has_time_elsewhere(view)):
         return None
     return view.with_utterances(batch.utterances)
+
+
+def _has_time_elsewhere(view: BatchView) -> bool:
+    """Features that the loop has computed may have their bins where the layout has time."""
+    axes = set(range(view.inputs.dim())) - {view.batch_axis, view.time_axis}
+    return view.longest != view.width and any(view.inputs.shape[a] == view.longest for a in axes)
