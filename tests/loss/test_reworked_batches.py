@@ -139,7 +139,7 @@ def test_features_with_time_on_another_axis_lose_one_row_and_no_bin(guard, form,
 def test_a_nan_in_the_loops_features_costs_its_row_and_no_bin(guard):
     shapes = []
     loss = guard.loss(lambda batch: shapes.append(batch["inputs"].shape) or weight.sum())
-    weight = torch.ones(1, requires_grad=True)
+    weight = torch.ones(1, device=DEVICE, requires_grad=True)
     for batch in map(frames_as_samples, guard.loader([as_lhotse(waveforms(False))])):
         batch["inputs"][0] = float("nan")
         loss(batch)
